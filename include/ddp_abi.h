@@ -1,0 +1,397 @@
+/* libddp: distributed training through one stable C ABI.
+ * SPDX-License-Identifier: Apache-2.0
+ *
+ * Rules that hold for the whole header:
+ *
+ * - A function that can fail returns ddp_status, and ddp_last_error() then has the message.
+ *   Treat a status that you do not know as a failure.
+ * - A struct starts with struct_size: zero the struct, then set that field to its sizeof. Zero in
+ *   any other field means "the default". Structs grow only at their end. A larger input struct is
+ *   accepted if the part that this library does not know is zero; an output struct is filled up to
+ *   the caller's size.
+ * - A pointer is borrowed until the call returns, unless its comment says otherwise.
+ * - A function may be called from any thread at any time, unless its comment says otherwise. A
+ *   handle may not be used during or after the call that releases it.
+ * - A "collective" function must be called by every rank, in the same order on each, with matching
+ *   arguments. All others are local.
+ * - Handles and memory may be released in any order.
+ * - In a forked child every inherited handle gives DDP_ERROR_FORKED. Memory from the library stays
+ *   readable there, and what the child writes to it stays in the child.
+ */
+#ifndef DDP_ABI_H
+#define DDP_ABI_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* ---- Status ---------------------------------------------------------------------------------- */
+
+typedef int32_t ddp_status;
+enum {
+    DDP_OK = 0,
+    DDP_PENDING = 1,            /* not finished yet; nothing is harmed */
+    DDP_CANCELLED = 2,          /* a rank cancelled the step; the next one may begin */
+    DDP_ERROR_ARGUMENT = 3,     /* an argument is null, unknown or out of range */
+    DDP_ERROR_STATE = 4,        /* the call is out of order */
+    DDP_ERROR_SETTING = 5,      /* a LIBDDP_* or launcher variable is malformed or missing */
+    DDP_ERROR_UNSUPPORTED = 6,  /* a valid request that this library cannot serve */
+    DDP_ERROR_RESOURCE = 7,     /* memory, descriptors or another limit ran out */
+    DDP_ERROR_SYSTEM = 8,       /* the operating system or a host's callback failed */
+    DDP_ERROR_TIMEOUT = 9,      /* a rank did not arrive in time */
+    DDP_ERROR_PEER_LOST = 10,   /* a rank that the operation needs has exited or left */
+    DDP_ERROR_MISMATCH = 11,    /* the ranks disagree */
+    DDP_ERROR_INTERRUPTED = 12, /* a rank's "interrupted" callback ended a blocking call */
+    DDP_ERROR_ABORTED = 13,     /* a rank aborted, or destroyed a handle with work pending */
+    DDP_ERROR_FORKED = 14       /* the handle belongs to the parent of this process */
+};
+
+/* The constant's name, such as "DDP_ERROR_TIMEOUT". Never null; lives for ever. */
+const char *ddp_status_name(ddp_status status);
+
+/* The message of the last call on this thread that returned neither DDP_OK nor DDP_PENDING.
+ * Never null; valid until this thread's next call into the library. */
+const char *ddp_last_error(void);
+
+/* ---- The library ----------------------------------------------------------------------------- */
+
+enum { DDP_VERSION_MAJOR = 1, DDP_VERSION_MINOR = 0, DDP_VERSION_PATCH = 0 };
+
+/* The loaded library's version: major * 1000000 + minor * 1000 + patch. */
+int32_t ddp_version(void);
+
+enum { DDP_CAPABILITY_SHARED_MEMORY = 1 };
+
+/* The strings live for ever. */
+typedef struct ddp_info {
+    size_t struct_size;
+    uint64_t capabilities;         /* DDP_CAPABILITY_* bits */
+    const char *version;           /* "1.0.0" */
+    const char *kernels;           /* the CPU kernels that a new communicator would use */
+    const char *available_kernels; /* all that this CPU can run, separated by spaces */
+    const char *transports;        /* separated by spaces */
+} ddp_info;
+
+/* Fails with DDP_ERROR_SETTING if a LIBDDP_* variable is malformed. */
+ddp_status ddp_get_info(ddp_info *info);
+
+/* The strings live for ever, except value, which lives until the environment changes. */
+typedef struct ddp_setting {
+    size_t struct_size;
+    const char *name;          /* "LIBDDP_TIMEOUT" */
+    const char *value;         /* the variable's text, or null if it is not set */
+    const char *default_value; /* empty if there is none */
+    const char *meaning;
+} ddp_setting;
+
+int32_t ddp_setting_count(void);
+ddp_status ddp_get_setting(int32_t index, ddp_setting *setting);
+
+typedef int32_t ddp_log_level;
+enum { DDP_LOG_WARNING = 1, DDP_LOG_DEBUG = 2 };
+
+/* Runs on any thread, perhaps on several at once, and must not call the library. */
+typedef void (*ddp_log_fn)(void *user, ddp_log_level level, const char *message);
+
+/* Replaces the process's log, which by default goes to standard error; null restores that. When
+ * this returns, the previous callback is not running and will not run again. */
+void ddp_set_log_callback(ddp_log_fn log, void *user);
+
+/* ---- Element types, reductions, devices ------------------------------------------------------ */
+
+typedef int32_t ddp_dtype;
+enum {
+    DDP_FLOAT32 = 1,
+    DDP_FLOAT64 = 2,
+    DDP_FLOAT16 = 3,
+    DDP_BFLOAT16 = 4,
+    DDP_INT8 = 5,
+    DDP_UINT8 = 6,
+    DDP_INT32 = 7,
+    DDP_INT64 = 8
+};
+
+/* Bytes per element, or 0 for an unknown dtype. */
+size_t ddp_dtype_size(ddp_dtype dtype);
+
+/* Such as "float32", or null for an unknown dtype. Lives for ever. */
+const char *ddp_dtype_name(ddp_dtype dtype);
+
+/* Values are combined in rank order, so every rank and every run gets the same bits. 16-bit floats
+ * are combined in float32 and rounded once. A NaN wins in DDP_MIN and DDP_MAX. Integer sums and
+ * products wrap; an integer average is the exact one, rounded towards zero. */
+typedef int32_t ddp_op;
+enum { DDP_SUM = 1, DDP_AVG = 2, DDP_PROD = 3, DDP_MIN = 4, DDP_MAX = 5 };
+
+/* Where memory lies. Any other value gives DDP_ERROR_UNSUPPORTED. */
+typedef int32_t ddp_device_type;
+enum { DDP_DEVICE_HOST = 0 };
+
+/* ---- Communicators --------------------------------------------------------------------------- */
+
+typedef struct ddp_comm ddp_comm;
+
+/* A key-value store that all ranks can reach. Its functions run on the thread that calls
+ * ddp_comm_create and only during that call. A failure is any status but those named here. */
+typedef struct ddp_store {
+    size_t struct_size;
+    void *user;
+    /* Stores or overwrites a value and returns DDP_OK. */
+    ddp_status (*set)(void *user, const char *key, const void *value, size_t bytes);
+    /* Does not wait. Returns DDP_PENDING if the key is absent. Otherwise copies at most capacity
+     * bytes, sets *bytes to the value's whole length and returns DDP_OK. */
+    ddp_status (*get)(void *user, const char *key, void *value, size_t capacity, size_t *bytes);
+} ddp_store;
+
+/* Polled about 20 times a second by a thread that waits in the library, with no lock held. Nonzero
+ * ends the wait: ddp_work_wait returns DDP_PENDING, and any other blocking call fails with
+ * DDP_ERROR_INTERRUPTED, which poisons the communicator. Must not call the library. */
+typedef int32_t (*ddp_interrupted_fn)(void *user);
+
+enum { DDP_COMM_SET_RANK = 1 };
+
+/* Give rank and size together, or neither to take them from the launcher. The ranks meet through
+ * the store if there is one, else at the address, else where the launcher says. */
+typedef struct ddp_comm_options {
+    size_t struct_size;
+    uint64_t set; /* DDP_COMM_SET_* bits: the fields in which zero is meant as zero */
+    int32_t rank;
+    int32_t size;
+    const char *address; /* "host:port" or "[IPv6]:port"; rank 0 listens there during create */
+    const ddp_store *store;
+    double timeout_seconds; /* how long a wait may see no progress; default LIBDDP_TIMEOUT */
+    ddp_interrupted_fn interrupted;
+    void *interrupted_user; /* lives until the communicator and its work handles are released */
+} ddp_comm_options;
+
+/* Collective. Null options ask the launcher (torchrun, srun, mpirun, `ddp run`); with no launcher
+ * the communicator has one rank. A process may hold several, created in one order on all ranks. */
+ddp_status ddp_comm_create(const ddp_comm_options *options, ddp_comm **comm);
+
+/* Waits for no other rank. Work that is still pending fails with DDP_ERROR_ABORTED. On return no
+ * buffer is in use and, unless this is called from a callback, all callbacks have run. Other ranks
+ * get an error only from operations that this rank has not completed. Null is accepted. */
+ddp_status ddp_comm_destroy(ddp_comm *comm);
+
+/* Both return -1 for null. */
+int32_t ddp_comm_rank(const ddp_comm *comm);
+int32_t ddp_comm_size(const ddp_comm *comm);
+
+/* Poisons the communicator: pending and later work fails on every rank, with DDP_ERROR_ABORTED and
+ * the reason, which may be null. */
+ddp_status ddp_comm_abort(ddp_comm *comm, const char *reason);
+
+/* For bindings: stands in for a collective call whose arguments the binding itself rejected, so
+ * that the other ranks get the reason and do not pair with this rank's next call. Does not wait. */
+ddp_status ddp_comm_refuse(ddp_comm *comm, const char *reason);
+
+/* The strings live as long as the communicator. */
+typedef struct ddp_failure {
+    size_t struct_size;
+    ddp_status status;     /* DDP_OK while nothing has failed */
+    int32_t rank;          /* the rank that caused it, or -1 */
+    uint64_t number;       /* of the operation, counted from 1; 0 if none was running */
+    const char *operation; /* such as "allreduce"; empty if none was running */
+    const char *message;
+} ddp_failure;
+
+/* The first error poisons a communicator and stays. This reports it. */
+ddp_status ddp_comm_failure(ddp_comm *comm, ddp_failure *failure);
+
+/* Totals for this rank since the communicator was created, its bucket sets included. */
+typedef struct ddp_counters {
+    size_t struct_size;
+    uint64_t operations;    /* completed */
+    uint64_t bytes_read;    /* by collectives, from any rank's buffers and staging memory */
+    uint64_t bytes_written; /* likewise */
+} ddp_counters;
+
+ddp_status ddp_comm_counters(ddp_comm *comm, ddp_counters *counters);
+
+/* ---- Memory ---------------------------------------------------------------------------------- */
+
+typedef struct ddp_mem_options {
+    size_t struct_size;
+    ddp_device_type device_type;
+    int32_t device_index;
+} ddp_mem_options;
+
+/* Zeroed, page-aligned memory that the communicator's collectives reduce where it lies, without a
+ * copy. It lives until ddp_mem_free, also after the communicator is destroyed. Null options mean
+ * host memory. */
+ddp_status ddp_mem_alloc(ddp_comm *comm, size_t bytes, const ddp_mem_options *options, void **data);
+
+/* Takes a pointer that ddp_mem_alloc returned, or null. */
+ddp_status ddp_mem_free(void *data);
+
+/* ---- Work handles ---------------------------------------------------------------------------- */
+
+typedef struct ddp_work ddp_work;
+
+/* DDP_PENDING, or the operation's status. Does not wait. */
+ddp_status ddp_work_test(ddp_work *work);
+
+/* Helps the operation along until it completes and returns its status, or DDP_PENDING once
+ * timeout_seconds have passed. A negative time leaves only the operation's own deadline. */
+ddp_status ddp_work_wait(ddp_work *work, double timeout_seconds);
+
+/* Runs on the communicator's callback thread, one callback at a time, with no lock held. It may
+ * submit work, wait, and release handles. After a failure ddp_last_error() has the message. */
+typedef void (*ddp_work_fn)(void *user, ddp_status status);
+
+/* Has the callback run exactly once, after the work completes, even if the handle is released
+ * first. Each handle takes one callback. Once the communicator is destroyed, the callback runs
+ * within this call. */
+ddp_status ddp_work_on_complete(ddp_work *work, ddp_work_fn callback, void *user);
+
+/* Frees the handle. The operation goes on, and still needs its buffers. Null is accepted. */
+ddp_status ddp_work_release(ddp_work *work);
+
+/* ---- Collectives -----------------------------------------------------------------------------
+ *
+ * A communicator runs collectives in the order of submission. With a null `work` the call blocks;
+ * otherwise it sets *work to a handle that the caller releases (null on failure). Buffers may have
+ * any alignment, may be null if count is 0, and belong to the library until the operation
+ * completes. After a failure the contents of its output are undefined.
+ *
+ * A call that is refused for its arguments still takes its place in the order. If every rank is
+ * refused there, the communicator lives on; otherwise all get DDP_ERROR_MISMATCH. */
+
+typedef struct ddp_call_options {
+    size_t struct_size;
+    ddp_device_type device_type;
+    int32_t device_index;
+    void *stream;           /* null for host memory */
+    double timeout_seconds; /* default: the communicator's */
+    const char *label;      /* must be equal on all ranks; errors show its first 63 bytes */
+} ddp_call_options;
+
+/* Collective. Every rank's `out` gets the reduction of all ranks' `in`. In place: in == out.
+ * Any other overlap is refused. */
+ddp_status ddp_allreduce(ddp_comm *comm, const void *in, void *out, size_t count, ddp_dtype dtype,
+                         ddp_op op, const ddp_call_options *options, ddp_work **work);
+
+/* Collective. Every rank's `out` gets the root's `in`, which other ranks may leave null. In place:
+ * in == out. Any other overlap on the root is refused. */
+ddp_status ddp_broadcast(ddp_comm *comm, const void *in, void *out, size_t count, ddp_dtype dtype,
+                         int32_t root, const ddp_call_options *options, ddp_work **work);
+
+/* Collective. Every rank's `out` gets count elements from each rank, in rank order. In place: `in`
+ * is element rank * count of `out`. Any other overlap is refused. */
+ddp_status ddp_allgather(ddp_comm *comm, const void *in, void *out, size_t count, ddp_dtype dtype,
+                         const ddp_call_options *options, ddp_work **work);
+
+/* Collective. Completes once every rank has submitted it. */
+ddp_status ddp_barrier(ddp_comm *comm, const ddp_call_options *options, ddp_work **work);
+
+/* ---- Gradient buckets ------------------------------------------------------------------------
+ *
+ * Once: create, declare each tensor, commit. Then for each step: begin, ready for each gradient as
+ * it is produced, and finish or cancel. A bucket is reduced in the background as soon as its
+ * tensors are ready, on a channel of its own, so other collectives may run in mid-step.
+ *
+ * Only ddp_buckets_ready may be called on one set from several threads at once. */
+
+typedef struct ddp_buckets ddp_buckets;
+
+/* Runs when a bucket holds its result, on the callback thread, under the rules of ddp_work_fn. The
+ * step completes after its hooks have returned, so a hook must not wait for it or destroy the set. */
+typedef void (*ddp_bucket_fn)(void *user, int32_t bucket);
+
+typedef struct ddp_buckets_options {
+    size_t struct_size;
+    size_t bucket_bytes; /* a bucket's size, unless one tensor is larger; LIBDDP_BUCKET_BYTES */
+    ddp_bucket_fn on_bucket;
+    void *on_bucket_user; /* lives until the set is destroyed */
+} ddp_buckets_options;
+
+ddp_status ddp_buckets_create(ddp_comm *comm, const ddp_buckets_options *options,
+                              ddp_buckets **buckets);
+
+/* Frees the set and its memory. With a step's work still pending it aborts the communicator. Null
+ * is accepted. */
+ddp_status ddp_buckets_destroy(ddp_buckets *buckets);
+
+typedef struct ddp_tensor {
+    size_t struct_size;
+    const char *name; /* for messages and for comparing the ranks' models; may be null */
+    size_t count;
+    ddp_dtype dtype; /* a floating-point type */
+    ddp_device_type device_type;
+    /* Null: the gradient lives in the bucket, which is the fastest. Otherwise this registers the
+     * caller's own memory, which must outlive the set's steps: ready copies it into the bucket,
+     * and the result is copied back. */
+    void *data;
+} ddp_tensor;
+
+/* Adds a tensor, best in the order of the forward pass. Indices count from 0; `index` may be null. */
+ddp_status ddp_buckets_declare(ddp_buckets *buckets, const ddp_tensor *tensor, int32_t *index);
+
+/* Collective; blocks. Checks that all ranks declared the same, and allocates the buckets. */
+ddp_status ddp_buckets_commit(ddp_buckets *buckets);
+
+/* A place in a committed set's memory. It starts zeroed, never moves, and lives until the set is
+ * destroyed. */
+typedef struct ddp_region {
+    size_t struct_size;
+    void *data; /* aligned to 64 bytes */
+    size_t count;
+    ddp_dtype dtype;
+    int32_t bucket;
+} ddp_region;
+
+/* The number of buckets, or -1 for a set that is null or not committed. */
+int32_t ddp_buckets_count(const ddp_buckets *buckets);
+
+/* Where a tensor lies in its bucket. */
+ddp_status ddp_buckets_tensor(const ddp_buckets *buckets, int32_t index, ddp_region *region);
+
+/* A whole bucket, with the zeros that pad its tensors. */
+ddp_status ddp_buckets_bucket(const ddp_buckets *buckets, int32_t bucket, ddp_region *region);
+
+/* Opens a step, once the previous one has completed. With B a rank's gradient, the result is
+ *
+ *     sum(multiplier * B) / (loss_scale * sum(weight))     summed over the ranks.
+ *
+ * For one batch with a mean loss, weight and multiplier are both its number of samples or tokens.
+ * A rank of weight 0 is left out, whatever its buckets hold, and still gets the result. The loss
+ * scale is 1 if unused, and equal on the ranks that count. Float16 tensors are not divided by it. */
+ddp_status ddp_buckets_begin(ddp_buckets *buckets, double weight, double multiplier,
+                             double loss_scale);
+
+/* Says that a gradient is final, at most once in a step. The caller must not touch it again until
+ * its bucket's hook runs or the step completes. */
+ddp_status ddp_buckets_ready(ddp_buckets *buckets, int32_t index);
+
+/* Collective. Counts tensors that are not ready as zero, and reduces what is left. Completes with
+ * DDP_CANCELLED if any rank cancelled; the gradients are then undefined. */
+ddp_status ddp_buckets_finish(ddp_buckets *buckets, ddp_work **work);
+
+/* Collective, in place of finish: drops the step on every rank, and completes with DDP_OK here. */
+ddp_status ddp_buckets_cancel(ddp_buckets *buckets, ddp_work **work);
+
+/* The same on every rank. The statistics are of the stored result, with float16 values counted as
+ * if divided by the loss scale. */
+typedef struct ddp_step_result {
+    size_t struct_size;
+    uint64_t step; /* counted from 1, cancelled steps included */
+    double total_weight;
+    double sum_of_squares; /* infinity if not_finite */
+    double max_abs;        /* infinity if not_finite */
+    int32_t not_finite;    /* 1 if any value is infinite or NaN */
+    int32_t unused_count;
+    const int32_t *unused; /* ascending indices of the tensors that no rank of weight above 0 marked
+                              ready; lives until the next begin */
+} ddp_step_result;
+
+/* Describes the last step, if it completed and was not cancelled, until the next begin. */
+ddp_status ddp_buckets_result(ddp_buckets *buckets, ddp_step_result *result);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif /* DDP_ABI_H */

@@ -1,0 +1,22 @@
+/* FNV-1a: tells accidental differences apart, and is no defence against deliberate ones. */
+#ifndef DDP_BASE_HASH_H
+#define DDP_BASE_HASH_H
+
+#include <stddef.h>
+#include <stdint.h>
+#include <string.h>
+
+#define HASH_START UINT64_C(0xcbf29ce484222325)
+
+static inline uint64_t hash_bytes(uint64_t hash, const void *data, size_t bytes) {
+    const unsigned char *at = (const unsigned char *)data;
+    for (size_t i = 0; i < bytes; i++) hash = (hash ^ at[i]) * UINT64_C(0x100000001b3);
+    return hash;
+}
+
+/* Includes the terminator, so that "ab", "c" differs from "a", "bc". */
+static inline uint64_t hash_text(uint64_t hash, const char *text) {
+    return hash_bytes(hash, text, strlen(text) + 1);
+}
+
+#endif

@@ -1,0 +1,11 @@
+/* Stated limits. Each is far above real use, and is refused at once. */
+#ifndef DDP_BASE_LIMITS_H
+#define DDP_BASE_LIMITS_H
+
+enum {
+    LIMIT_HOST_RANKS = 1024, /* ranks of one communicator on one host */
+    LIMIT_TENSORS = 1 << 24, /* tensors in one bucket set */
+    LIMIT_NAME_BYTES = 4096, /* of a tensor's name */
+};
+
+#endif

@@ -1,0 +1,141 @@
+#include "base/settings.h"
+
+#include <locale.h>
+#include <math.h>
+#include <stdbool.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "base/log.h"
+#include "base/status.h"
+#include "base/text.h"
+
+typedef struct {
+    bool (*parse)(const char *text, void *field);
+    const char *expected;
+} setting_type;
+
+static bool parse_seconds(const char *text, void *field) {
+    /* The host may have chosen a locale with a decimal comma. */
+    locale_t plain = newlocale(LC_ALL_MASK, "C", (locale_t)0);
+    if (!plain) return false;
+    char *end = NULL;
+    double seconds = strtod_l(text, &end, plain);
+    freelocale(plain);
+    *(double *)field = seconds;
+    return end != text && *end == '\0' && isfinite(seconds) && seconds >= 0;
+}
+
+static bool parse_positive_seconds(const char *text, void *field) {
+    return parse_seconds(text, field) && *(double *)field > 0;
+}
+
+static bool parse_bytes(const char *text, void *field) {
+    static const char units[] = "KMG";
+    char digits[24];
+    size_t length = strlen(text);
+    if (length >= sizeof digits) return false;
+    const char *unit = strchr(units, text[length - 1]);
+    int shift = unit ? 10 * (int)(unit - units + 1) : 0;
+    text_copy(digits, unit ? length : length + 1, text);
+    int64_t number = 0;
+    if (!text_to_integer(digits, 1, INT64_MAX >> shift, &number)) return false;
+    *(size_t *)field = (size_t)number << shift;
+    return true;
+}
+
+static bool parse_log_level(const char *text, void *field) {
+    static const char *const levels[] = {
+        "off", [DDP_LOG_WARNING] = "warning", [DDP_LOG_DEBUG] = "debug"};
+    for (ddp_log_level level = 0; level <= DDP_LOG_DEBUG; level++) {
+        if (strcmp(text, levels[level]) != 0) continue;
+        *(ddp_log_level *)field = level;
+        return true;
+    }
+    return false;
+}
+
+static bool parse_text(const char *text, void *field) {
+    *(const char **)field = text;
+    return true;
+}
+
+static const setting_type seconds = {parse_seconds, "a number of seconds, 0 or more, such as 0.5"};
+static const setting_type positive_seconds = {parse_positive_seconds,
+                                              "a number of seconds above 0, such as 600"};
+static const setting_type bytes = {parse_bytes,
+                                   "a whole number above 0, with K, M or G if you like, such as 8M"};
+static const setting_type log_level = {parse_log_level, "off, warning or debug"};
+static const setting_type any_text = {parse_text, "text"};
+
+static const struct {
+    const char *name;
+    const char *default_value;
+    const setting_type *type;
+    size_t field;
+    const char *meaning;
+} table[] = {
+    {"LIBDDP_TIMEOUT", "600", &positive_seconds, offsetof(settings, timeout),
+     "Seconds that joining or an operation may go without progress before it fails."},
+    {"LIBDDP_LATE_WARNING", "60", &positive_seconds, offsetof(settings, late_warning),
+     "Seconds of waiting after which one warning names the ranks that are late."},
+    {"LIBDDP_SPIN", "0.0005", &seconds, offsetof(settings, spin),
+     "Seconds that a waiting thread spins before it sleeps; none if ranks outnumber their CPUs."},
+    {"LIBDDP_BUCKET_BYTES", "8M", &bytes, offsetof(settings, bucket_bytes),
+     "Size of a gradient bucket, in bytes or with K, M or G. Must be equal on all ranks."},
+    {"LIBDDP_KERNELS", "auto", &any_text, offsetof(settings, kernels),
+     "CPU kernels: auto, scalar, avx2, avx512 or neon. All give the same bits."},
+    {"LIBDDP_LOG", "warning", &log_level, offsetof(settings, log_level),
+     "What is logged: off, warning or debug."},
+    {"LIBDDP_ADDRESS", "", &any_text, offsetof(settings, address),
+     "host:port at which the ranks meet, in place of the launcher's choice."},
+    {"LIBDDP_JOB", "", &any_text, offsetof(settings, job),
+     "A name that keeps this job's ranks apart from other jobs'. ddp run sets it."},
+    {"LIBDDP_LIBRARY", "", &any_text, offsetof(settings, library),
+     "Path of the libddp.so.1 that the Python package loads in place of its own."},
+};
+
+int32_t settings_count(void) { return (int32_t)(sizeof table / sizeof *table); }
+
+ddp_setting settings_describe(int32_t index) {
+    const char *value = getenv(table[index].name);
+    return (ddp_setting){.struct_size = sizeof(ddp_setting),
+                         .name = table[index].name,
+                         .value = value && *value ? value : NULL,
+                         .default_value = table[index].default_value,
+                         .meaning = table[index].meaning};
+}
+
+ddp_status settings_read(settings *out) {
+    for (int32_t i = 0; i < settings_count(); i++) {
+        ddp_setting setting = settings_describe(i);
+        const char *text = setting.value ? setting.value : setting.default_value;
+        if (table[i].type->parse(text, (char *)out + table[i].field)) continue;
+        char shown[64];
+        text_copy_printable(shown, sizeof shown, text);
+        return status_fail(DDP_ERROR_SETTING, "%s is \"%s\". Set it to %s.", setting.name, shown,
+                           table[i].type->expected);
+    }
+    return DDP_OK;
+}
+
+static bool is_known(const char *name) {
+    for (int32_t i = 0; i < settings_count(); i++) {
+        if (strcmp(name, table[i].name) == 0) return true;
+    }
+    return false;
+}
+
+void settings_warn_of_unknown(void) {
+    static const char prefix[] = "LIBDDP_";
+    for (char **entry = environ; entry && *entry; entry++) {
+        if (strncmp(*entry, prefix, sizeof prefix - 1) != 0) continue;
+        char name[64];
+        text_copy_printable(name, sizeof name, *entry);
+        name[strcspn(name, "=")] = '\0';
+        if (is_known(name)) continue;
+        log_write(DDP_LOG_WARNING, "%s is not a setting and is ignored. `ddp info` lists them.",
+                  name);
+    }
+}

@@ -1,0 +1,29 @@
+/* The LIBDDP_* variables. One table feeds the parser, `ddp info` and the docs. */
+#ifndef DDP_BASE_SETTINGS_H
+#define DDP_BASE_SETTINGS_H
+
+#include "ddp_abi.h"
+
+/* The strings point into the environment or the table, and are never null. */
+typedef struct settings {
+    double timeout;
+    double late_warning;
+    double spin;
+    size_t bucket_bytes;
+    ddp_log_level log_level;
+    const char *kernels;
+    const char *address;
+    const char *job;
+    const char *library;
+} settings;
+
+/* Reads them all; a malformed one gives DDP_ERROR_SETTING. An empty variable counts as not set. */
+ddp_status settings_read(settings *out);
+
+/* Logs a warning for each LIBDDP_* variable that is not in the table: probably a typing error. */
+void settings_warn_of_unknown(void);
+
+int32_t settings_count(void);
+ddp_setting settings_describe(int32_t index);
+
+#endif

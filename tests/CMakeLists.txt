@@ -1,0 +1,21 @@
+enable_language(CXX)
+find_package(GTest REQUIRED)
+include(GoogleTest)
+
+add_library(test_support STATIC support/processes.cpp)
+target_include_directories(test_support PUBLIC ${CMAKE_CURRENT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/include)
+target_link_libraries(test_support PUBLIC GTest::gtest GTest::gtest_main)
+
+# ddp_add_test(name SOURCES ... LIBRARIES ...): each test case gets a process of its own.
+function(ddp_add_test name)
+  cmake_parse_arguments(test "" "" "SOURCES;LIBRARIES" ${ARGN})
+  add_executable(${name} ${test_SOURCES})
+  target_link_libraries(${name} PRIVATE test_support ${test_LIBRARIES})
+  gtest_discover_tests(${name} DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 NO_PRETTY_VALUES)
+endfunction()
+
+foreach(part kernels control core)
+  if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/${part}/CMakeLists.txt)
+    add_subdirectory(${part})
+  endif()
+endforeach()
