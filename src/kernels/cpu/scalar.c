@@ -1,0 +1,171 @@
+/* The reference: one element at a time. It also finishes what a vector set leaves over. */
+#include "kernels/cpu/float_bits.h"
+#include "kernels/cpu/set.h"
+
+/* Buffers have any alignment, and hold whatever type their owner declared. */
+typedef uint16_t unaligned_uint16 __attribute__((aligned(1), may_alias));
+typedef int32_t unaligned_int32 __attribute__((aligned(1), may_alias));
+typedef int64_t unaligned_int64 __attribute__((aligned(1), may_alias));
+
+SPECIALISED int64_t load_bits(ddp_dtype dtype, const void *buffer, size_t index) {
+    switch (dtype) {
+    case DDP_INT8:
+        return ((const int8_t *)buffer)[index];
+    case DDP_UINT8:
+        return ((const uint8_t *)buffer)[index];
+    case DDP_FLOAT16:
+    case DDP_BFLOAT16:
+        return ((const unaligned_uint16 *)buffer)[index];
+    case DDP_FLOAT32:
+    case DDP_INT32:
+        return ((const unaligned_int32 *)buffer)[index];
+    default:
+        return ((const unaligned_int64 *)buffer)[index];
+    }
+}
+
+SPECIALISED void store_bits(ddp_dtype dtype, void *buffer, size_t index, int64_t bits) {
+    switch (dtype) {
+    case DDP_INT8:
+    case DDP_UINT8:
+        ((uint8_t *)buffer)[index] = (uint8_t)bits;
+        break;
+    case DDP_FLOAT16:
+    case DDP_BFLOAT16:
+        ((unaligned_uint16 *)buffer)[index] = (uint16_t)bits;
+        break;
+    case DDP_FLOAT32:
+    case DDP_INT32:
+        ((unaligned_int32 *)buffer)[index] = (int32_t)bits;
+        break;
+    default:
+        ((unaligned_int64 *)buffer)[index] = bits;
+    }
+}
+
+/* ---- Floats: carried as doubles, and rounded to the accumulator's type after each operation.
+ * That gives float32 arithmetic exactly, since a double has over twice the precision. */
+
+SPECIALISED double round_to_accumulator(ddp_dtype dtype, double value) {
+    return dtype == DDP_FLOAT64 ? value : (double)(float)value;
+}
+
+SPECIALISED double decode_float(ddp_dtype dtype, int64_t bits) {
+    if (dtype == DDP_FLOAT64) return double_from_bits((uint64_t)bits);
+    if (dtype == DDP_FLOAT32) return float_from_bits((uint32_t)bits);
+    return dtype == DDP_FLOAT16 ? float16_widen((uint16_t)bits) : bfloat16_widen((uint16_t)bits);
+}
+
+SPECIALISED int64_t encode_float(ddp_dtype dtype, double value) {
+    if (__builtin_isnan(value)) value = double_from_bits(FLOAT64_NAN);
+    if (dtype == DDP_FLOAT64) return (int64_t)double_to_bits(value);
+    if (dtype == DDP_FLOAT32) return float_to_bits((float)value);
+    return dtype == DDP_FLOAT16 ? float16_round((float)value) : bfloat16_round((float)value);
+}
+
+/* IEEE 754's minimum: a NaN wins, and -0 is below +0. */
+static inline double minimum(double a, double b) {
+    return __builtin_isnan(a) || a < b || (a == b && __builtin_signbit(a)) ? a : b;
+}
+
+SPECIALISED double combine_floats(ddp_dtype dtype, ddp_op op, double a, double b) {
+    if (op == DDP_MIN) return minimum(a, b);
+    if (op == DDP_MAX) return -minimum(-a, -b);
+    return round_to_accumulator(dtype, op == DDP_PROD ? a * b : a + b);
+}
+
+SPECIALISED double float_term(ddp_dtype dtype, bool fused, const reduce_task *task, int source,
+                              size_t index) {
+    double value = decode_float(dtype, load_bits(dtype, task->sources[source], index));
+    if (!fused) return value;
+    double multiplier = round_to_accumulator(dtype, task->multipliers[source]);
+    return round_to_accumulator(dtype, multiplier * value);
+}
+
+SPECIALISED int64_t float_result(ddp_dtype dtype, ddp_op op, bool fused, const reduce_task *task,
+                                 size_t index) {
+    double total = float_term(dtype, fused, task, 0, index);
+    for (int source = 1; source < task->source_count; source++)
+        total = combine_floats(dtype, op, total, float_term(dtype, fused, task, source, index));
+    return encode_float(dtype, op == DDP_AVG ? total / task->source_count : total);
+}
+
+static inline void record_value(lane_stats *lanes, size_t index, double value) {
+    lanes->squares[index % STATS_LANES] += value * value;
+    uint64_t magnitude = double_to_bits(__builtin_fabs(value));
+    if (magnitude > lanes->max_abs_bits) lanes->max_abs_bits = magnitude;
+}
+
+/* ---- Integers: carried in 64 bits, whose low bits wrap as the narrower type's would. */
+
+SPECIALISED int64_t combine_integers(ddp_op op, int64_t a, int64_t b) {
+    if (op == DDP_MIN) return a < b ? a : b;
+    if (op == DDP_MAX) return a > b ? a : b;
+    return (int64_t)(op == DDP_PROD ? (uint64_t)a * (uint64_t)b : (uint64_t)a + (uint64_t)b);
+}
+
+static int64_t int64_average(const reduce_task *task, size_t index) {
+    __int128_t total = 0;
+    for (int source = 0; source < task->source_count; source++)
+        total += load_bits(DDP_INT64, task->sources[source], index);
+    return (int64_t)(total / task->source_count);
+}
+
+SPECIALISED int64_t integer_result(ddp_dtype dtype, ddp_op op, const reduce_task *task,
+                                   size_t index) {
+    if (op == DDP_AVG && dtype == DDP_INT64) return int64_average(task, index);
+    int64_t total = load_bits(dtype, task->sources[0], index);
+    for (int source = 1; source < task->source_count; source++)
+        total = combine_integers(op, total, load_bits(dtype, task->sources[source], index));
+    return op == DDP_AVG ? total / task->source_count : total;
+}
+
+/* ---- One loop for each dtype and op */
+
+SPECIALISED void reduce_elements(ddp_dtype dtype, ddp_op op, bool fused, const reduce_task *shared,
+                                 size_t first, lane_stats *lanes) {
+    const reduce_task task = *shared; /* a copy that no store can be thought to change */
+    for (size_t index = first; index < task.count; index++) {
+        int64_t bits = is_float(dtype) ? float_result(dtype, op, fused, &task, index)
+                                       : integer_result(dtype, op, &task, index);
+        for (int target = 0; target < task.target_count; target++)
+            store_bits(dtype, task.targets[target], index, bits);
+        if (fused) record_value(lanes, index, decode_float(dtype, bits));
+    }
+}
+
+SPECIALISED void reduce_dtype(ddp_dtype dtype, const reduce_task *task, size_t first,
+                              lane_stats *lanes) {
+    if (is_float(dtype) && lanes)
+        reduce_elements(dtype, DDP_SUM, true, task, first, lanes);
+    else if (task->op == DDP_SUM)
+        reduce_elements(dtype, DDP_SUM, false, task, first, NULL);
+    else if (task->op == DDP_AVG)
+        reduce_elements(dtype, DDP_AVG, false, task, first, NULL);
+    else if (task->op == DDP_PROD)
+        reduce_elements(dtype, DDP_PROD, false, task, first, NULL);
+    else if (task->op == DDP_MIN)
+        reduce_elements(dtype, DDP_MIN, false, task, first, NULL);
+    else
+        reduce_elements(dtype, DDP_MAX, false, task, first, NULL);
+}
+
+void scalar_reduce(const reduce_task *task, size_t first, lane_stats *lanes) {
+    ddp_dtype dtype = task->dtype;
+    if (dtype == DDP_FLOAT32)
+        reduce_dtype(DDP_FLOAT32, task, first, lanes);
+    else if (dtype == DDP_FLOAT64)
+        reduce_dtype(DDP_FLOAT64, task, first, lanes);
+    else if (dtype == DDP_FLOAT16)
+        reduce_dtype(DDP_FLOAT16, task, first, lanes);
+    else if (dtype == DDP_BFLOAT16)
+        reduce_dtype(DDP_BFLOAT16, task, first, lanes);
+    else if (dtype == DDP_INT8)
+        reduce_dtype(DDP_INT8, task, first, lanes);
+    else if (dtype == DDP_UINT8)
+        reduce_dtype(DDP_UINT8, task, first, lanes);
+    else if (dtype == DDP_INT32)
+        reduce_dtype(DDP_INT32, task, first, lanes);
+    else
+        reduce_dtype(DDP_INT64, task, first, lanes);
+}

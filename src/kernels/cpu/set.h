@@ -1,0 +1,45 @@
+/* What a kernel set provides, and the rules that make all sets agree bit for bit. */
+#ifndef DDP_KERNELS_CPU_SET_H
+#define DDP_KERNELS_CPU_SET_H
+
+#include "kernels/reduce.h"
+
+/* For functions whose dtype, op or flag arguments are constants at each call, so that every caller
+ * gets a loop with no decisions left in it. */
+#define SPECIALISED static inline __attribute__((always_inline))
+
+SPECIALISED bool is_float(ddp_dtype dtype) {
+    return dtype == DDP_FLOAT32 || dtype == DDP_FLOAT64 || dtype == DDP_FLOAT16 ||
+           dtype == DDP_BFLOAT16;
+}
+
+/* The square of element i is added to lane i % STATS_LANES, whatever a set's vector width. */
+enum { STATS_LANES = 16 };
+
+typedef struct lane_stats {
+    double squares[STATS_LANES];
+    /* The bits of the largest magnitude as a double. As integers they order like the numbers, with
+     * infinity and then NaN on top. */
+    uint64_t max_abs_bits;
+} lane_stats;
+
+/* The one NaN that is ever stored: CPUs differ in which NaN an operation yields. */
+#define FLOAT64_NAN UINT64_C(0x7ff8000000000000)
+enum { FLOAT32_NAN = 0x7fc00000, FLOAT16_NAN = 0x7e00 };
+
+struct kernel_set {
+    const char *name;
+    bool (*is_supported)(void); /* null: on every CPU of the architecture */
+    /* Reduces the leading elements that fill whole vectors, and returns their number; the scalar
+     * reference does the rest. `lanes` is null unless the task is fused. Null: leaves everything.
+     */
+    size_t (*reduce_vectors)(const reduce_task *task, lane_stats *lanes);
+};
+
+/* This architecture's sets, from the slowest to the fastest, ended by one without a name. */
+extern const kernel_set kernel_sets[];
+
+/* Reduces the elements from `first` on. */
+void scalar_reduce(const reduce_task *task, size_t first, lane_stats *lanes);
+
+#endif
