@@ -1,0 +1,33 @@
+/* Runs a job's ranks on this host.
+ *
+ *     ddp                  takes signals, and ends as the job did       (launch.c)
+ *     |- signal-witness    sees signals sent to the whole process group (witness.c)
+ *     `- rank-keeper       starts, watches and stops the ranks          (keeper.c)
+ *        `- ranks
+ *
+ * The ranks stay in ddp's process group, so a terminal treats the job as one program. The keeper
+ * leaves that group and adopts orphans, so it can clean up even after SIGKILL. */
+#ifndef DDP_CLI_LAUNCH_H
+#define DDP_CLI_LAUNCH_H
+
+#include <stdbool.h>
+
+enum { LAUNCH_MOST_RANKS = 4096 };
+
+/* As in a shell. */
+enum { EXIT_NOT_RUNNABLE = 126, EXIT_NOT_FOUND = 127, EXIT_SIGNAL_BASE = 128 };
+
+typedef struct launch_plan {
+    char **command; /* null-terminated */
+    int ranks;
+    int port; /* 0: a free one */
+    bool tag;
+    bool pin;
+    double grace;
+    double kill_after;
+} launch_plan;
+
+/* Returns the exit code, or dies of the signal that this process got and that ended the job. */
+int launch(const launch_plan *plan);
+
+#endif
