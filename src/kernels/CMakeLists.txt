@@ -1,9 +1,15 @@
 target_sources(ddp_core PRIVATE select.c cpu/reduce.c cpu/scalar.c)
 
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
-  target_sources(ddp_core PRIVATE cpu/x86_64/float_mode.c cpu/x86_64/sets.c)
+  target_sources(ddp_core PRIVATE
+    cpu/x86_64/avx2.c cpu/x86_64/avx512.c cpu/x86_64/float_mode.c cpu/x86_64/sets.c)
+  # Only these files may use instructions that a CPU can lack; sets.c checks for the same ones.
+  set_source_files_properties(cpu/x86_64/avx2.c TARGET_DIRECTORY ddp_core
+    PROPERTIES COMPILE_OPTIONS "-mavx2;-mfma;-mf16c")
+  set_source_files_properties(cpu/x86_64/avx512.c TARGET_DIRECTORY ddp_core
+    PROPERTIES COMPILE_OPTIONS "-mavx512f;-mavx512bw;-mavx512dq;-mavx512vl")
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64)$")
-  target_sources(ddp_core PRIVATE cpu/arm64/float_mode.c cpu/arm64/sets.c)
+  target_sources(ddp_core PRIVATE cpu/arm64/float_mode.c cpu/arm64/neon.c cpu/arm64/sets.c)
 else()
   message(FATAL_ERROR "libddp runs on x86-64 and arm64, not on ${CMAKE_SYSTEM_PROCESSOR}.")
 endif()

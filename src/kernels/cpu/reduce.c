@@ -4,12 +4,13 @@
 #include "kernels/cpu/float_bits.h"
 #include "kernels/cpu/set.h"
 
-/* No set has a shorter vector, so smaller tasks need not ask. */
-enum { SHORTEST_VECTOR = 2 };
+/* A shorter task is done before a vector loop has started. */
+enum { FEWEST_FOR_VECTORS = 8 };
 
-SPECIALISED void reduce_all(const kernel_set *kernels, const reduce_task *task, lane_stats *lanes) {
+static inline void reduce_all(const kernel_set *kernels, const reduce_task *task,
+                              lane_stats *lanes) {
     size_t done = 0;
-    if (task->count > SHORTEST_VECTOR && kernels->reduce_vectors)
+    if (task->count >= FEWEST_FOR_VECTORS && kernels->reduce_vectors)
         done = kernels->reduce_vectors(task, lanes);
     if (done < task->count) scalar_reduce(task, done, lanes);
 }

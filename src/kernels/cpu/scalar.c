@@ -1,6 +1,6 @@
 /* The reference: one element at a time. It also finishes what a vector set leaves over. */
 #include "kernels/cpu/float_bits.h"
-#include "kernels/cpu/set.h"
+#include "kernels/cpu/specialise.h"
 
 /* Buffers have any alignment, and hold whatever type their owner declared. */
 typedef uint16_t unaligned_uint16 __attribute__((aligned(1), may_alias));
@@ -68,26 +68,24 @@ static inline double minimum(double a, double b) {
     return __builtin_isnan(a) || a < b || (a == b && __builtin_signbit(a)) ? a : b;
 }
 
-SPECIALISED double combine_floats(ddp_dtype dtype, ddp_op op, double a, double b) {
-    if (op == DDP_MIN) return minimum(a, b);
-    if (op == DDP_MAX) return -minimum(-a, -b);
-    return round_to_accumulator(dtype, op == DDP_PROD ? a * b : a + b);
+SPECIALISED double combine_floats(task_kind kind, double a, double b) {
+    if (kind.op == DDP_MIN) return minimum(a, b);
+    if (kind.op == DDP_MAX) return -minimum(-a, -b);
+    return round_to_accumulator(kind.dtype, kind.op == DDP_PROD ? a * b : a + b);
 }
 
-SPECIALISED double float_term(ddp_dtype dtype, bool fused, const reduce_task *task, int source,
-                              size_t index) {
-    double value = decode_float(dtype, load_bits(dtype, task->sources[source], index));
-    if (!fused) return value;
-    double multiplier = round_to_accumulator(dtype, task->multipliers[source]);
-    return round_to_accumulator(dtype, multiplier * value);
+SPECIALISED double float_term(task_kind kind, const reduce_task *task, int source, size_t index) {
+    double value = decode_float(kind.dtype, load_bits(kind.dtype, task->sources[source], index));
+    if (!kind.fused) return value;
+    double multiplier = round_to_accumulator(kind.dtype, task->multipliers[source]);
+    return round_to_accumulator(kind.dtype, multiplier * value);
 }
 
-SPECIALISED int64_t float_result(ddp_dtype dtype, ddp_op op, bool fused, const reduce_task *task,
-                                 size_t index) {
-    double total = float_term(dtype, fused, task, 0, index);
+SPECIALISED int64_t float_result(task_kind kind, const reduce_task *task, size_t index) {
+    double total = float_term(kind, task, 0, index);
     for (int source = 1; source < task->source_count; source++)
-        total = combine_floats(dtype, op, total, float_term(dtype, fused, task, source, index));
-    return encode_float(dtype, op == DDP_AVG ? total / task->source_count : total);
+        total = combine_floats(kind, total, float_term(kind, task, source, index));
+    return encode_float(kind.dtype, kind.op == DDP_AVG ? total / task->source_count : total);
 }
 
 static inline void record_value(lane_stats *lanes, size_t index, double value) {
@@ -111,61 +109,29 @@ static int64_t int64_average(const reduce_task *task, size_t index) {
     return (int64_t)(total / task->source_count);
 }
 
-SPECIALISED int64_t integer_result(ddp_dtype dtype, ddp_op op, const reduce_task *task,
-                                   size_t index) {
-    if (op == DDP_AVG && dtype == DDP_INT64) return int64_average(task, index);
-    int64_t total = load_bits(dtype, task->sources[0], index);
+SPECIALISED int64_t integer_result(task_kind kind, const reduce_task *task, size_t index) {
+    if (kind.op == DDP_AVG && kind.dtype == DDP_INT64) return int64_average(task, index);
+    int64_t total = load_bits(kind.dtype, task->sources[0], index);
     for (int source = 1; source < task->source_count; source++)
-        total = combine_integers(op, total, load_bits(dtype, task->sources[source], index));
-    return op == DDP_AVG ? total / task->source_count : total;
+        total =
+            combine_integers(kind.op, total, load_bits(kind.dtype, task->sources[source], index));
+    return kind.op == DDP_AVG ? total / task->source_count : total;
 }
 
-/* ---- One loop for each dtype and op */
+/* ---- The loop */
 
-SPECIALISED void reduce_elements(ddp_dtype dtype, ddp_op op, bool fused, const reduce_task *shared,
-                                 size_t first, lane_stats *lanes) {
-    const reduce_task task = *shared; /* a copy that no store can be thought to change */
-    for (size_t index = first; index < task.count; index++) {
-        int64_t bits = is_float(dtype) ? float_result(dtype, op, fused, &task, index)
-                                       : integer_result(dtype, op, &task, index);
-        for (int target = 0; target < task.target_count; target++)
-            store_bits(dtype, task.targets[target], index, bits);
-        if (fused) record_value(lanes, index, decode_float(dtype, bits));
+SPECIALISED size_t reduce_as(task_kind kind, const reduce_task *task, size_t first,
+                             lane_stats *lanes) {
+    for (size_t index = first; index < task->count; index++) {
+        int64_t bits = is_float(kind.dtype) ? float_result(kind, task, index)
+                                            : integer_result(kind, task, index);
+        for (int target = 0; target < task->target_count; target++)
+            store_bits(kind.dtype, task->targets[target], index, bits);
+        if (kind.fused) record_value(lanes, index, decode_float(kind.dtype, bits));
     }
-}
-
-SPECIALISED void reduce_dtype(ddp_dtype dtype, const reduce_task *task, size_t first,
-                              lane_stats *lanes) {
-    if (is_float(dtype) && lanes)
-        reduce_elements(dtype, DDP_SUM, true, task, first, lanes);
-    else if (task->op == DDP_SUM)
-        reduce_elements(dtype, DDP_SUM, false, task, first, NULL);
-    else if (task->op == DDP_AVG)
-        reduce_elements(dtype, DDP_AVG, false, task, first, NULL);
-    else if (task->op == DDP_PROD)
-        reduce_elements(dtype, DDP_PROD, false, task, first, NULL);
-    else if (task->op == DDP_MIN)
-        reduce_elements(dtype, DDP_MIN, false, task, first, NULL);
-    else
-        reduce_elements(dtype, DDP_MAX, false, task, first, NULL);
+    return task->count;
 }
 
 void scalar_reduce(const reduce_task *task, size_t first, lane_stats *lanes) {
-    ddp_dtype dtype = task->dtype;
-    if (dtype == DDP_FLOAT32)
-        reduce_dtype(DDP_FLOAT32, task, first, lanes);
-    else if (dtype == DDP_FLOAT64)
-        reduce_dtype(DDP_FLOAT64, task, first, lanes);
-    else if (dtype == DDP_FLOAT16)
-        reduce_dtype(DDP_FLOAT16, task, first, lanes);
-    else if (dtype == DDP_BFLOAT16)
-        reduce_dtype(DDP_BFLOAT16, task, first, lanes);
-    else if (dtype == DDP_INT8)
-        reduce_dtype(DDP_INT8, task, first, lanes);
-    else if (dtype == DDP_UINT8)
-        reduce_dtype(DDP_UINT8, task, first, lanes);
-    else if (dtype == DDP_INT32)
-        reduce_dtype(DDP_INT32, task, first, lanes);
-    else
-        reduce_dtype(DDP_INT64, task, first, lanes);
+    reduce_specialised(task, first, lanes);
 }

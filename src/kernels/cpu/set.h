@@ -4,15 +4,6 @@
 
 #include "kernels/reduce.h"
 
-/* For functions whose dtype, op or flag arguments are constants at each call, so that every caller
- * gets a loop with no decisions left in it. */
-#define SPECIALISED static inline __attribute__((always_inline))
-
-SPECIALISED bool is_float(ddp_dtype dtype) {
-    return dtype == DDP_FLOAT32 || dtype == DDP_FLOAT64 || dtype == DDP_FLOAT16 ||
-           dtype == DDP_BFLOAT16;
-}
-
 /* The square of element i is added to lane i % STATS_LANES, whatever a set's vector width. */
 enum { STATS_LANES = 16 };
 
@@ -38,6 +29,10 @@ struct kernel_set {
 
 /* This architecture's sets, from the slowest to the fastest, ended by one without a name. */
 extern const kernel_set kernel_sets[];
+
+size_t avx2_reduce(const reduce_task *task, lane_stats *lanes);
+size_t avx512_reduce(const reduce_task *task, lane_stats *lanes);
+size_t neon_reduce(const reduce_task *task, lane_stats *lanes);
 
 /* Reduces the elements from `first` on. */
 void scalar_reduce(const reduce_task *task, size_t first, lane_stats *lanes);

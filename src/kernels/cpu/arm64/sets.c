@@ -1,3 +1,8 @@
+/* The kernel sets of arm64. */
 #include "kernels/cpu/set.h"
 
-const kernel_set kernel_sets[] = {{.name = "scalar"}, {.name = NULL}};
+const kernel_set kernel_sets[] = {
+    {.name = "scalar"},
+    {.name = "neon", .reduce_vectors = neon_reduce},
+    {.name = NULL},
+};

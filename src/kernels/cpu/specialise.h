@@ -1,0 +1,92 @@
+/* Turns a task's dtype and op into constants, so that one generic loop compiles to a tight loop for
+ * each pair. The including file defines that loop as reduce_as, and calls reduce_specialised. */
+#ifndef DDP_KERNELS_CPU_SPECIALISE_H
+#define DDP_KERNELS_CPU_SPECIALISE_H
+
+#include "kernels/cpu/set.h"
+
+/* Marks a function whose decisions on `kind` vanish once it is inlined. An unoptimised build would
+ * only multiply them. */
+#ifdef __OPTIMIZE__
+#define SPECIALISED static inline __attribute__((always_inline))
+#else
+#define SPECIALISED static inline
+#endif
+
+/* An array stays in registers only if every loop over it is unrolled. Unrolling the loops around
+ * those gains nothing and triples the code. */
+#define UNROLLED _Pragma("GCC unroll 8")
+#define NOT_UNROLLED _Pragma("GCC unroll 1")
+
+typedef struct task_kind {
+    ddp_dtype dtype;
+    ddp_op op;
+    bool fused;
+} task_kind;
+
+/* Reduces elements from `first` on, and returns the index of the first one left. */
+SPECIALISED size_t reduce_as(task_kind kind, const reduce_task *task, size_t first,
+                             lane_stats *lanes);
+
+SPECIALISED bool is_float(ddp_dtype dtype) {
+    return dtype == DDP_FLOAT32 || dtype == DDP_FLOAT64 || dtype == DDP_FLOAT16 ||
+           dtype == DDP_BFLOAT16;
+}
+
+SPECIALISED size_t reduce_dtype(ddp_dtype dtype, const reduce_task *task, size_t first,
+                                lane_stats *lanes) {
+    ddp_op op = task->op;
+    if (is_float(dtype) && lanes)
+        return reduce_as((task_kind){dtype, DDP_SUM, true}, task, first, lanes);
+    if (op == DDP_SUM) return reduce_as((task_kind){dtype, DDP_SUM, false}, task, first, NULL);
+    if (op == DDP_AVG) return reduce_as((task_kind){dtype, DDP_AVG, false}, task, first, NULL);
+    if (op == DDP_PROD) return reduce_as((task_kind){dtype, DDP_PROD, false}, task, first, NULL);
+    if (op == DDP_MIN) return reduce_as((task_kind){dtype, DDP_MIN, false}, task, first, NULL);
+    return reduce_as((task_kind){dtype, DDP_MAX, false}, task, first, NULL);
+}
+
+/* A function for each dtype, since compilers are slow over one that holds every loop. */
+
+static size_t reduce_float32(const reduce_task *task, size_t first, lane_stats *lanes) {
+    return reduce_dtype(DDP_FLOAT32, task, first, lanes);
+}
+
+static size_t reduce_float64(const reduce_task *task, size_t first, lane_stats *lanes) {
+    return reduce_dtype(DDP_FLOAT64, task, first, lanes);
+}
+
+static size_t reduce_float16(const reduce_task *task, size_t first, lane_stats *lanes) {
+    return reduce_dtype(DDP_FLOAT16, task, first, lanes);
+}
+
+static size_t reduce_bfloat16(const reduce_task *task, size_t first, lane_stats *lanes) {
+    return reduce_dtype(DDP_BFLOAT16, task, first, lanes);
+}
+
+static size_t reduce_int8(const reduce_task *task, size_t first, lane_stats *lanes) {
+    return reduce_dtype(DDP_INT8, task, first, lanes);
+}
+
+static size_t reduce_uint8(const reduce_task *task, size_t first, lane_stats *lanes) {
+    return reduce_dtype(DDP_UINT8, task, first, lanes);
+}
+
+static size_t reduce_int32(const reduce_task *task, size_t first, lane_stats *lanes) {
+    return reduce_dtype(DDP_INT32, task, first, lanes);
+}
+
+static size_t reduce_int64(const reduce_task *task, size_t first, lane_stats *lanes) {
+    return reduce_dtype(DDP_INT64, task, first, lanes);
+}
+
+static inline size_t reduce_specialised(const reduce_task *task, size_t first, lane_stats *lanes) {
+    static size_t (*const by_dtype[])(const reduce_task *, size_t, lane_stats *) = {
+        [DDP_FLOAT32] = reduce_float32, [DDP_FLOAT64] = reduce_float64,
+        [DDP_FLOAT16] = reduce_float16, [DDP_BFLOAT16] = reduce_bfloat16,
+        [DDP_INT8] = reduce_int8,       [DDP_UINT8] = reduce_uint8,
+        [DDP_INT32] = reduce_int32,     [DDP_INT64] = reduce_int64,
+    };
+    return by_dtype[task->dtype](task, first, lanes);
+}
+
+#endif

@@ -1,0 +1,45 @@
+/* The AVX2 set, which also needs F16C and FMA. */
+#include <immintrin.h>
+
+enum { VECTOR_BYTES = 32, GROUP_VECTORS = 4 };
+
+#include "kernels/cpu/vector_loops.h"
+
+static inline floats widen_float16s(half_uint16s bits) { return _mm256_cvtph_ps((__m128i)bits); }
+
+static inline half_uint16s round_to_float16s(floats values) {
+    return (half_uint16s)_mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT);
+}
+
+static inline uint32s widen_uint16s(half_uint16s values) {
+    return (uint32s)_mm256_cvtepu16_epi32((__m128i)values);
+}
+
+static inline half_uint16s narrow_to_uint16s(uint32s values) {
+    return (half_uint16s)_mm_packus_epi32(_mm256_castsi256_si128((__m256i)values),
+                                          _mm256_extracti128_si256((__m256i)values, 1));
+}
+
+static inline doubles widen_low_floats(floats values) {
+    return _mm256_cvtps_pd(_mm256_castps256_ps128(values));
+}
+
+static inline doubles widen_high_floats(floats values) {
+    return _mm256_cvtps_pd(_mm256_extractf128_ps(values, 1));
+}
+
+static inline floats replace_nans(floats values, floats replacement) {
+    return _mm256_blendv_ps(values, replacement, _mm256_cmp_ps(values, values, _CMP_UNORD_Q));
+}
+
+static inline uint32s max_uint32s(uint32s a, uint32s b) {
+    return (uint32s)_mm256_max_epu32((__m256i)a, (__m256i)b);
+}
+
+static inline doubles add_exact_squares(doubles total, doubles values) {
+    return _mm256_fmadd_pd(values, values, total);
+}
+
+size_t avx2_reduce(const reduce_task *task, lane_stats *lanes) {
+    return reduce_specialised(task, 0, lanes);
+}
