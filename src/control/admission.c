@@ -1,0 +1,61 @@
+#include "control/admission.h"
+
+#include "base/status.h"
+
+/* A rank may also be the spawner of the others. */
+static bool spawned_apart(const greeting *one, const greeting *other) {
+    return one->spawner && other->spawner && one->spawner != other->spawner &&
+           one->spawner != other->pid && other->spawner != one->pid;
+}
+
+ddp_status admission_check_job(const meeting *plan, const greeting *hello) {
+    const greeting *root = &plan->self;
+    if (hello->job == root->job && !spawned_apart(root, hello)) return DDP_OK;
+    return status_fail(DDP_ERROR_SYSTEM,
+                       "Cannot join: %s is taken by another job, whose rank 0 is pid %d on %s. %s "
+                       "If this is one job, give all its ranks the same LIBDDP_JOB.",
+                       plan->place, root->pid, root->host, plan->remedy);
+}
+
+ddp_status admission_check_fit(const meeting *plan, const greeting *hello) {
+    const greeting *root = &plan->self;
+    if (hello->version != root->version) {
+        return status_fail(DDP_ERROR_MISMATCH,
+                           "rank %d (%s, pid %d) has libddp version %d.%d.%d, rank 0 has %d.%d.%d. "
+                           "All ranks must load the same version.",
+                           hello->rank, hello->host, hello->pid, hello->version / 1000000,
+                           hello->version / 1000 % 1000, hello->version % 1000, DDP_VERSION_MAJOR,
+                           DDP_VERSION_MINOR, DDP_VERSION_PATCH);
+    }
+    if (hello->rank == 0) return admission_fail_duplicate(plan, root, hello);
+    if (hello->size != root->size) {
+        return status_fail(DDP_ERROR_MISMATCH,
+                           "rank %d (%s, pid %d) has a world size of %d, rank 0 has %d. All ranks "
+                           "must give the same size. If these are two jobs, %s is taken. %s",
+                           hello->rank, hello->host, hello->pid, hello->size, root->size,
+                           plan->place, plan->remedy);
+    }
+    if (hello->rank < 0 || hello->rank >= root->size) {
+        return status_fail(DDP_ERROR_MISMATCH,
+                           "rank %d (%s, pid %d) is out of range. Number the ranks from 0 to %d.",
+                           hello->rank, hello->host, hello->pid, root->size - 1);
+    }
+    if (hello->unreachable == plan->location && plan->way != MEET_BY_LAUNCHER) {
+        return status_fail(DDP_ERROR_UNSUPPORTED,
+                           "This job spans several hosts: rank %d (%s, pid %d) cannot reach the "
+                           "local socket of rank 0 (%s), and this version of libddp works on one "
+                           "host only. Start all ranks on one host, in one network namespace.",
+                           hello->rank, hello->host, hello->pid, root->host);
+    }
+    return DDP_OK;
+}
+
+ddp_status admission_fail_duplicate(const meeting *plan, const greeting *first,
+                                    const greeting *second) {
+    return status_fail(
+        DDP_ERROR_MISMATCH,
+        "Duplicate rank: pid %d on %s and pid %d on %s both claim to be rank %d. "
+        "Give each process a rank of its own. If these are two jobs, %s is taken. %s",
+        first->pid, first->host, second->pid, second->host, second->rank, plan->place,
+        plan->remedy);
+}

@@ -1,0 +1,33 @@
+/* A socket that carries whole messages. Errors are negated errno values. */
+#ifndef DDP_CONTROL_CONNECTION_H
+#define DDP_CONTROL_CONNECTION_H
+
+#include "control/socket.h"
+#include "control/waiter.h"
+#include "control/wire.h"
+
+typedef struct connection {
+    int fd;
+    int error;   /* why it ended: -EPIPE if the peer closed it, -EPROTO after garbage */
+    bool whole;  /* `message` is complete */
+    fd_list fds; /* that came with `message`; closed at the next read unless count is reset */
+    wire_message message;
+} connection;
+
+void connection_open(connection *link, int fd);
+void connection_close(connection *link);
+
+/* Takes what has arrived, without waiting. True once there is a new message or an error. */
+bool connection_read(connection *link);
+
+/* As connection_read, sleeping for up to a tick first if need be: DDP_OK, DDP_PENDING or the
+ * waiter's failure. */
+ddp_status connection_await(connection *link, waiter *wait);
+
+int connection_send(const connection *link, const wire_message *message, const fd_list *fds);
+int connection_send_empty(const connection *link, wire_kind kind);
+
+/* Whether the error lies with this process's limits, not with the peer. */
+bool connection_error_is_local(int error);
+
+#endif

@@ -1,0 +1,21 @@
+/* Messages in the host's key-value store. Any value may be left from an earlier join, so none is
+ * believed unless it leads to a live socket or holds a random number of this join. */
+#ifndef DDP_CONTROL_STORE_H
+#define DDP_CONTROL_STORE_H
+
+#include "control/wire.h"
+
+typedef enum store_topic {
+    STORE_LOCATION, /* number 0: where rank 0 listens */
+    STORE_STRANDED, /* by rank: the greeting of one that cannot connect there */
+    STORE_ANSWER,   /* by that greeting's nonce: the failure that it caused */
+} store_topic;
+
+ddp_status store_put(const ddp_store *store, store_topic topic, uint64_t number,
+                     const wire_message *message);
+
+/* An absent or oversized value gives DDP_OK and a message of kind WIRE_INVALID. */
+ddp_status store_get(const ddp_store *store, store_topic topic, uint64_t number,
+                     wire_message *message);
+
+#endif

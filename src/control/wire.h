@@ -1,0 +1,92 @@
+/* The messages of a join, as bytes on a socket or in a store.
+ *
+ * A message is 8 bytes of magic, a 32-bit kind, a 32-bit length and a body of that length.
+ * Integers are little-endian; a text is a 32-bit length and its bytes.
+ *
+ * So that any two versions can tell each other that they differ, these never change: the header,
+ * WIRE_CAPACITY, WIRE_FAILURE, WIRE_LOCATION, and a greeting's fields up to `nonce`.
+ *
+ *     another rank                      rank 0
+ *     GREETING             -- TCP -->
+ *                          <-- TCP --   LOCATION   (or the rank reads it from the store)
+ *     GREETING             -- Unix ->
+ *                          <---------   WELCOME
+ *     MEMORY + descriptor  --------->
+ *                          <---------   MEMBERS + descriptors   } once all have come,
+ *     RECEIVED             --------->                           } until each has all
+ *                          <---------   DONE
+ *
+ * Either side may send FAILURE in place of any of these. */
+#ifndef DDP_CONTROL_WIRE_H
+#define DDP_CONTROL_WIRE_H
+
+#include <stdbool.h>
+
+#include "control/join.h"
+#include "control/socket.h"
+
+enum { WIRE_HEADER_BYTES = 16, WIRE_CAPACITY = 4096 };
+
+enum { WIRE_VERSION = DDP_VERSION_MAJOR * 1000000 + DDP_VERSION_MINOR * 1000 + DDP_VERSION_PATCH };
+
+typedef enum wire_kind {
+    WIRE_INVALID = 0,
+    WIRE_GREETING = 1,
+    WIRE_FAILURE = 2,  /* a status and a text */
+    WIRE_LOCATION = 3, /* the name of rank 0's Unix socket */
+    WIRE_RETRY = 4,    /* rank 0 is still in a join that has already failed for this rank */
+    WIRE_WELCOME = 5,
+    WIRE_MEMORY = 6,
+    WIRE_WHO_IS_LATE = 7, /* answered by LATE */
+    WIRE_LATE = 8,        /* a text, such as "ranks 2-3" */
+    WIRE_OUT_OF_TIME = 9, /* answered by FAILURE, since only rank 0 knows who is missing */
+    WIRE_MEMBERS = 10,    /* a pid and a host per descriptor, in rank order without the receiver */
+    WIRE_RECEIVED = 11,
+    WIRE_DONE = 12,
+} wire_kind;
+
+typedef struct wire_message {
+    size_t length; /* of what `bytes` holds, header included */
+    unsigned char bytes[WIRE_CAPACITY];
+} wire_message;
+
+typedef struct greeting {
+    int32_t version;
+    uint64_t job;
+    int32_t rank;
+    int32_t size;
+    int32_t pid;
+    char host[HOST_NAME_CAPACITY];
+    uint64_t nonce;       /* new in each join */
+    int32_t spawner;      /* see meeting.h */
+    uint64_t unreachable; /* a location to which this rank could not connect, or 0 */
+} greeting;
+
+/* The length that the message will have, as far as its bytes so far show; 0 if they are garbage. */
+size_t wire_expected_length(const wire_message *message);
+
+/* WIRE_INVALID unless the message is whole. */
+wire_kind wire_kind_of(const wire_message *message);
+
+/* Each wire_read_* is false unless the message is whole, of its kind, and well formed. */
+
+void wire_write_empty(wire_message *message, wire_kind kind);
+
+void wire_write_greeting(wire_message *message, const greeting *hello);
+bool wire_read_greeting(const wire_message *message, greeting *hello);
+
+void wire_write_failure(wire_message *message, ddp_status status, const char *text);
+/* Makes the text the thread's message. */
+bool wire_read_failure(const wire_message *message, ddp_status *status);
+
+void wire_write_location(wire_message *message, uint64_t location);
+bool wire_read_location(const wire_message *message, uint64_t *location);
+
+void wire_write_late(wire_message *message, const char *ranks);
+bool wire_read_late(const wire_message *message, char *ranks, size_t capacity);
+
+/* At most SOCKET_MOST_FDS members. Their descriptors travel beside the bytes. */
+void wire_write_members(wire_message *message, const job_member *members, int count);
+bool wire_read_members(const wire_message *message, job_member *members, int count);
+
+#endif
