@@ -1,7 +1,3 @@
-if(NOT TARGET ddp)
-  return()
-endif()
-
 add_executable(ddp_cli
   main.c messages.c options.c info.c run.c bench.c
   bench/measure.c bench/pattern.c bench/report.c bench/workload.c

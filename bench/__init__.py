@@ -1,0 +1,1 @@
+"""Measures libddp against its peers and its targets. `bench/run` starts it."""

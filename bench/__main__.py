@@ -1,0 +1,116 @@
+"""Measures libddp against Gloo, Open MPI, MPICH and the machine's limit, and prints Markdown."""
+
+import argparse
+import dataclasses
+import importlib.util
+import json
+import re
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from bench import allreduce, costs, machine, training
+from bench.contenders import PEERS
+from bench.report import Section, targets_markdown
+from bench.workshop import ROOT, BenchError, Workshop, progress
+
+PARTS = ("allreduce", "step", "memory", "allocations", "traffic", "waiting")
+SIZES = "8,64,512,4K,16K,64K,256K,1M,4M,25M,100M,256M"
+
+
+def names_from(choices: Sequence[str]) -> Callable[[str], list[str]]:
+    def parse(text: str) -> list[str]:
+        names = [name for name in text.split(",") if name]
+        if not set(names) <= set(choices):
+            raise argparse.ArgumentTypeError(f"choose from {','.join(choices)}")
+        return names
+
+    return parse
+
+
+def parse_sizes(text: str) -> list[int]:
+    sizes = set()
+    for word in text.split(","):
+        match = re.fullmatch(r"([0-9]+)([KMG]?)", word)
+        size = int(match[1]) << {"": 0, "K": 10, "M": 20, "G": 30}[match[2]] if match else 0
+        if size == 0 or size % 4:
+            raise argparse.ArgumentTypeError("give multiples of 4 bytes, such as 8,4K,25M")
+        sizes.add(size)
+    return sorted(sizes)
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) == 0:
+        raise argparse.ArgumentTypeError("give a whole number above 0")
+    return int(text)
+
+
+def parse_options() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="bench/run", description=__doc__)
+    add, default = parser.add_argument, " (default: %(default)s)"
+    add("--parts", type=names_from(PARTS), default=",".join(PARTS), help="what to run" + default)
+    add("--peers", type=names_from(PEERS), default=",".join(PEERS), help="against whom" + default)
+    add("--sizes", type=parse_sizes, default=SIZES, help="of the allreduce" + default)
+    add("--rounds", type=positive, default=3, help="of the allreduce" + default)
+    add("--steps", type=positive, default=40, help="of training" + default)
+    add("--json", type=Path, help="also write every figure to this file")
+    add("--build", type=Path, help="use this CMake build of libddp as it is")
+    add("--tools", type=Path, default=ROOT / ".tools", help="where the MPI peers are installed")
+    options = parser.parse_args()
+    if options.json and not options.json.parent.is_dir():
+        parser.error(f"--json: the folder {options.json.parent} does not exist")
+    return options
+
+
+def run_part(part: str, shop: Workshop, options: argparse.Namespace) -> Section:
+    with_gloo = "gloo" in options.peers
+    parts: dict[str, Callable[[], Section]] = {
+        "allreduce": lambda: allreduce.measure(shop, options.peers, options.sizes, options.rounds),
+        "step": lambda: training.measure_step(shop, with_gloo, options.steps),
+        "memory": lambda: training.measure_memory(shop, with_gloo),
+        "allocations": lambda: costs.measure_allocations(shop),
+        "traffic": lambda: costs.measure_traffic(shop),
+        "waiting": lambda: costs.measure_waiting(shop),
+    }
+    progress(f"Measuring: {part}")
+    return parts[part]()
+
+
+def show(section: Section) -> Section:
+    if section.markdown:
+        print(section.markdown, end="\n\n", flush=True)
+    return section
+
+
+def main(options: argparse.Namespace) -> int:
+    """A missed target is a result. Only a part that could not be measured is a failure."""
+    peers = options.peers if "allreduce" in options.parts else []
+    uses_torch = "gloo" in peers or bool({"step", "memory"} & set(options.parts))
+    if uses_torch and not importlib.util.find_spec("torch"):
+        raise BenchError(f"{sys.executable} has no torch. Install it, or choose other --parts.")
+    shop = Workshop(options.build, options.tools)
+    sections = {"machine": show(machine.describe(shop, peers, uses_torch))}
+    failed = []
+    for part in options.parts:
+        try:
+            sections[part] = show(run_part(part, shop, options))
+        except BenchError as error:
+            progress(str(error))
+            failed.append(part)
+    targets = [target for section in sections.values() for target in section.targets]
+    print(targets_markdown(targets))
+    if failed:
+        print(f"\nNot measured, because of an error: {', '.join(failed)}.")
+    if options.json:
+        data = {name: section.data for name, section in sections.items()}
+        data["targets"] = [dataclasses.asdict(target) | {"met": target.met} for target in targets]
+        data["failed"] = failed
+        options.json.write_text(json.dumps(data, indent=1) + "\n")
+    return 1 if failed else 0
+
+
+if __name__ == "__main__":
+    try:
+        sys.exit(main(parse_options()))
+    except BenchError as error:
+        sys.exit(str(error))

@@ -1,0 +1,163 @@
+/* Usage: PROGRAM VARIANT MEMORY_FILE CPU0,CPU1 BYTES:CALLS...
+ * Rank 0 prints "bytes microseconds" for each size: the median over the calls of the slower rank.
+ */
+#include "harness.h"
+
+#include <fcntl.h>
+#include <sched.h>
+#include <stdatomic.h>
+#include <stdbool.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <time.h>
+
+enum { MOST_CALLS = 1 << 16, PAGE = 4096, HUGE_PAGE = 2 << 20 };
+
+typedef struct {
+    _Alignas(128) atomic_ulong meetings;
+    _Alignas(128) double microseconds[MOST_CALLS];
+} rank_board;
+
+static rank_board *boards;
+static int rank;
+static int memory_fd;
+
+void harness_fail(const char *message) {
+    fprintf(stderr, "rank %d: %s\n", rank, message);
+    exit(1);
+}
+
+static void relax(void) {
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#endif
+}
+
+void harness_meet(void) {
+    static unsigned long meetings;
+    atomic_store_explicit(&boards[rank].meetings, ++meetings, memory_order_release);
+    while (atomic_load_explicit(&boards[1 - rank].meetings, memory_order_acquire) < meetings)
+        relax();
+}
+
+void *harness_map_shared(size_t bytes) {
+    static off_t offset;
+    void *memory = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, memory_fd, offset);
+    if (memory == MAP_FAILED) harness_fail("cannot map shared memory");
+    offset += (off_t)((bytes + HUGE_PAGE - 1) / HUGE_PAGE * HUGE_PAGE);
+    return memory;
+}
+
+float *harness_allocate_private(size_t count) {
+    void *memory = NULL;
+    if (posix_memalign(&memory, PAGE, count * sizeof(float)) != 0) harness_fail("out of memory");
+    return memory;
+}
+
+void harness_set_one_part(buffer_parts *buffer, float *data, size_t count) {
+    buffer->part_count = 1;
+    buffer->parts[0].data = data;
+    buffer->parts[0].count = count;
+}
+
+static int rank_from_launcher(void) {
+    static const char *const names[] = {"OMPI_COMM_WORLD_RANK", "PMI_RANK", "RANK"};
+    for (size_t i = 0; i < sizeof names / sizeof *names; i++) {
+        const char *text = getenv(names[i]);
+        if (text && (strcmp(text, "0") == 0 || strcmp(text, "1") == 0)) return *text - '0';
+    }
+    harness_fail("start two ranks with a launcher");
+}
+
+static void pin(const char *cpu_pair) {
+    char *rest = NULL;
+    long cpu = strtol(cpu_pair, &rest, 10);
+    if (rank == 1 && *rest) cpu = strtol(rest + 1, NULL, 10);
+    cpu_set_t only;
+    CPU_ZERO(&only);
+    CPU_SET(cpu, &only);
+    if (sched_setaffinity(0, sizeof only, &only) != 0) harness_fail("cannot pin to the CPU");
+}
+
+/* Rank r contributes r + 1 times this. */
+static float base_value(size_t index, size_t call) { return (float)(int)((index + call) & 0xffff); }
+
+/* As a backward pass would: the data starts in this rank's cache, if it fits. */
+static void rewrite(const buffer_parts *buffer, size_t call) {
+    float factor = (float)(rank + 1);
+    for (size_t p = 0; p < buffer->part_count; p++) {
+        float *data = buffer->parts[p].data;
+        for (size_t i = 0; i < buffer->parts[p].count; i++) data[i] = factor * base_value(i, call);
+    }
+}
+
+static void check(const buffer_parts *buffer, size_t call) {
+    bool wrong = false;
+    for (size_t p = 0; p < buffer->part_count; p++) {
+        const float *data = buffer->parts[p].data;
+        for (size_t i = 0; i < buffer->parts[p].count; i++) {
+            wrong |= data[i] != 3 * base_value(i, call);
+        }
+    }
+    if (wrong) harness_fail("the result is wrong");
+}
+
+static double time_call(const buffer_parts *buffer, size_t call) {
+    struct timespec start, end;
+    rewrite(buffer, call);
+    harness_meet();
+    clock_gettime(CLOCK_MONOTONIC, &start);
+    contender_allreduce(buffer);
+    clock_gettime(CLOCK_MONOTONIC, &end);
+    harness_meet();
+    return (double)(end.tv_sec - start.tv_sec) * 1e6 + (double)(end.tv_nsec - start.tv_nsec) / 1e3;
+}
+
+static int compare_times(const void *left, const void *right) {
+    double a = *(const double *)left, b = *(const double *)right;
+    return (a > b) - (a < b);
+}
+
+static double median_of_slower_rank(size_t calls) {
+    double *slower = boards[0].microseconds;
+    for (size_t i = 0; i < calls; i++) {
+        if (boards[1].microseconds[i] > slower[i]) slower[i] = boards[1].microseconds[i];
+    }
+    qsort(slower, calls, sizeof *slower, compare_times);
+    return (slower[(calls - 1) / 2] + slower[calls / 2]) / 2;
+}
+
+static void measure(size_t bytes, size_t calls) {
+    static buffer_parts buffer;
+    contender_allocate(bytes / sizeof(float), &buffer);
+    for (size_t call = 0; call <= calls / 10; call++) time_call(&buffer, calls + call);
+    for (size_t call = 0; call < calls; call++) {
+        boards[rank].microseconds[call] = time_call(&buffer, call);
+    }
+    check(&buffer, calls - 1);
+    harness_meet();
+    if (rank == 0) printf("%zu %.4f\n", bytes, median_of_slower_rank(calls));
+    contender_free(&buffer);
+}
+
+int main(int argc, char **argv) {
+    if (argc < 5) harness_fail("usage: VARIANT MEMORY_FILE CPU0,CPU1 BYTES:CALLS...");
+    rank = rank_from_launcher();
+    pin(argv[3]);
+    memory_fd = open(argv[2], O_RDWR | O_CLOEXEC);
+    if (memory_fd < 0) harness_fail("cannot open the memory file");
+    boards = harness_map_shared(RANKS * sizeof *boards);
+    contender_open(argv[1], rank);
+    for (int i = 4; i < argc; i++) {
+        char *rest = NULL;
+        size_t bytes = strtoull(argv[i], &rest, 10);
+        size_t calls = *rest == ':' ? strtoull(rest + 1, NULL, 10) : 0;
+        if (bytes < sizeof(float) || calls < 1 || calls > MOST_CALLS)
+            harness_fail("bad BYTES:CALLS");
+        measure(bytes, calls);
+    }
+    contender_close();
+    return 0;
+}

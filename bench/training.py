@@ -1,0 +1,50 @@
+"""Time and memory that synchronisation adds to a PyTorch training step."""
+
+from bench.report import MIB, Section, Target, number, table
+from bench.workshop import BenchError, Workshop
+
+TITLES = {
+    "none": "no synchronisation",
+    "libddp": "libddp.torch.sync_gradients",
+    "gloo": "DistributedDataParallel, Gloo",
+    "gloo-bucket-view": "DistributedDataParallel, Gloo, gradient_as_bucket_view",
+}
+
+
+def ways_for(with_gloo: bool) -> list[str]:
+    return [way for way in TITLES if with_gloo or not way.startswith("gloo")]
+
+
+def measure_step(shop: Workshop, with_gloo: bool, steps: int) -> Section:
+    seconds = shop.run_two_python_ranks("step_time", str(steps), *ways_for(with_gloo))
+    added = {way: value - seconds["none"] for way, value in seconds.items()}
+    rows = [[TITLES[way], number(seconds[way] * 1e3), number(added[way] * 1e3)] for way in seconds]
+    section = Section(
+        "## Training step\n\n"
+        "25.2M parameters (24 layers of 1024 x 1024), batch 16, SGD, 2 ranks of one thread.\n"
+        f"The slower rank's median over {steps} steps, with the ways taking turns.\n\n"
+        + table(["way", "step, ms", "added, ms"], rows),
+        seconds,
+    )
+    if with_gloo:
+        gloo = min(added["gloo"], added["gloo-bucket-view"])
+        if gloo <= 0:
+            raise BenchError("Gloo added no time to the step: the machine is too noisy to measure.")
+        case = "training step: time added by libddp / by Gloo"
+        section.targets.append(Target(case, added["libddp"] / gloo, "at most", 0.25))
+    return section
+
+
+def measure_memory(shop: Workshop, with_gloo: bool) -> Section:
+    found = {way: shop.run_two_python_ranks("step_memory", way) for way in ways_for(with_gloo)}
+    own = found["libddp"]
+    rows = [[TITLES[way], number(found[way]["peak"] / MIB)] for way in found]
+    allowed = (own["gradients"] + own["largest"]) / MIB + 16
+    return Section(
+        "## Memory per rank\n\n"
+        "Peak proportional set size in a training step, above the model without gradients.\n"
+        f"The gradients take {own['gradients'] / MIB:.1f} MiB, the largest of them "
+        f"{own['largest'] / MIB:.1f} MiB. Activations count too.\n\n" + table(["way", "MiB"], rows),
+        found,
+        [Target("memory per rank", own["peak"] / MIB, "at most", allowed, " MiB")],
+    )

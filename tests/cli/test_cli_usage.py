@@ -1,0 +1,80 @@
+import re
+
+import pytest
+
+
+@pytest.mark.parametrize(
+    ("arguments", "remedy"),
+    [
+        ("", "Commands:"),
+        ("train", "Use run, bench or info"),
+        ("run true", "ddp run -n 2"),
+        ("run true -n 2", "before the program"),
+        ("run -n 2", "name a program"),
+        ("run -n", "write -n N"),
+        ("run -n 0 true", "from 1 to 4096"),
+        ("run -n 2x true", "from 1 to 4096"),
+        ("run -n 99999999999999999999 true", "from 1 to 4096"),
+        ("run -n 2 --grace nan true", "number of seconds"),
+        ("run -n 2 --kill-after=-1 true", "number of seconds"),
+        ("run -n 2 --port 65536 true", "from 1 to 65535"),
+        ("run -n 2 --tag=1 true", "takes no value"),
+        ("run -nproc 2 true", "-nproc is not an option"),
+        ("bench --dtype float8", "float32, float64, float16, bfloat16, int8"),
+        ("bench --collective scan", "allreduce, broadcast"),
+        ("bench --sizes 4K,", "such as 8,4K,25M"),
+        ("bench --sizes -8", "such as 8,4K,25M"),
+        ("bench --sizes 17179869184G", "such as 8,4K,25M"),
+        ("bench -n 2 --sizes 6", "multiples of 4"),
+        ("bench --memory buckets --dtype int32", "floating-point"),
+        ("bench --memory buckets --collective barrier", "allreduce"),
+        ("bench --calls 0", "from 1 to"),
+        ("info all", "all is not an option"),
+    ],
+)
+def test_bad_usage_gives_code_2_and_one_remedy(jobs, arguments, remedy):
+    result = jobs.run(*arguments.split())
+    assert (result.returncode, result.stdout) == (2, "")
+    assert result.stderr.count(remedy) == 1
+
+
+def test_a_word_cannot_forge_a_line_or_drive_the_terminal(jobs):
+    result = jobs.run("x\nddp: fine\x1b[2J%s")
+    assert result.stderr.splitlines()[0].startswith('ddp: "x ddp: fine?[2J%s" is not')
+
+
+@pytest.mark.parametrize("command", ["run", "bench"])
+def test_the_manual_has_every_option_of_the_help(jobs, command, pytestconfig):
+    result = jobs.run(command, "--help")
+    options = set(re.findall(r"^ +(?:-\w, )?(--[a-z-]+)", result.stdout, re.MULTILINE))
+    manual = (pytestconfig.rootpath / "docs" / "cli.md").read_text()
+    assert result.returncode == 0 and "--ranks" in options
+    assert {option for option in options - {"--help"} if f"`{option}" not in manual} == set()
+
+
+def test_the_version_is_the_headers(jobs, pytestconfig):
+    header = (pytestconfig.rootpath / "include" / "ddp_abi.h").read_text()
+    version = ".".join(re.findall(r"DDP_VERSION_\w+ = (\d+)", header))
+    assert jobs.run("--version").stdout == f"ddp {version}\n"
+
+
+def test_info_lists_kernels_and_settings(jobs):
+    result = jobs.run("info", env={"LIBDDP_KERNELS": "scalar", "LIBDDP_TIMEOUT": None})
+    assert result.returncode == 0
+    assert re.search(r"^kernels +scalar \(available: .*scalar", result.stdout, re.MULTILINE)
+    assert re.search(r"^transports +\S", result.stdout, re.MULTILINE)
+    assert "LIBDDP_KERNELS = scalar (default: auto)" in result.stdout
+    assert re.search(r"LIBDDP_TIMEOUT is not set \(default: \d+\)\n +Seconds", result.stdout)
+
+
+def test_info_still_lists_when_a_variable_is_malformed(jobs):
+    result = jobs.run("info", env={"LIBDDP_TIMEOUT": "soon"})
+    assert result.returncode == 1
+    assert "LIBDDP_TIMEOUT = soon" in result.stdout and "LIBDDP_KERNELS" in result.stdout
+    assert 'LIBDDP_TIMEOUT is "soon"' in result.stderr
+
+
+def test_output_that_cannot_be_written_is_an_error(jobs):
+    with open("/dev/full", "w") as full:
+        result = jobs.run("info", stdout=full)
+    assert result.returncode == 1 and "cannot write" in result.stderr
