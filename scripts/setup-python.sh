@@ -1,0 +1,65 @@
+# The virtual environment and what goes into it. Sourced by setup.sh.
+
+# Prints the first Python that can make a virtual environment and build the extension.
+find_python() {
+    local python
+    for python in ${PYTHON:-python3 python3.14 python3.13 python3.12 python3.11}; do
+        "$python" - 2>/dev/null <<'END' && return
+import ensurepip, os, sys, sysconfig
+assert sys.version_info >= (3, 11)
+assert os.path.exists(os.path.join(sysconfig.get_path("include"), "Python.h"))
+print(sys.executable)
+END
+    done
+    return 1
+}
+
+need_venv() {
+    [[ -x .venv/bin/python && -x .venv/bin/pip ]] && return
+    local python
+    python=$(find_python) ||
+        fail "found no Python 3.11 or later with its venv module and C headers. Install them" \
+            "(Debian: python3-venv python3-dev), or set PYTHON to the interpreter's path."
+    step "Making .venv with $python"
+    "$python" -m venv .venv
+}
+
+# need_extras EXTRA...: what these extras of pyproject.toml require, without libddp itself.
+need_extras() {
+    need_venv
+    python - "$@" >.venv/requirements.txt <<'END'
+import sys, tomllib
+with open("pyproject.toml", "rb") as file:
+    project = tomllib.load(file)["project"]
+for requirement in project.get("dependencies", []):
+    print(requirement)
+for extra in sys.argv[1:]:
+    print(*project["optional-dependencies"][extra], sep="\n")
+END
+    pip_install --requirement .venv/requirements.txt
+}
+
+need_cmake() {
+    need_venv
+    pip_install 'cmake>=3.22' ninja
+}
+
+# A first install of PyTorch takes minutes, so pip stays audible, except about what it leaves alone.
+pip_install() { python -m pip install "$@" | sed -u '/^Requirement already satisfied/d' >&2; }
+
+package_fingerprint() {
+    find pyproject.toml CMakeLists.txt cmake include src bindings adapters \
+        -name __pycache__ -prune -o -type f -print0 | sort -z | xargs -0 sha256sum | sha256sum
+}
+
+# Installs the working tree as a user would, unless .venv already holds this very tree.
+need_package() {
+    need_venv
+    local stamp=.venv/libddp.fingerprint fingerprint
+    fingerprint=$(package_fingerprint)
+    [[ -x .venv/bin/ddp && -f $stamp && $(<"$stamp") == "$fingerprint" ]] && return
+    step "Building libddp and installing it in .venv"
+    rm -f "$stamp"
+    pip_install --quiet --force-reinstall --no-deps .
+    echo "$fingerprint" >"$stamp"
+}

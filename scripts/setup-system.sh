@@ -1,0 +1,127 @@
+# Programs and libraries that PyPI does not have. Sourced by setup.sh.
+
+unpacked=$tools/debian
+export CMAKE_PREFIX_PATH="$unpacked/usr${CMAKE_PREFIX_PATH:+:$CMAKE_PREFIX_PATH}"
+
+# ---- Debian packages
+
+# Lists and downloads of its own let apt work without root.
+private_apt() {
+    mkdir -p "$tools"/apt/{lists,cache/archives}/partial
+    apt-get -o Dir::State::Lists="$tools/apt/lists" -o Dir::Cache="$tools/apt/cache" \
+        -o Debug::NoLocking=true "$@"
+}
+
+# unpack_packages FAMILY PACKAGE...: with those of their dependencies that the system lacks. A
+# program looks for its parts under its own prefix, so installed packages whose names match the
+# pattern FAMILY are unpacked too.
+unpack_packages() {
+    local family=$1 downloads=$tools/apt/downloads missing installed file
+    shift
+    private_apt update -qq
+    missing=$(private_apt install --simulate --no-install-recommends "$@" |
+        awk '$1 == "Inst" { print $2 }')
+    installed=$(dpkg-query --show --showformat '${db:Status-Status} ${Package}\n' |
+        awk -v family="$family" '$1 == "installed" && $2 ~ family { print $2 }')
+    rm -rf "$downloads"
+    mkdir -p "$downloads" "$unpacked"
+    # shellcheck disable=SC2086 # one word for each package
+    (cd "$downloads" && private_apt download -qq $missing $installed "$@")
+    for file in "$downloads"/*.deb; do dpkg-deb --extract "$file" "$unpacked"; done
+    rm -rf "$downloads"
+}
+
+# get_packages DESCRIPTION FAMILY PACKAGE...
+get_packages() {
+    local description=$1 family=$2
+    shift 2
+    have apt-get ||
+        fail "this needs $description. Install that with your system's package manager" \
+            "(Debian's names are: $*), then run this again."
+    step "Getting $description"
+    if ((EUID == 0)); then
+        apt-get update -qq
+        DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends "$@" >/dev/null
+    else
+        unpack_packages "$family" "$@"
+    fi
+}
+
+# expose PROGRAM [ARGUMENT...]: puts an unpacked program on the PATH, with what it needs to run away
+# from /usr. Nothing else sees the unpacked libraries.
+expose() {
+    local program=$1 libraries
+    shift
+    [[ -e $unpacked/usr/bin/$program ]] || return 0
+    libraries=$unpacked/usr/lib/$(uname -m)-linux-gnu
+    mkdir -p "$tools/bin"
+    {
+        echo '#!/usr/bin/env bash'
+        printf 'export LD_LIBRARY_PATH=%q${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}\n' "$libraries"
+        if [[ $program == *.openmpi ]]; then
+            printf 'export OPAL_DESTDIR=%q PMIX_DESTDIR=%q\n' "$unpacked" "$unpacked"
+        fi
+        printf '%q ' exec "$unpacked/usr/bin/$program" "$@"
+        echo '"$@"'
+    } >"$tools/bin/$program"
+    chmod +x "$tools/bin/$program"
+}
+
+# ---- What the scripts ask for
+
+need_c_compiler() {
+    have "${CC:-cc}" || have gcc || have clang ||
+        fail "found no C compiler. Install gcc or clang, or set CC."
+}
+
+need_googletest() {
+    have "${CXX:-c++}" || have g++ || have clang++ ||
+        fail "found no C++ compiler. Install g++ or clang, or set CXX."
+    local probe=$tools/googletest-probe
+    rm -rf "$probe"
+    mkdir -p "$probe"
+    printf '%s\n' 'cmake_minimum_required(VERSION 3.22)' 'project(probe CXX)' \
+        'find_package(GTest REQUIRED)' >"$probe/CMakeLists.txt"
+    cmake -G Ninja -S "$probe" -B "$probe/build" >/dev/null 2>&1 ||
+        get_packages GoogleTest '^googletest$' libgtest-dev
+}
+
+need_mpi_launchers() {
+    local program
+    have mpirun.openmpi && have mpiexec.hydra && return
+    get_packages "Open MPI's launcher as mpirun.openmpi and MPICH's as mpiexec.hydra" \
+        'openmpi|libpmix' openmpi-bin mpich
+    for program in {mpirun,mpiexec}.{openmpi,mpich} mpiexec.hydra; do expose "$program"; done
+}
+
+need_arm64_compilers() {
+    have aarch64-linux-gnu-gcc && have aarch64-linux-gnu-g++ && return
+    get_packages "the cross compilers aarch64-linux-gnu-gcc and aarch64-linux-gnu-g++" \
+        'aarch64-linux-gnu|-arm64-cross$' g++-aarch64-linux-gnu
+    expose aarch64-linux-gnu-gcc --sysroot="$unpacked"
+    expose aarch64-linux-gnu-g++ --sysroot="$unpacked"
+    expose aarch64-linux-gnu-ar
+    expose aarch64-linux-gnu-ranlib
+}
+
+need_arm64_emulator() {
+    have qemu-aarch64 && return
+    get_packages "the emulator qemu-aarch64" '^qemu-user$' qemu-user
+    expose qemu-aarch64
+}
+
+# The packaged GoogleTest is built for this machine, so arm64's is built from the source.
+need_arm64_googletest() {
+    [[ -d $tools/arm64/lib/cmake/GTest ]] && return
+    local source=${GOOGLETEST_SOURCE:-/usr/src/googletest} build=$tools/arm64/build
+    [[ -d $source ]] || source=$unpacked/usr/src/googletest
+    if [[ ! -d $source ]]; then
+        get_packages "GoogleTest's source, in a folder that GOOGLETEST_SOURCE names" \
+            '^googletest$' googletest
+        [[ -d $source ]] || source=/usr/src/googletest
+    fi
+    step "Building GoogleTest for arm64"
+    cmake -G Ninja -S "$source" -B "$build" --toolchain "$PWD/cmake/arm64-qemu.cmake" \
+        -DBUILD_GMOCK=OFF -DCMAKE_INSTALL_PREFIX="$tools/arm64" -DCMAKE_INSTALL_LIBDIR=lib >/dev/null
+    cmake --build "$build" --target install >/dev/null
+}

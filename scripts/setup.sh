@@ -1,0 +1,19 @@
+# Set-up that the scripts share; source it. Everything goes under .venv, .tools and build, except
+# that root gets Debian packages installed. Each step skips what is already there.
+set -euo pipefail
+cd "$(dirname "${BASH_SOURCE[0]}")/.."
+
+tools=$PWD/.tools
+export PATH="$PWD/.venv/bin:$tools/bin:$PATH"
+export PIP_DISABLE_PIP_VERSION_CHECK=1
+
+step() { printf '==> [%d:%02d] %s\n' $((SECONDS / 60)) $((SECONDS % 60)) "$*" >&2; }
+have() { command -v "$1" >/dev/null; }
+
+fail() {
+    echo "$0: $*" >&2
+    exit 1
+}
+
+source scripts/setup-python.sh
+source scripts/setup-system.sh
