@@ -1,0 +1,117 @@
+#include "array.h"
+
+#include "arguments.h"
+#include "buffer.h"
+#include "dlpack.h"
+#include "errors.h"
+#include "library.h"
+#include "memory.h"
+
+static const struct {
+    element_kind kind;
+    size_t bytes;
+} dtypes[] = {[DDP_FLOAT32] = {ELEMENT_FLOAT, 4}, [DDP_FLOAT64] = {ELEMENT_FLOAT, 8},
+              [DDP_FLOAT16] = {ELEMENT_FLOAT, 2}, [DDP_BFLOAT16] = {ELEMENT_BFLOAT, 2},
+              [DDP_INT8] = {ELEMENT_INT, 1},      [DDP_UINT8] = {ELEMENT_UINT, 1},
+              [DDP_INT32] = {ELEMENT_INT, 4},     [DDP_INT64] = {ELEMENT_INT, 8}};
+
+enum { TYPE_NAME_CAPACITY = 48 };
+
+void array_set_type(array *held, element_kind kind, size_t element_bytes) {
+    held->kind = kind;
+    held->element_bytes = element_bytes;
+    held->dtype = 0;
+    for (ddp_dtype dtype = DDP_FLOAT32; dtype <= DDP_INT64 && !held->dtype; dtype++) {
+        if (dtypes[dtype].kind == kind && dtypes[dtype].bytes == element_bytes) held->dtype = dtype;
+    }
+}
+
+void array_set_dtype(array *held, ddp_dtype dtype) {
+    array_set_type(held, dtypes[dtype].kind, dtypes[dtype].bytes);
+}
+
+static const char *type_name(const array *held, char name[TYPE_NAME_CAPACITY]) {
+    static const char *const kinds[] = {[ELEMENT_INT] = "int",
+                                        [ELEMENT_UINT] = "uint",
+                                        [ELEMENT_FLOAT] = "float",
+                                        [ELEMENT_BFLOAT] = "bfloat",
+                                        [ELEMENT_COMPLEX] = "complex"};
+    if (held->kind == ELEMENT_BOOL) return "bool";
+    if (held->kind == ELEMENT_UNTYPED) return "untyped bytes";
+    if (held->kind == ELEMENT_OTHER) {
+        (void)snprintf(name, TYPE_NAME_CAPACITY, "other %zu-byte elements", held->element_bytes);
+    } else {
+        (void)snprintf(name, TYPE_NAME_CAPACITY, "%s%zu", kinds[held->kind],
+                       held->element_bytes * 8);
+    }
+    return name;
+}
+
+bool array_fail_to_export(const char *name) {
+    if (!PyErr_ExceptionMatches(PyExc_Exception)) return false;
+    PyObject *cause = error_take();
+    error_restore(Py_NewRef(cause));
+    error_fail(DDP_ERROR_ARGUMENT, "%s does not give access to its memory: %S", name, cause);
+    Py_DECREF(cause);
+    return false;
+}
+
+static bool hold_any(array *held, PyObject *object, const char *name) {
+    if (!PyObject_CheckBuffer(object)) return dlpack_hold(held, object, name);
+    if (!buffer_hold(held, object, name)) return false;
+    ddp_dtype dtype = 0;
+    if (!memory_get_dtype(object, &dtype)) return true;
+    if (dtype) {
+        array_set_dtype(held, dtype);
+    } else {
+        array_set_type(held, ELEMENT_UNTYPED, 1);
+    }
+    return true;
+}
+
+bool array_hold(array *held, PyObject *object, const char *name, array_access access,
+                ddp_dtype as) {
+    if (!hold_any(held, object, name)) return false;
+    if (!held->contiguous) {
+        return error_fail(DDP_ERROR_ARGUMENT,
+                          "%s is not C-contiguous. Pass a contiguous copy, from "
+                          "numpy.ascontiguousarray(x) or x.contiguous().",
+                          name);
+    }
+    if (access == ARRAY_WRITE && held->read_only) {
+        return error_fail(DDP_ERROR_ARGUMENT,
+                          "%s is read-only, but the result goes there. Pass a writable array.",
+                          name);
+    }
+    if (!as) return true;
+    array_set_dtype(held, as);
+    return held->bytes % held->element_bytes == 0 ||
+           error_fail(DDP_ERROR_ARGUMENT,
+                      "%s has %zu bytes, which is no whole number of %s values.", name, held->bytes,
+                      lib.ddp_dtype_name(as));
+}
+
+void array_release(array *held) {
+    if (!held->view.obj && !held->capsule) return;
+    /* An exporter may run Python code here, which must not start with an exception set. */
+    PyObject *current = PyErr_Occurred() ? error_take() : NULL;
+    if (held->view.obj) PyBuffer_Release(&held->view);
+    Py_CLEAR(held->capsule);
+    error_restore(current);
+}
+
+bool array_check_reducible(const array *held, const char *name) {
+    char type[TYPE_NAME_CAPACITY];
+    return held->dtype || error_fail(DDP_ERROR_ARGUMENT,
+                                     "%s holds %s, which cannot be reduced. Use " DTYPE_NAMES
+                                     ", or pass dtype= to read its bytes as one of those.",
+                                     name, type_name(held, type));
+}
+
+bool array_check_same_type(const array *in, const array *out) {
+    char in_type[TYPE_NAME_CAPACITY];
+    char out_type[TYPE_NAME_CAPACITY];
+    return (in->kind == out->kind && in->element_bytes == out->element_bytes) ||
+           error_fail(DDP_ERROR_ARGUMENT, "array holds %s but out holds %s. Give both one dtype.",
+                      type_name(in, in_type), type_name(out, out_type));
+}

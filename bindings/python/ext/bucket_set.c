@@ -1,0 +1,92 @@
+#include "bucket_set.h"
+
+#include "courier.h"
+#include "errors.h"
+#include "fork.h"
+#include "gate.h"
+#include "library.h"
+#include "memory.h"
+#include "waiting.h"
+
+static void run_hook(void *user, int32_t bucket) {
+    PyGILState_STATE state;
+    if (!callback_begin(&state)) return;
+    bucket_set *set = user;
+    PyObject *hook = Py_XNewRef(set->on_bucket);
+    if (hook) Py_XDECREF(PyObject_CallFunction(hook, "i", bucket));
+    PyObject *error = error_take();
+    if (!set->on_bucket) {
+        error_report_unraisable(error);
+    } else if (!set->hook_error) {
+        set->hook_error = error;
+    } else {
+        Py_XDECREF(error);
+    }
+    Py_XDECREF(hook);
+    callback_end(state);
+}
+
+bucket_set *bucket_set_new(communicator *comm, size_t bucket_bytes, PyObject *on_bucket) {
+    if (!communicator_check(comm)) return NULL;
+    bucket_set *set = malloc(sizeof *set);
+    if (!set) return (bucket_set *)PyErr_NoMemory();
+    *set = (bucket_set){.references = 1, .generation = fork_generation};
+    ddp_buckets_options options = {.struct_size = sizeof options,
+                                   .bucket_bytes = bucket_bytes,
+                                   .on_bucket = on_bucket ? run_hook : NULL,
+                                   .on_bucket_user = set};
+    if (!error_check(lib.ddp_buckets_create(comm->handle, &options, &set->handle))) {
+        free(set);
+        return NULL;
+    }
+    set->on_bucket = Py_XNewRef(on_bucket);
+    return set;
+}
+
+static void destroy(void *argument) {
+    bucket_set *set = argument;
+    if (set->generation == fork_generation) {
+        waiting call;
+        waiting_begin(&call);
+        call.defers_signals = true;
+        lib.ddp_buckets_destroy(set->handle);
+        waiting_end(&call, DDP_OK);
+    }
+    while (set->registered) {
+        registered_array *first = set->registered;
+        set->registered = first->next;
+        array_release(&first->held);
+        free(first);
+    }
+    free(set->regions);
+    free(set);
+}
+
+void bucket_set_release(void *argument) {
+    bucket_set *set = argument;
+    if (--set->references == 0) courier_run_outside_callbacks(destroy, set);
+}
+
+bool bucket_set_read_regions(bucket_set *set) {
+    int32_t tensors = set->tensor_count;
+    set->bucket_count = lib.ddp_buckets_count(set->handle);
+    ddp_region *regions = calloc((size_t)tensors + (size_t)set->bucket_count + 1, sizeof *regions);
+    if (!regions) return PyErr_NoMemory() != NULL;
+    for (int32_t i = 0; i < tensors + set->bucket_count; i++) {
+        regions[i].struct_size = sizeof *regions;
+        ddp_status status = i < tensors
+                                ? lib.ddp_buckets_tensor(set->handle, i, &regions[i])
+                                : lib.ddp_buckets_bucket(set->handle, i - tensors, &regions[i]);
+        if (error_check(status)) continue;
+        free(regions);
+        return false;
+    }
+    set->regions = regions;
+    return true;
+}
+
+PyObject *bucket_set_memory(bucket_set *set, const ddp_region *region) {
+    set->references++;
+    return memory_new(region->data, region->count * lib.ddp_dtype_size(region->dtype),
+                      region->dtype, bucket_set_release, set);
+}

@@ -1,0 +1,451 @@
+#include "buckets.h"
+
+#include <structmember.h>
+
+#include "arguments.h"
+#include "bucket_set.h"
+#include "courier.h"
+#include "errors.h"
+#include "fork.h"
+#include "library.h"
+#include "records.h"
+#include "waiting.h"
+#include "work.h"
+
+/* The GIL guards every field. */
+typedef struct buckets {
+    PyObject base;
+    bucket_set *set; /* null once closed */
+    communicator *comm;
+    int calls;        /* threads that use the handle with the GIL released */
+    bool exclusive;   /* that is one thread, in a function other than ready */
+    bool has_work;    /* a step has been given work, and has not been seen to end */
+    ddp_work *ending; /* of an asynchronous finish or cancel, until that concludes */
+    PyObject *weak_references;
+} buckets;
+
+typedef enum sharing { SHARED, EXCLUSIVE } sharing;
+
+/* One call into the library. It holds the set, which another thread may close meanwhile. */
+typedef struct set_call {
+    bucket_set *set;
+    waiting wait;
+} set_call;
+
+static bool check_open(const buckets *self) {
+    return self->set || error_fail(DDP_ERROR_STATE, "These buckets are closed. Create new ones.");
+}
+
+static bool check_callable(const buckets *self, sharing mode) {
+    if (!check_open(self) || !communicator_check(self->comm)) return false;
+    if (self->calls == 0 || (mode == SHARED && !self->exclusive)) return true;
+    return error_fail(DDP_ERROR_STATE, "Another thread is in a call on these buckets. Only ready() "
+                                       "may be called from several threads at once.");
+}
+
+/* Releases the GIL if it succeeds. */
+static bool call_begin(buckets *self, sharing mode, set_call *call) {
+    if (!check_callable(self, mode)) return false;
+    call->set = self->set;
+    call->set->references++;
+    self->calls++;
+    self->exclusive = mode == EXCLUSIVE;
+    waiting_begin(&call->wait);
+    return true;
+}
+
+static bool call_end(buckets *self, set_call *call, ddp_status status) {
+    bool ok = waiting_end(&call->wait, status);
+    self->calls--;
+    bucket_set_release(call->set);
+    return ok;
+}
+
+static void abort_step(void *comm) {
+    communicator_abort(comm, "gradient buckets were closed in mid-step");
+    Py_DECREF(comm);
+}
+
+static bool step_is_unfinished(const buckets *self) {
+    if (self->ending && !waiting_is_in_signal_handler()) {
+        return lib.ddp_work_test(self->ending) == DDP_PENDING;
+    }
+    return self->has_work || self->calls > 0;
+}
+
+static int clear(buckets *self) {
+    bucket_set *set = self->set;
+    if (!set) return 0;
+    /* Views may put off the set's destruction, but the other ranks must hear of this now. */
+    bool unfinished = set->generation == fork_generation && step_is_unfinished(self);
+    PyObject *hook = set->on_bucket;
+    PyObject *hook_error = set->hook_error;
+    self->set = NULL;
+    set->on_bucket = NULL;
+    set->hook_error = NULL;
+    if (unfinished) courier_run_outside_waits(abort_step, Py_NewRef(&self->comm->base));
+    bucket_set_release(set);
+    error_report_unraisable(hook_error);
+    Py_XDECREF(hook);
+    return 0;
+}
+
+static int traverse(buckets *self, visitproc visit, void *arg) {
+    Py_VISIT(Py_TYPE(&self->base));
+    if (!self->set) return 0;
+    Py_VISIT(self->set->on_bucket);
+    Py_VISIT(self->set->hook_error);
+    return 0;
+}
+
+/* The collector runs all finalizers before it takes a cycle apart, so no hook can start on a
+ * function or an object that is half cleared. */
+static void finalize(buckets *self) {
+    PyObject *current = error_take();
+    clear(self);
+    error_restore(current);
+}
+
+static void dealloc(buckets *self) {
+    PyObject_GC_UnTrack(self);
+    if (self->weak_references) PyObject_ClearWeakRefs(&self->base);
+    finalize(self);
+    Py_XDECREF((PyObject *)self->comm);
+    object_free(self);
+}
+
+static PyObject *create(PyTypeObject *type, PyObject *arguments, PyObject *keywords) {
+    static char *names[] = {"comm", "bucket_bytes", "on_bucket", NULL};
+    PyObject *comm = NULL;
+    PyObject *bytes_argument = Py_None;
+    PyObject *on_bucket = Py_None;
+    size_t bucket_bytes = 0;
+    if (!PyArg_ParseTupleAndKeywords(arguments, keywords, "O!|$OO:Buckets", names,
+                                     communicator_type, &comm, &bytes_argument, &on_bucket) ||
+        !argument_size(absent_if_none(bytes_argument), "bucket_bytes", 1, &bucket_bytes) ||
+        !argument_callable(absent_if_none(on_bucket), "on_bucket")) {
+        return NULL;
+    }
+    buckets *self = (buckets *)object_new(type);
+    if (!self) return NULL;
+    self->comm = (communicator *)Py_NewRef(comm);
+    self->set = bucket_set_new(self->comm, bucket_bytes, absent_if_none(on_bucket));
+    if (self->set) return &self->base;
+    Py_DECREF(self);
+    return NULL;
+}
+
+/* Takes `registered`, which may be null, only if it returns an index. Otherwise returns -1. */
+static int32_t add_tensor(buckets *self, const ddp_tensor *tensor, registered_array *registered) {
+    int32_t index = -1;
+    if (!check_callable(self, EXCLUSIVE)) return -1;
+    bucket_set *set = self->set;
+    if (!error_check(lib.ddp_buckets_declare(set->handle, tensor, &index))) return -1;
+    set->tensor_count++;
+    if (registered) {
+        registered->next = set->registered;
+        set->registered = registered;
+    }
+    return index;
+}
+
+static PyObject *declare(buckets *self, PyObject *const *arguments, Py_ssize_t count,
+                         PyObject *keywords) {
+    enum { NAME, COUNT, DTYPE };
+    static const signature shape = {"declare", 3, 3, {"name", "count", "dtype"}};
+    PyObject *values[MOST_PARAMETERS] = {0};
+    ddp_tensor tensor = {.struct_size = sizeof tensor};
+    if (!arguments_sort(&shape, arguments, count, keywords, values) ||
+        !argument_text(values[NAME], "name", &tensor.name) ||
+        !argument_size(values[COUNT], "count", 0, &tensor.count) ||
+        !argument_dtype(values[DTYPE], &tensor.dtype)) {
+        return NULL;
+    }
+    int32_t index = add_tensor(self, &tensor, NULL);
+    return index < 0 ? NULL : PyLong_FromLong(index);
+}
+
+static PyObject *register_array(buckets *self, PyObject *const *arguments, Py_ssize_t count,
+                                PyObject *keywords) {
+    enum { NAME, ARRAY, DTYPE };
+    static const signature shape = {"register", 2, 2, {"name", "array", "dtype"}};
+    PyObject *values[MOST_PARAMETERS] = {0};
+    ddp_tensor tensor = {.struct_size = sizeof tensor};
+    if (!arguments_sort(&shape, arguments, count, keywords, values) ||
+        !argument_text(values[NAME], "name", &tensor.name) ||
+        !argument_dtype(values[DTYPE], &tensor.dtype)) {
+        return NULL;
+    }
+    registered_array *registered = calloc(1, sizeof *registered);
+    if (!registered) return PyErr_NoMemory();
+    array *held = &registered->held;
+    if (array_hold(held, values[ARRAY], "array", ARRAY_WRITE, tensor.dtype) &&
+        array_check_reducible(held, "array")) {
+        tensor.data = held->data;
+        tensor.count = array_count(held);
+        tensor.dtype = held->dtype;
+        int32_t index = add_tensor(self, &tensor, registered);
+        if (index >= 0) return PyLong_FromLong(index);
+    }
+    array_release(held);
+    free(registered);
+    return NULL;
+}
+
+static PyObject *commit(buckets *self, PyObject *unused) {
+    (void)unused;
+    set_call call;
+    if (!call_begin(self, EXCLUSIVE, &call) ||
+        !call_end(self, &call, lib.ddp_buckets_commit(call.set->handle)) || !check_open(self) ||
+        !bucket_set_read_regions(self->set)) {
+        return NULL;
+    }
+    Py_RETURN_NONE;
+}
+
+static bool check_committed(const buckets *self) {
+    return check_open(self) &&
+           (self->set->regions ||
+            error_fail(DDP_ERROR_STATE, "The buckets have no layout yet. Call commit() first."));
+}
+
+typedef enum region_kind { TENSOR, BUCKET } region_kind;
+
+static const ddp_region *find_region(buckets *self, region_kind kind, PyObject *argument) {
+    const char *name = kind == TENSOR ? "tensor" : "bucket";
+    int32_t index = 0;
+    if (!argument_index(argument, name, &index) || !check_committed(self)) return NULL;
+    const bucket_set *set = self->set;
+    int32_t count = kind == TENSOR ? set->tensor_count : set->bucket_count;
+    if (index >= 0 && index < count) {
+        return &set->regions[kind == TENSOR ? index : set->tensor_count + index];
+    }
+    error_fail(DDP_ERROR_ARGUMENT, "There is no %s %d: the set has %d, counted from 0.", name,
+               index, count);
+    return NULL;
+}
+
+static PyObject *tensor_memory(buckets *self, PyObject *index) {
+    const ddp_region *region = find_region(self, TENSOR, index);
+    return region ? bucket_set_memory(self->set, region) : NULL;
+}
+
+static PyObject *bucket_memory(buckets *self, PyObject *index) {
+    const ddp_region *region = find_region(self, BUCKET, index);
+    return region ? bucket_set_memory(self->set, region) : NULL;
+}
+
+static PyObject *bucket_of(buckets *self, PyObject *index) {
+    const ddp_region *region = find_region(self, TENSOR, index);
+    return region ? PyLong_FromLong(region->bucket) : NULL;
+}
+
+static PyObject *get_bucket_count(buckets *self, void *unused) {
+    (void)unused;
+    return check_committed(self) ? PyLong_FromLong(self->set->bucket_count) : NULL;
+}
+
+static PyObject *begin(buckets *self, PyObject *const *arguments, Py_ssize_t count,
+                       PyObject *keywords) {
+    enum { WEIGHT, MULTIPLIER, LOSS_SCALE };
+    static const signature shape = {"begin", 0, 3, {"weight", "multiplier", "loss_scale"}};
+    PyObject *values[MOST_PARAMETERS] = {0};
+    double weight = 1;
+    double loss_scale = 1;
+    if (!arguments_sort(&shape, arguments, count, keywords, values) ||
+        !argument_number(values[WEIGHT], "weight", &weight) ||
+        !argument_number(values[LOSS_SCALE], "loss_scale", &loss_scale)) {
+        return NULL;
+    }
+    double multiplier = weight;
+    set_call call;
+    if (!argument_number(values[MULTIPLIER], "multiplier", &multiplier) ||
+        !call_begin(self, EXCLUSIVE, &call) ||
+        !call_end(self, &call,
+                  lib.ddp_buckets_begin(call.set->handle, weight, multiplier, loss_scale))) {
+        return NULL;
+    }
+    self->ending = NULL;
+    Py_RETURN_NONE;
+}
+
+static PyObject *ready(buckets *self, PyObject *argument) {
+    int32_t index = 0;
+    set_call call;
+    if (!argument_index(argument, "index", &index) || !call_begin(self, SHARED, &call) ||
+        !call_end(self, &call, lib.ddp_buckets_ready(call.set->handle, index))) {
+        return NULL;
+    }
+    self->has_work = true;
+    Py_RETURN_NONE;
+}
+
+static PyObject *take_hook_error(buckets *self) {
+    if (!self->set) return NULL;
+    PyObject *error = self->set->hook_error;
+    self->set->hook_error = NULL;
+    return error;
+}
+
+static PyObject *conclude_step(const operation *op) {
+    buckets *self = (buckets *)op->owner;
+    if (self->ending == op->handle) self->ending = NULL;
+    return take_hook_error(self);
+}
+
+typedef ddp_status (*step_end_fn)(ddp_buckets *handle, ddp_work **work);
+
+static PyObject *end_step_async(buckets *self, step_end_fn end) {
+    operation *op = NULL;
+    PyObject *work = work_new(&self->base, &op);
+    if (!work) return NULL;
+    set_call call;
+    if (!call_begin(self, EXCLUSIVE, &call) ||
+        !call_end(self, &call, end(call.set->handle, &op->handle))) {
+        Py_DECREF(work);
+        return NULL;
+    }
+    self->has_work = false;
+    self->ending = op->handle;
+    op->conclude = conclude_step;
+    /* A hook's error belongs to this step, even if nobody looks before the next one. */
+    work_conclude_promptly(work);
+    return work;
+}
+
+static PyObject *end_step_blocking(buckets *self, step_end_fn end) {
+    set_call call;
+    if (!call_begin(self, EXCLUSIVE, &call)) return NULL;
+    ddp_status status = end(call.set->handle, NULL);
+    call_end(self, &call, status);
+    if (status == DDP_ERROR_STATE) return NULL;
+    self->has_work = false;
+    PyObject *error = error_take();
+    PyObject *hook_error = take_hook_error(self);
+    if (!error && !hook_error) Py_RETURN_NONE;
+    if (error && hook_error) PyException_SetCause(error, hook_error);
+    error_restore(error ? error : hook_error);
+    return NULL;
+}
+
+static PyObject *end_step(buckets *self, const signature *shape, step_end_fn end,
+                          PyObject *const *arguments, Py_ssize_t count, PyObject *keywords) {
+    PyObject *argument = NULL;
+    bool async_op = false;
+    if (!arguments_sort(shape, arguments, count, keywords, &argument) ||
+        !argument_flag(argument, &async_op)) {
+        return NULL;
+    }
+    return async_op ? end_step_async(self, end) : end_step_blocking(self, end);
+}
+
+static PyObject *finish(buckets *self, PyObject *const *arguments, Py_ssize_t count,
+                        PyObject *keywords) {
+    static const signature shape = {"finish", 0, 0, {"async_op"}};
+    return end_step(self, &shape, lib.ddp_buckets_finish, arguments, count, keywords);
+}
+
+static PyObject *cancel(buckets *self, PyObject *const *arguments, Py_ssize_t count,
+                        PyObject *keywords) {
+    static const signature shape = {"cancel", 0, 0, {"async_op"}};
+    return end_step(self, &shape, lib.ddp_buckets_cancel, arguments, count, keywords);
+}
+
+static PyObject *result(buckets *self, PyObject *unused) {
+    (void)unused;
+    ddp_step_result step = {.struct_size = sizeof step};
+    if (!check_callable(self, EXCLUSIVE) ||
+        !error_check(lib.ddp_buckets_result(self->set->handle, &step))) {
+        return NULL;
+    }
+    /* Making the tuple may run finalizers, and so let another thread begin a step or close. */
+    int collecting = PyGC_Disable();
+    PyObject *indices = PyTuple_New(step.unused_count);
+    if (collecting) PyGC_Enable();
+    for (int32_t i = 0; indices && i < step.unused_count; i++) {
+        PyObject *index = PyLong_FromLong(step.unused[i]);
+        if (!index || PyTuple_SetItem(indices, i, index) < 0) Py_CLEAR(indices);
+    }
+    return record_new("StepResult", "(KdddON)", (unsigned long long)step.step, step.total_weight,
+                      step.sum_of_squares, step.max_abs, step.not_finite ? Py_True : Py_False,
+                      indices);
+}
+
+static PyObject *enter(buckets *self, PyObject *unused) {
+    (void)unused;
+    return check_open(self) ? Py_NewRef(&self->base) : NULL;
+}
+
+static PyObject *close_buckets(buckets *self, PyObject *unused) {
+    (void)unused;
+    clear(self);
+    Py_RETURN_NONE;
+}
+
+enum { FAST = METH_FASTCALL | METH_KEYWORDS };
+
+static PyMethodDef methods[] = {
+    {"declare", AS_METHOD(declare), FAST,
+     "declare($self, /, name, count, dtype)\n--\n\nAdds a gradient that lives in a bucket, and "
+     "returns its index."},
+    {"register", AS_METHOD(register_array), FAST,
+     "register($self, /, name, array, *, dtype=None)\n--\n\nAdds a gradient that lives in array, "
+     "which is copied in and out at each step, and returns its index."},
+    {"commit", AS_METHOD(commit), METH_NOARGS,
+     "commit($self, /)\n--\n\nChecks that all ranks declared the same, and allocates. Collective."},
+    {"tensor", AS_METHOD(tensor_memory), METH_O,
+     "tensor($self, index, /)\n--\n\nA gradient's place in its bucket."},
+    {"bucket", AS_METHOD(bucket_memory), METH_O,
+     "bucket($self, bucket, /)\n--\n\nA whole bucket, with the zeros that pad its tensors."},
+    {"bucket_of", AS_METHOD(bucket_of), METH_O,
+     "bucket_of($self, index, /)\n--\n\nThe bucket that holds a gradient."},
+    {"begin", AS_METHOD(begin), FAST,
+     "begin($self, /, weight=1.0, multiplier=None, loss_scale=1.0)\n--\n\nOpens a step whose "
+     "result is sum(multiplier * gradient) / (loss_scale * sum(weight)) over the ranks. The "
+     "multiplier defaults to the weight."},
+    {"ready", AS_METHOD(ready), METH_O,
+     "ready($self, index, /)\n--\n\nSays that a gradient is final. Any thread may call it."},
+    {"finish", AS_METHOD(finish), FAST,
+     "finish($self, /, *, async_op=False)\n--\n\nReduces what is left, counting gradients that are "
+     "not ready as zero. Raises what on_bucket raised. Collective."},
+    {"cancel", AS_METHOD(cancel), FAST,
+     "cancel($self, /, *, async_op=False)\n--\n\nIn place of finish(): drops the step, so that "
+     "finish() raises StepCancelled on the other ranks. Collective."},
+    {"result", AS_METHOD(result), METH_NOARGS,
+     "result($self, /)\n--\n\nDescribes the finished step, until the next begin()."},
+    {"close", AS_METHOD(close_buckets), METH_NOARGS,
+     "close($self, /)\n--\n\nFrees the set once no view of it is left. With a step's work "
+     "pending, aborts the communicator."},
+    {"__enter__", AS_METHOD(enter), METH_NOARGS, NULL},
+    {"__exit__", AS_METHOD(close_buckets), METH_VARARGS, NULL},
+    {0}};
+
+static PyGetSetDef properties[] = {
+    {"bucket_count", (getter)get_bucket_count, NULL, "The number of buckets, after commit.", NULL},
+    {0}};
+
+static PyMemberDef members[] = {
+    {"__weaklistoffset__", T_PYSSIZET, offsetof(buckets, weak_references), READONLY, NULL}, {0}};
+
+static PyType_Slot slots[] = {
+    {Py_tp_doc, "Buckets(comm, *, bucket_bytes=None, on_bucket=None)\n--\n\nA model's gradients, "
+                "averaged in the background as they become ready. on_bucket(bucket) runs on the "
+                "library's callback thread when a bucket holds its result."},
+    {Py_tp_new, (void *)create},
+    {Py_tp_dealloc, (void *)dealloc},
+    {Py_tp_finalize, (void *)finalize},
+    {Py_tp_traverse, (void *)traverse},
+    {Py_tp_clear, (void *)clear},
+    {Py_tp_methods, methods},
+    {Py_tp_getset, properties},
+    {Py_tp_members, members},
+    {0}};
+
+bool buckets_init(PyObject *module) {
+    static PyType_Spec spec = {.name = "libddp.Buckets",
+                               .basicsize = sizeof(buckets),
+                               .flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC |
+                                        Py_TPFLAGS_IMMUTABLETYPE,
+                               .slots = slots};
+    return module_add_type(module, &spec) != NULL;
+}

@@ -1,0 +1,36 @@
+/* libddp.Communicator: its life and state. collectives.c has its collectives. */
+#ifndef DDP_PYTHON_COMMUNICATOR_H
+#define DDP_PYTHON_COMMUNICATOR_H
+
+#include "common.h"
+
+/* The GIL guards every field. */
+typedef struct communicator {
+    PyObject base;
+    ddp_comm *handle; /* null once destruction has begun */
+    int32_t rank;
+    int32_t size;
+    int calls; /* threads that use the handle with the GIL released */
+    bool closed;
+    unsigned generation;
+    struct communicator *next; /* among all that exist */
+    PyObject *weak_references;
+} communicator;
+
+extern PyTypeObject *communicator_type;
+
+bool communicator_init(PyObject *module);
+
+/* Fails if the handle may not be used. The answer holds until Python code next runs. */
+bool communicator_check(const communicator *self);
+
+/* Does nothing if the handle is gone. Sets no exception. */
+void communicator_abort(communicator *self, const char *reason);
+
+/* Tells the other ranks that the current exception has replaced a collective call. */
+void communicator_refuse(communicator *self);
+
+/* For the interpreter's exit. No communicator can be made afterwards. */
+void communicator_close_all(void);
+
+#endif

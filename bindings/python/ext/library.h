@@ -1,0 +1,59 @@
+/* Loads libddp.so.1 and holds its functions. */
+#ifndef DDP_PYTHON_LIBRARY_H
+#define DDP_PYTHON_LIBRARY_H
+
+#include "common.h"
+
+#define LIBRARY_FUNCTIONS(X)                                                                       \
+    X(ddp_status_name)                                                                             \
+    X(ddp_last_error)                                                                              \
+    X(ddp_version)                                                                                 \
+    X(ddp_get_info)                                                                                \
+    X(ddp_setting_count)                                                                           \
+    X(ddp_get_setting)                                                                             \
+    X(ddp_set_log_callback)                                                                        \
+    X(ddp_dtype_size)                                                                              \
+    X(ddp_dtype_name)                                                                              \
+    X(ddp_comm_create)                                                                             \
+    X(ddp_comm_destroy)                                                                            \
+    X(ddp_comm_rank)                                                                               \
+    X(ddp_comm_size)                                                                               \
+    X(ddp_comm_abort)                                                                              \
+    X(ddp_comm_refuse)                                                                             \
+    X(ddp_comm_failure)                                                                            \
+    X(ddp_comm_counters)                                                                           \
+    X(ddp_mem_alloc)                                                                               \
+    X(ddp_mem_free)                                                                                \
+    X(ddp_work_test)                                                                               \
+    X(ddp_work_wait)                                                                               \
+    X(ddp_work_on_complete)                                                                        \
+    X(ddp_work_release)                                                                            \
+    X(ddp_allreduce)                                                                               \
+    X(ddp_broadcast)                                                                               \
+    X(ddp_allgather)                                                                               \
+    X(ddp_barrier)                                                                                 \
+    X(ddp_buckets_create)                                                                          \
+    X(ddp_buckets_destroy)                                                                         \
+    X(ddp_buckets_declare)                                                                         \
+    X(ddp_buckets_commit)                                                                          \
+    X(ddp_buckets_count)                                                                           \
+    X(ddp_buckets_tensor)                                                                          \
+    X(ddp_buckets_bucket)                                                                          \
+    X(ddp_buckets_begin)                                                                           \
+    X(ddp_buckets_ready)                                                                           \
+    X(ddp_buckets_finish)                                                                          \
+    X(ddp_buckets_cancel)                                                                          \
+    X(ddp_buckets_result)
+
+typedef struct library_functions {
+#define DECLARE(name) __typeof__(name) *(name);
+    LIBRARY_FUNCTIONS(DECLARE)
+#undef DECLARE
+} library_functions;
+
+extern library_functions lib;
+
+/* Adds VERSION, LIBRARY_PATH and FUNCTIONS to the module. */
+bool library_load(PyObject *module);
+
+#endif

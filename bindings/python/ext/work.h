@@ -1,0 +1,26 @@
+/* libddp.Work: an asynchronous operation. */
+#ifndef DDP_PYTHON_WORK_H
+#define DDP_PYTHON_WORK_H
+
+#include "array.h"
+
+/* What an operation keeps alive until it completes, whether or not its Work still exists. */
+typedef struct operation {
+    ddp_work *handle;
+    PyObject *owner;
+    array in;
+    array out;
+    /* Optional. Runs once at completion; returns an exception that fails the operation, or null. */
+    PyObject *(*conclude)(const struct operation *op);
+} operation;
+
+bool work_init(PyObject *module);
+
+/* Comes before the submission, after which nothing may fail. The caller fills in *op, and drops
+ * the Work if the submission fails. */
+PyObject *work_new(PyObject *owner, operation **op);
+
+/* Has the operation concluded as soon as it completes, not when someone next looks. */
+void work_conclude_promptly(PyObject *object);
+
+#endif

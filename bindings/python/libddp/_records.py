@@ -1,0 +1,54 @@
+"""What the library reports, as named tuples."""
+
+from typing import NamedTuple
+
+
+class Info(NamedTuple):
+    """The loaded library. `kernels` are those that a new communicator would use."""
+
+    version: str
+    kernels: str
+    available_kernels: tuple[str, ...]
+    transports: tuple[str, ...]
+    shared_memory: bool
+
+
+class Setting(NamedTuple):
+    """A LIBDDP_* variable. `value` is None if it is not set."""
+
+    name: str
+    value: str | None
+    default: str
+    meaning: str
+
+
+class Failure(NamedTuple):
+    """A communicator's first error.
+
+    `rank` caused it, or is -1. `number` counts operations from 1, and is 0 if none was running.
+    """
+
+    status: int
+    rank: int
+    number: int
+    operation: str
+    message: str
+
+
+class Counters(NamedTuple):
+    """One rank's totals since its communicator was created."""
+
+    operations: int
+    bytes_read: int
+    bytes_written: int
+
+
+class StepResult(NamedTuple):
+    """A finished step, the same on every rank. `unused` lists the tensors that no rank used."""
+
+    step: int
+    total_weight: float
+    sum_of_squares: float
+    max_abs: float
+    not_finite: bool
+    unused: tuple[int, ...]

@@ -1,0 +1,42 @@
+"""The process's default communicator."""
+
+import os
+import threading
+
+from libddp._errors import StateError
+from libddp._ext import Communicator
+
+
+class _World:
+    def __init__(self) -> None:
+        self.communicator: Communicator | None = None
+        self.reset_lock()
+
+    def reset_lock(self) -> None:
+        # Reentrant, so that a signal handler gets an error where it would wait for its own thread.
+        self.lock = threading.RLock()
+        self.joining = False
+
+    def get(self) -> Communicator:
+        with self.lock:
+            if self.joining:
+                raise StateError("libddp.world() was called while this thread is still joining.")
+            if self.communicator is None or self.communicator.closed:
+                try:
+                    self.joining = True
+                    self.communicator = Communicator()
+                finally:
+                    self.joining = False
+            return self.communicator
+
+
+_world = _World()
+os.register_at_fork(after_in_child=_world.reset_lock)
+
+
+def world() -> Communicator:
+    """The default communicator, which is closed at exit.
+
+    The first call joins the launcher's ranks and so is collective, as is the first after close().
+    """
+    return _world.get()
