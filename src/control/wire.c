@@ -61,7 +61,7 @@ static void put_uint64(wire_message *message, uint64_t value) {
 }
 
 static void put_text(wire_message *message, const char *text) {
-    size_t length = strnlen(text, MESSAGE_CAPACITY - 1);
+    size_t length = strlen(text);
     put_int32(message, (int32_t)length);
     memcpy(extend(message, length), text, length);
 }

@@ -68,7 +68,8 @@ size_t wire_expected_length(const wire_message *message);
 /* WIRE_INVALID unless the message is whole. */
 wire_kind wire_kind_of(const wire_message *message);
 
-/* Each wire_read_* is false unless the message is whole, of its kind, and well formed. */
+/* Texts to write are shorter than MESSAGE_CAPACITY. Each wire_read_* is false unless the message is
+ * whole, of its kind, and well formed. */
 
 void wire_write_empty(wire_message *message, wire_kind kind);
 
