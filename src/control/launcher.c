@@ -154,9 +154,24 @@ ddp_status launcher_read(launch *found) {
     return check_traces(found);
 }
 
+/* Scripts often copy RANK and WORLD_SIZE from an outer launcher, which knows about the hosts. */
+static const launcher *authority_on_hosts(const launch *found) {
+    if (found->by != &launchers[TORCHRUN] || value_of(found->by->local_size)) return found->by;
+    for (const launcher *outer = found->by + 1; outer < launchers + LAUNCHER_COUNT; outer++) {
+        const char *size = sign_of(outer) ? value_of(outer->size) : NULL;
+        const char *rank = value_of(outer->rank);
+        int64_t number = 0;
+        if (size && text_to_integer(size, found->size, found->size, &number) && rank &&
+            text_to_integer(rank, found->rank, found->rank, &number)) {
+            return outer;
+        }
+    }
+    return found->by;
+}
+
 ddp_status launcher_require_one_host(const launch *found) {
-    const launcher *by = found->by;
-    if (!by || found->size == 1) return DDP_OK;
+    if (!found->by || found->size == 1) return DDP_OK;
+    const launcher *by = authority_on_hosts(found);
     int32_t local_size = found->size;
     int32_t hosts = 1;
     ddp_status status = read_number(by->local_size, 1, INT32_MAX, &local_size);
