@@ -1,0 +1,15 @@
+"""Data-parallel training for PyTorch: call `sync_gradients(model)`, and train as usual."""
+
+from ._batch_norm import SyncBatchNorm
+from ._replica import DroppedStepWarning, Step
+from ._state import broadcast_state
+from ._sync import GradientSync, sync_gradients
+
+__all__ = [
+    "DroppedStepWarning",
+    "GradientSync",
+    "Step",
+    "SyncBatchNorm",
+    "broadcast_state",
+    "sync_gradients",
+]

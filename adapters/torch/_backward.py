@@ -1,0 +1,80 @@
+"""Notices when the outermost backward pass ends, or raises."""
+
+import threading
+from collections.abc import Callable
+
+from libddp import Error
+
+from . import _internals
+
+
+class BackwardPass:
+    """One call of backward(), with all the passes that reentrant checkpoints nest in it."""
+
+    def __init__(self, on_end: Callable[["BackwardPass", bool], None]) -> None:
+        self.running = True
+        self.first_id = self.latest_id = _internals.backward_id()
+        self._on_end = on_end
+
+    def end(self, *, raised: bool) -> None:
+        if self.running:
+            self.running = False
+            self._on_end(self, raised)
+
+
+class _Sentinel:
+    """Owned by autograd alone, which calls it after a pass, or drops it if the pass raises."""
+
+    def __init__(self, backward: BackwardPass) -> None:
+        self._backward = backward
+
+    @_internals.never_compiled
+    def __call__(self) -> None:
+        node = _internals.running_node()
+        if node is None:
+            self._backward.end(raised=False)
+            return
+
+        def move_to_outer_pass(*_: object) -> None:
+            hook.remove()
+            _internals.queue_callback(self)
+
+        hook = node.register_hook(move_to_outer_pass)
+
+    @_internals.never_compiled
+    def __del__(self) -> None:
+        try:
+            self._backward.end(raised=True)
+        except Error:
+            # A finalizer cannot raise. The communicator keeps the error for the next call.
+            return
+
+
+class _Thread(threading.local):
+    # Hooks of CPU parameters run on the thread that called backward().
+    backward: BackwardPass | None = None
+
+
+_thread = _Thread()
+
+
+def current(on_end: Callable[[BackwardPass, bool], None]) -> BackwardPass:
+    """The pass in which the calling hook runs. `on_end(backward, raised)` runs once for each."""
+    backward = _thread.backward
+    if backward is not None and backward.running:
+        running_id = _internals.backward_id()
+        if running_id == backward.latest_id:
+            return backward
+        if running_id <= backward.first_id or _internals.backward_depth() != 1:
+            backward.latest_id = running_id
+            return backward
+        backward.end(raised=True)
+    _thread.backward = backward = BackwardPass(on_end)
+    _internals.queue_callback(_Sentinel(backward))
+    return backward
+
+
+def settle() -> None:
+    """Outside of backward: ends a pass that raised while its graph kept the sentinel alive."""
+    if _thread.backward is not None:
+        _thread.backward.end(raised=True)

@@ -1,0 +1,430 @@
+"""One rank's copy of one model: what happens to its gradients from the first hook to the mean."""
+
+import itertools
+import warnings
+import weakref
+import zlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from libddp import Error, MismatchError, StateError
+
+from . import _backward, _sparse
+from ._backward import BackwardPass
+from ._buckets import GradientBuckets, Slot
+from ._inventory import Spec, buffers_of, first_difference, parameters_of, value_specs
+from ._model import WatchedModel
+from ._team import Role, Team
+from ._weight import StepWeight
+from ._wire import broadcast_tensors, discard_broadcasts, exchange, message_sizes
+
+_SAME_MODEL = "All ranks must build the same model, and change it at the same step."
+_SAME_BUFFERS = "If each rank is to keep its own buffers, pass sync_buffers=False."
+
+
+@dataclass(frozen=True)
+class Step:
+    """How a step ended. It is the same on all ranks."""
+
+    number: int
+    """Counted from 1, dropped steps included."""
+    dropped: bool
+    """A rank's backward pass raised, so every `.grad` is None."""
+    total_weight: float
+    unused: tuple[str, ...]
+    """The trainable parameters whose `.grad` is None."""
+
+
+class DroppedStepWarning(RuntimeWarning):
+    """Another rank's backward pass raised, so this step has no gradients."""
+
+
+class _Status(NamedTuple):
+    """What a rank tells the others at the end of a step."""
+
+    weight: float = 0.0
+    failed: bool = False
+    refusal: str = ""
+    changed: bool = False
+    new_parameters: bool = False
+    buffers_digest: int = 0
+    loose: dict[str, _sparse.Extent] | None = None
+
+
+# Nothing is stored on a module, so that its copies are plain. These hold the models weakly.
+replicas: "weakref.WeakSet[Replica]" = weakref.WeakSet()
+owners: "weakref.WeakKeyDictionary[nn.Module, Replica]" = weakref.WeakKeyDictionary()
+_creation_order = itertools.count()
+
+
+class Replica:
+    def __init__(
+        self,
+        model: nn.Module,
+        team: Team,
+        *,
+        overlap: bool,
+        sync_buffers: bool,
+        bucket_bytes: int | None,
+    ) -> None:
+        self.team = team
+        self.comm = team.comm
+        self.model = WatchedModel(model, self._on_gradient)
+        self.order = next(_creation_order)
+        self.weight = StepWeight()
+        self.syncing = True
+        self.sync_buffers = sync_buffers
+        self.last_step: Step | None = None
+        self.saw_backward = False  # since the last step of any optimizer
+        self.backward: BackwardPass | None = None
+        self.layer_names: dict[int, str] = {}
+        self._overlap = overlap
+        self._bucket_bytes = bucket_bytes
+        self._buckets = GradientBuckets(self.comm, [], None)
+        self._specs: list[Spec] = []
+        self._buffer_shapes: list[tuple[Any, ...]] = []
+        self._buffers_digest = 0
+        # These hold parameters, so they are filled only while a pass or a step's end is running.
+        self._parameters: dict[str, Tensor] | None = None
+        self._slots: dict[int, Slot | None] = {}
+        self._arrived: list[Slot] = []
+        self._launching = False
+        self.number = team.add(self)
+        try:
+            self._start()
+        except BaseException:
+            self.remove()
+            raise
+        replicas.add(self)
+
+    def _start(self) -> None:
+        refusal: Error | None = None
+        parameters, buffers, specs = {}, {}, []
+        try:
+            parameters = self.scan()
+            buffers = self._buffers()
+            specs = self._specs + value_specs(buffers)
+        except Error as error:
+            refusal = error
+        offers = exchange(self.comm, "libddp.torch.sync_gradients", [str(refusal or ""), specs])
+        if refusal is not None:
+            raise refusal
+        for rank, (text, _) in enumerate(offers):
+            if text:
+                raise MismatchError(f"Rank {rank} cannot synchronise its model: {text}")
+        described = {rank: list(map(Spec.from_json, o[1])) for rank, o in enumerate(offers)}
+        if difference := first_difference(described):
+            raise MismatchError(f"The ranks' models differ: {difference}. {_SAME_MODEL}")
+        with self.team.abort_on_error():
+            tensors = [*parameters.values(), *buffers.values()]
+            broadcast_tensors(self.comm, "libddp.torch initial state", tensors, 0)
+            self._buckets = GradientBuckets(self.comm, self._specs, self._bucket_bytes)
+        self.model.has_new_parameters = False
+
+    def remove(self) -> None:
+        self.model.unhook()
+        self._buckets.close()
+        self.team.members.pop(self.number, None)
+        replicas.discard(self)
+        for module in [module for module, owner in owners.items() if owner is self]:
+            del owners[module]
+
+    def scan(self) -> dict[str, Tensor]:
+        """Catches up with the model as it is now, and returns its parameters."""
+        modules = self.model.modules()
+        parameters = parameters_of(modules)
+        specs = self.model.describe(modules, parameters)
+        if specs is not self._specs:
+            self._specs = specs
+            self.layer_names = {id(module): prefix[:-1] for prefix, module in modules}
+            owners.update((module, self) for _, module in modules)
+        return parameters
+
+    def _buffers(self) -> dict[str, Tensor]:
+        return buffers_of(self.model.modules()) if self.sync_buffers else {}
+
+    # ---- During backward
+
+    def _on_gradient(self, parameter: Tensor) -> None:
+        backward = _backward.current(_end_backward)
+        if backward is not self.backward and not self._enter(backward, parameter):
+            return
+        gradient = parameter.grad
+        if gradient is None or id(parameter) not in self._slots:
+            return
+        if self.weight.current == 0:
+            parameter.grad = None
+            return
+        slot = self._slots[id(parameter)]
+        if slot is None:
+            return
+        if slot.ready:
+            slot.expected = slot.arrivals + 1
+            raise StateError(
+                f"A gradient for '{slot.spec.name}' arrived after its bucket was sent: this "
+                "backward pass runs it in more reentrant checkpoint segments than any before. "
+                "Use checkpoint(..., use_reentrant=False), or sync_gradients(model, overlap=False)."
+            )
+        if not slot.arrivals:
+            self._arrived.append(slot)
+        slot.arrivals += 1
+        if not gradient.is_sparse:
+            slot.take(parameter, gradient)
+            if self._launching and slot.arrivals == slot.expected:
+                self._buckets.launch(slot)
+
+    def _enter(self, backward: BackwardPass, arriving: Tensor) -> bool:
+        """Runs for the first gradient of a pass. False if its parameter has left the model."""
+        self.backward = backward  # before the scan, so that a refusal drops the step
+        parameters = self.scan()
+        slots = self._buckets.slots if self._specs == self._buckets.specs else {}
+        self._slots = {id(parameter): slots.get(name) for name, parameter in parameters.items()}
+        if id(arriving) not in self._slots:
+            self.backward = None
+            return False
+        self._parameters = parameters
+        self.saw_backward = True
+        self.weight.forget_if_cleared(parameters, arriving)
+        self.weight.use()
+        self._launching = bool(slots) and self.syncing and self._overlap and self.weight.current > 0
+        if self._launching:
+            self._buckets.begin(self.weight.total, self.weight.multiplier)
+        return True
+
+    def leave_backward(self) -> None:
+        for slot in self._arrived:
+            slot.expected = max(slot.expected, slot.arrivals)
+            slot.arrivals = 0
+        if not self.syncing and self._parameters is not None:
+            self.weight.remember(self._parameters)
+        self.backward = None
+        self._parameters = None
+        self._slots = {}
+        self._arrived = []
+
+    # ---- At the end of a step, on every rank
+
+    def end_step(self, roles: Sequence[Role]) -> Error | Warning | None:
+        try:
+            with torch.no_grad():
+                return self._end_step(roles)
+        finally:
+            self.weight = StepWeight()
+
+    def _end_step(self, roles: Sequence[Role]) -> Error | Warning | None:
+        role = roles[self.comm.rank]
+        buffers = self._buffers()
+        try:
+            parameters = self._parameters or self.scan()
+            status, loose = self._status(role, parameters, buffers)
+        except Error as error:
+            parameters = parameters_of(self.model.modules())
+            status, loose = _Status(refusal=str(error)), {}
+        statuses = [
+            _Status(*fields) for fields in exchange(self.comm, "libddp.torch status", status)
+        ]
+        present = [rank for rank, other in enumerate(roles) if other is not Role.JOINED]
+        failed = [rank for rank, other in enumerate(statuses) if other.failed]
+        # Buffers come from a rank whose batch counted: another's may have seen a NaN.
+        source = min(present, key=lambda rank: (rank in failed, statuses[rank].weight == 0))
+
+        disagreement = self._check_models(statuses, present, buffers)
+        if disagreement is not None or failed:
+            self._buckets.cancel()
+        if disagreement is not None:
+            self._drop(parameters)
+            return disagreement
+
+        shared = list(buffers.values())
+        if any(statuses[rank].new_parameters for rank in present):
+            shared += parameters.values()
+        self._share(shared, source, role, anyone_joined=len(present) < len(roles))
+        self.model.has_new_parameters = False
+
+        if failed:
+            step = self._drop(parameters)
+            if role is Role.RAISED:
+                return None
+            return DroppedStepWarning(
+                f"Step {step.number} was dropped on all ranks, because backward raised on rank "
+                f"{', '.join(map(str, failed))}. Every gradient is None."
+            )
+        if statuses[source].changed:
+            self._replace_buckets(source)
+        self._reduce(role, parameters, loose, statuses)
+        return None
+
+    def _status(
+        self, role: Role, parameters: dict[str, Tensor], buffers: dict[str, Tensor]
+    ) -> tuple[_Status, dict[str, Tensor]]:
+        """Also returns the gradients that lie in no bucket."""
+        if self._parameters is None:
+            self.weight.forget_if_cleared(parameters)
+        if role is Role.ACTIVE:
+            self.weight.use()
+        self.weight.restore(parameters)
+        weight = self.weight.total if role in (Role.ACTIVE, Role.JOINED) else 0.0
+        loose = {}
+        for spec, parameter in zip(self._specs, parameters.values(), strict=True):
+            gradient = parameter.grad
+            if weight and spec.grad_dtype and gradient is not None:
+                if gradient.is_sparse:
+                    loose[spec.name] = gradient.coalesce()
+                elif spec.sparse or not gradient.numel():
+                    loose[spec.name] = gradient
+
+        shapes = [(name, b.shape, b.dtype, b.is_cpu) for name, b in buffers.items()]
+        if shapes != self._buffer_shapes:
+            self._buffers_digest = zlib.crc32(repr(value_specs(buffers)).encode())
+            self._buffer_shapes = shapes
+        return _Status(
+            weight=weight,
+            failed=role is Role.RAISED or (self.weight.spoiled and role is not Role.SITTING_OUT),
+            changed=self._specs != self._buckets.specs,
+            new_parameters=self.model.has_new_parameters,
+            buffers_digest=self._buffers_digest if buffers else 0,
+            loose={name: _sparse.extent(gradient) for name, gradient in loose.items()},
+        ), loose
+
+    def _check_models(
+        self, statuses: Sequence[_Status], present: Sequence[int], buffers: dict[str, Tensor]
+    ) -> Error | None:
+        for rank, status in enumerate(statuses):
+            if status.refusal:
+                return MismatchError(f"Rank {rank} cannot synchronise its model: {status.refusal}")
+
+        def compare(specs: list[Spec]) -> str | None:
+            offers = exchange(self.comm, "libddp.torch model", specs)
+            return first_difference({r: list(map(Spec.from_json, offers[r])) for r in present})
+
+        if any(statuses[rank].changed for rank in present) and (found := compare(self._specs)):
+            return MismatchError(f"The ranks' models differ: {found}. {_SAME_MODEL}")
+        if len({statuses[rank].buffers_digest for rank in present}) > 1:
+            found = compare(value_specs(buffers))
+            return MismatchError(f"The ranks' buffers differ: {found}. {_SAME_BUFFERS}")
+        return None
+
+    def _share(self, tensors: list[Tensor], source: int, role: Role, anyone_joined: bool) -> None:
+        label = "libddp.torch buffers"
+        if anyone_joined:
+            # A joined rank's model may be out of date. It gets all state when the join ends.
+            sizes = exchange(self.comm, label, message_sizes(tensors))[source]
+            if role is Role.JOINED:
+                discard_broadcasts(self.comm, label, sizes, source)
+                return
+        broadcast_tensors(self.comm, label, tensors, source)
+
+    def _replace_buckets(self, source: int) -> None:
+        offers = exchange(self.comm, "libddp.torch model", self._specs)
+        specs = list(map(Spec.from_json, offers[source]))
+        self._buckets.close()
+        self._buckets = GradientBuckets(self.comm, specs, self._bucket_bytes)
+
+    def _reduce(
+        self,
+        role: Role,
+        parameters: dict[str, Tensor],
+        loose: dict[str, Tensor],
+        statuses: Sequence[_Status],
+    ) -> None:
+        buckets = self._buckets
+        weight = statuses[self.comm.rank].weight
+        multiplier = self.weight.multiplier if weight else 0.0
+        total_weight = sum(status.weight for status in statuses)
+        if buckets.specs != self._specs:
+            # A joined rank adds what it has accumulated for the tensors that still fit.
+            fitting = {spec[:4] for spec in buckets.specs} & {spec[:4] for spec in self._specs}
+            own = {name: parameters[name] for name, *_ in fitting}
+        else:
+            own = parameters
+
+        buckets.begin(weight, multiplier)
+        if weight:
+            # The library learns its order of launch from the order of these calls. A gradient
+            # from before this pass counts too, since one process would have kept it.
+            for slot in itertools.chain(self._arrived, reversed(buckets.slots.values())):
+                name = slot.spec.name
+                if slot.ready or name in loose:
+                    continue
+                if name in own and (gradient := own[name].grad) is not None:
+                    slot.take(own[name], gradient)
+                    buckets.launch(slot)
+        unfilled = set(buckets.finish())
+
+        is_loose = {name for status in statuses for name in status.loose or ()}
+        unused = []
+        for spec in buckets.specs:
+            if not spec.grad_dtype:
+                continue
+            place = buckets.slots.get(spec.name)
+            if place is not None and place.index in unfilled:
+                place = None
+            mean = None
+            if spec.name in is_loose:
+                extents = [(status.loose or {}).get(spec.name) for status in statuses]
+                share = multiplier / total_weight
+                mean = _sparse.weighted_mean(self.comm, spec, loose.get(spec.name), share, extents)
+            elif place is None:
+                unused.append(spec.name)
+            if role is Role.JOINED:
+                continue
+            if place is None:
+                parameters[spec.name].grad = mean
+            else:
+                place.show(parameters[spec.name])
+                if mean is not None:
+                    place.tensor().add_(mean)
+        if role is Role.JOINED:
+            _clear(parameters)
+        self.last_step = Step(self._next_step_number(), False, total_weight, tuple(unused))
+
+    def _drop(self, parameters: dict[str, Tensor]) -> Step:
+        _clear(parameters)
+        trainable = tuple(name for name, p in parameters.items() if p.requires_grad)
+        self.last_step = Step(self._next_step_number(), True, 0.0, trainable)
+        return self.last_step
+
+    def _next_step_number(self) -> int:
+        return 1 if self.last_step is None else self.last_step.number + 1
+
+
+def _clear(parameters: dict[str, Tensor]) -> None:
+    for parameter in parameters.values():
+        parameter.grad = None
+
+
+def report(reports: Sequence[Error | Warning]) -> None:
+    """Raises the first error. Models that are dropped together give one warning."""
+    for found in reports:
+        if isinstance(found, Error):
+            raise found
+    if reports:
+        warnings.warn(str(reports[0]), DroppedStepWarning, stacklevel=1)
+
+
+def end_steps(involved: Sequence[Replica], *, raised: bool) -> None:
+    """Ends the step of these models, in an order that does not depend on the backward pass."""
+    by_team: dict[Team, list[int]] = {}
+    for replica in sorted(involved, key=lambda replica: replica.order):
+        replica.team.backward_raised = raised and replica.syncing
+        if replica.syncing:
+            by_team.setdefault(replica.team, []).append(replica.number)
+        elif raised:
+            replica.weight.spoiled = True
+    reports: list[Error | Warning] = []
+    for team, numbers in by_team.items():
+        reports += team.end_step(Role.RAISED if raised else Role.ACTIVE, numbers) or ()
+    report(reports)
+
+
+def _end_backward(backward: BackwardPass, raised: bool) -> None:
+    involved = [replica for replica in replicas if replica.backward is backward]
+    try:
+        end_steps(involved, raised=raised)
+    finally:
+        for replica in involved:
+            replica.leave_backward()

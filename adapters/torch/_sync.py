@@ -1,0 +1,180 @@
+"""sync_gradients and its handle."""
+
+import contextlib
+import math
+from collections.abc import Iterator
+from typing import Any, SupportsFloat, cast
+
+from torch import nn
+
+import libddp
+from libddp import ArgumentError, Communicator, StateError
+
+from . import _backward, _internals, _process_hooks
+from ._inventory import parameters_of
+from ._replica import Replica, Step, end_steps, report
+from ._state import Model, Stateful, require_stateful, send_state
+from ._team import Role, Team, team_of
+from ._wire import exchange
+
+
+def sync_gradients(
+    model: nn.Module,
+    *,
+    comm: Communicator | None = None,
+    overlap: bool = True,
+    sync_buffers: bool = True,
+    bucket_bytes: int | None = None,
+) -> "GradientSync":
+    """Makes `backward()` leave the mean of all ranks' gradients in the model. All ranks call it.
+
+    The model is hooked in place and gets rank 0's parameters and buffers. The hooks stay for as
+    long as the model lives, whether or not the handle is kept.
+
+    Args:
+        comm: The default is `libddp.world()`.
+        overlap: Whether buckets are reduced while the backward pass still runs.
+        sync_buffers: Whether buffers are made equal, now and after each step.
+        bucket_bytes: The default is `LIBDDP_BUCKET_BYTES`.
+    """
+    if not isinstance(model, nn.Module):
+        raise ArgumentError(
+            f"sync_gradients takes a torch.nn.Module, not a {type(model).__name__}."
+        )
+    if bucket_bytes is not None and (not isinstance(bucket_bytes, int) or bucket_bytes <= 0):
+        raise ArgumentError(f"bucket_bytes is {bucket_bytes!r}; it must be a positive integer.")
+    team = team_of(libddp.world() if comm is None else comm)
+    replica = Replica(
+        model, team, overlap=overlap, sync_buffers=sync_buffers, bucket_bytes=bucket_bytes
+    )
+    _process_hooks.install()
+    return GradientSync(replica)
+
+
+class GradientSync:
+    """The handle that sync_gradients returns."""
+
+    def __init__(self, replica: Replica) -> None:
+        self._replica = replica
+        self._removed = False
+
+    @property
+    def last_step(self) -> Step | None:
+        """How the last step ended; None before the first."""
+        return self._replica.last_step
+
+    @_internals.never_compiled
+    def set_weight(self, weight: SupportsFloat) -> None:
+        """Sets this rank's weight: the number of samples or tokens that its loss is a mean of.
+
+        It holds until the next call or the end of the step; the default is 1. Called before each
+        micro-batch, it makes the step equal one large batch. Weight 0 leaves a batch out.
+        """
+        replica = self._between_passes("set_weight")
+        try:
+            value = float(weight)
+        except (TypeError, ValueError, RuntimeError):
+            value = math.nan
+        if not 0 <= value < math.inf or isinstance(weight, str):
+            raise ArgumentError(f"The weight is {weight!r}; it must be a finite number, 0 or more.")
+        accumulating = replica.weight.accumulating
+        replica.weight.set(value, parameters_of(replica.model.modules()) if accumulating else {})
+
+    @contextlib.contextmanager
+    def no_sync(self) -> Iterator[None]:
+        """Backward passes in this block only accumulate. The next one outside ends the step."""
+        replica = self._between_passes("no_sync")
+        before, replica.syncing = replica.syncing, False
+        try:
+            yield
+        finally:
+            if _internals.backward_id() == -1:
+                _backward.settle()
+            replica.syncing = before
+
+    @_internals.never_compiled
+    def sit_out(self) -> None:
+        """Stands in for one `backward()`, with weight 0, and receives the others' gradients.
+
+        Step the optimizer afterwards as usual. One call covers all models in that backward pass.
+        """
+        replica = self._between_passes("sit_out")
+        if not replica.syncing:
+            raise StateError(
+                "sit_out() ends a step, so it cannot be called under no_sync(). To leave one "
+                "micro-batch out, call set_weight(0) before its backward pass."
+            )
+        replica.team.backward_raised = False
+        report(replica.team.end_step(Role.SITTING_OUT, [replica.number]) or ())
+
+    @_internals.never_compiled
+    def drop_step(self) -> None:
+        """Drops the step on all ranks. Call it where an error of forward or backward is caught.
+
+        It does nothing if the backward pass that just raised has dropped the step by itself.
+        """
+        replica = self._between_passes("drop_step")
+        if not replica.team.backward_raised:
+            end_steps([replica], raised=True)
+        replica.team.backward_raised = False
+
+    @contextlib.contextmanager
+    def join(self, *objects: Stateful | dict[Any, Any]) -> Iterator[None]:
+        """Lets the ranks run different numbers of steps in this block.
+
+        A rank that reaches the end adds weight 0 to the others' steps until all are done. Then it
+        gets the state of the models and of `objects`: pass every optimizer and scheduler that
+        the block steps. One join covers all models on the communicator.
+        """
+        team = self._between_passes("join").team
+        require_stateful(objects)
+        team.join_objects.append(objects)
+        try:
+            yield
+            _backward.settle()
+            while (reports := team.end_step(Role.JOINED, [])) is not None:
+                report(reports)
+            if team.missed:
+                _catch_up(team)
+        finally:
+            team.join_objects.pop()
+            team.missed.clear()
+            if not team.join_objects:
+                team.join_optimizers.clear()
+
+    def remove(self) -> None:
+        """Makes the model a plain one again. Its gradients stay valid. Does not communicate."""
+        if not self._removed:
+            self._between_passes("remove").remove()
+            self._removed = True
+            _process_hooks.uninstall_if_unused()
+
+    def _between_passes(self, method: str) -> Replica:
+        if self._removed:
+            raise StateError(f"{method}() was called after remove(). Call sync_gradients again.")
+        if _internals.backward_id() == -1:
+            _backward.settle()
+        elif self._replica.backward is not None:
+            raise StateError(f"{method}() was called during a backward pass. Call it before.")
+        return self._replica
+
+
+def _catch_up(team: Team) -> None:
+    """Gives the ranks that joined early what the last rank has learned since."""
+    replicas = [cast("Replica", team.member(number)) for number in sorted(team.missed)]
+    models = [replica.model.modules() for replica in replicas]
+    objects = list({id(o): o for passed in team.join_objects for o in passed}.values())
+    trained = {id(parameter) for model in models for parameter in parameters_of(model).values()}
+    forgotten = [
+        type(optimizer).__name__
+        for optimizer in team.join_optimizers.values()
+        if not any(optimizer is found for found in objects)
+        and any(state and id(parameter) in trained for parameter, state in optimizer.state.items())
+    ]
+    if forgotten := exchange(team.comm, "libddp.torch join", forgotten)[team.ahead]:
+        raise StateError(
+            f"Ranks that ran out of data have missed steps of the optimizer {forgotten[0]}. "
+            "Pass it to join(), which then sends its state."
+        )
+    followed = [Model(m, r.sync_buffers) for m, r in zip(models, replicas, strict=True)]
+    send_state(team.comm, team.ahead, objects, followed)

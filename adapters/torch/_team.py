@@ -1,0 +1,121 @@
+"""Keeps the ranks of one communicator at the same collective, whatever each of them is doing.
+
+Every collective of a step is announced in a small exchange. A rank with nothing to compute (its
+backward pass is over, it sits out, or it has run out of data) learns there what the others need,
+and takes part with zeros.
+"""
+
+import contextlib
+import weakref
+from collections.abc import Iterator, Sequence
+from enum import StrEnum
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from libddp import Communicator, Error, MismatchError
+
+from ._wire import exchange, gather_tensor
+
+_ANNOUNCEMENT = "libddp.torch step"
+_LAYER = "layer"
+
+
+class Role(StrEnum):
+    """Why a rank is at the end of a step."""
+
+    ACTIVE = "active"
+    RAISED = "raised"
+    SITTING_OUT = "sitting out"
+    JOINED = "joined"
+
+
+class Member(Protocol):
+    def end_step(self, roles: Sequence[Role]) -> Error | Warning | None:
+        """Collective. Returns what all ranks agree to report; raises only if this one is lost."""
+
+
+class Team:
+    def __init__(self, comm: Communicator) -> None:
+        self.comm = comm
+        self.members: weakref.WeakValueDictionary[int, Member] = weakref.WeakValueDictionary()
+        self.backward_raised = False  # in the last pass, which was therefore dropped
+        # While ranks are joined: a rank that took the latest step, and the models that they missed.
+        self.ahead = 0
+        self.missed: set[int] = set()
+        self.join_objects: list[tuple[Any, ...]] = []
+        self.join_optimizers: dict[int, torch.optim.Optimizer] = {}
+        self._next_number = 0
+
+    def add(self, member: Member) -> int:
+        """Collective. Returns the number by which all ranks know the member."""
+        number: int = max(exchange(self.comm, "libddp.torch.sync_gradients", self._next_number))
+        self._next_number = number + 1
+        self.members[number] = member
+        return number
+
+    def gather_for_layer(self, layer: str, values: Tensor) -> Tensor:
+        """Stacks each rank's float64 vector; ranks with nothing to compute give zeros."""
+        calls = exchange(self.comm, _ANNOUNCEMENT, [_LAYER, layer, len(values)])
+        return self._serve_layer(calls, values)
+
+    def end_step(self, role: Role, numbers: Sequence[int]) -> list[Error | Warning] | None:
+        """Ends the step of every model that any rank names. None means that all have joined."""
+        while True:
+            calls = exchange(self.comm, _ANNOUNCEMENT, [role, *numbers])
+            if all(call[0] != _LAYER for call in calls):
+                break
+            self._serve_layer(calls, None)
+        roles = [Role(call[0]) for call in calls]
+        present = [rank for rank, other in enumerate(roles) if other is not Role.JOINED]
+        if not present:
+            return None
+        stepping = sorted({number for call in calls for number in call[1:]})
+        if len(present) < len(roles):
+            self.ahead = present[0]
+            self.missed.update(stepping)
+        with self.abort_on_error():
+            reports = [self.member(number).end_step(roles) for number in stepping]
+        return [report for report in reports if report is not None]
+
+    def member(self, number: int) -> Member:
+        member = self.members.get(number)
+        if member is None:
+            raise MismatchError(
+                f"Other ranks still train a model that rank {self.comm.rank} has deleted, or "
+                "whose handle it has removed. Remove a handle on all ranks at the same step."
+            )
+        return member
+
+    @contextlib.contextmanager
+    def abort_on_error(self) -> Iterator[None]:
+        """A rank that leaves a series of collectives halfway must not keep the others waiting."""
+        try:
+            yield
+        except BaseException as error:
+            with contextlib.suppress(Error):
+                self.comm.abort(f"{type(error).__name__}: {error}")
+            raise
+
+    def _serve_layer(self, calls: list[Any], values: Tensor | None) -> Tensor:
+        (first, call), *others = [(rank, c) for rank, c in enumerate(calls) if c[0] == _LAYER]
+        with self.abort_on_error():
+            for rank, other in others:
+                if other != call:
+                    raise MismatchError(
+                        f"Rank {first} is in {call[1]} while rank {rank} is in {other[1]}. In "
+                        "training mode all ranks must run the same SyncBatchNorm layers in the "
+                        "same order; a rank with no samples for one passes an empty batch."
+                    )
+            if values is None:
+                values = torch.zeros(call[2], dtype=torch.float64, device="cpu")
+            return gather_tensor(self.comm, "libddp.torch.SyncBatchNorm", values)
+
+
+# A team holds its communicator, so the key cannot be reused while the entry exists.
+_teams: weakref.WeakValueDictionary[int, Team] = weakref.WeakValueDictionary()
+
+
+def team_of(comm: Communicator) -> Team:
+    return _teams.setdefault(id(comm), Team(comm))

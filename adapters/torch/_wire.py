@@ -1,0 +1,128 @@
+"""Small messages and lists of tensors, over a communicator's collectives."""
+
+import ctypes
+import json
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from libddp import Communicator
+
+_RECORD_BYTES = 128
+_LENGTH_BYTES = 8
+_PACKED_TENSOR_BYTES = 64 << 10
+_PACKED_MESSAGE_BYTES = 1 << 20
+
+
+def exchange(comm: Communicator, label: str, message: object) -> list[Any]:
+    """Gives every rank each rank's message. It travels as JSON, so tuples arrive as lists."""
+    text = json.dumps(message, separators=(",", ":")).encode()
+    if comm.size == 1:
+        return [json.loads(text)]
+    framed = len(text).to_bytes(_LENGTH_BYTES, "little") + text
+    records = _gather_bytes(comm, label, framed[:_RECORD_BYTES], _RECORD_BYTES)
+    ends = [_LENGTH_BYTES + int.from_bytes(record[:_LENGTH_BYTES], "little") for record in records]
+    if max(ends) > _RECORD_BYTES:
+        rests = _gather_bytes(comm, label, framed[_RECORD_BYTES:], max(ends) - _RECORD_BYTES)
+        records = [record + rest for record, rest in zip(records, rests, strict=True)]
+    return [
+        json.loads(record[_LENGTH_BYTES:end].decode())
+        for record, end in zip(records, ends, strict=True)
+    ]
+
+
+def _gather_bytes(comm: Communicator, label: str, data: bytes, width: int) -> list[bytearray]:
+    gathered = bytearray(width * comm.size)
+    comm.allgather(data.ljust(width, b"\0"), gathered, label=label)
+    return [gathered[start : start + width] for start in range(0, len(gathered), width)]
+
+
+def gather_tensor(comm: Communicator, label: str, tensor: Tensor) -> Tensor:
+    """Stacks the ranks' tensors, which have one shape."""
+    gathered = tensor.new_empty((comm.size, *tensor.shape))
+    if tensor.numel():
+        comm.allgather(_as_bytes(tensor.contiguous()), _as_bytes(gathered), label=label)
+    return gathered
+
+
+def broadcast_tensors(comm: Communicator, label: str, tensors: Sequence[Tensor], root: int) -> None:
+    """Overwrites dense tensors with the root's, small ones many at a time.
+
+    No version counter moves, so a graph that saved one of them can still run backward.
+    """
+    if comm.size == 1:
+        return
+    for group in _messages(tensors):
+        if len(group) == 1 and _is_plain(group[0]):
+            comm.broadcast(_as_bytes(group[0]), root, label=label)
+            continue
+        packed = torch.empty(sum(t.nbytes for t in group), dtype=torch.uint8, device="cpu")
+        if comm.rank == root:
+            _pack(group, packed.data_ptr())
+        comm.broadcast(packed, root, label=label)
+        if comm.rank != root:
+            _unpack(group, packed.data_ptr())
+
+
+def message_sizes(tensors: Sequence[Tensor]) -> list[int]:
+    """The bytes of each broadcast that broadcast_tensors makes."""
+    return [sum(tensor.nbytes for tensor in group) for group in _messages(tensors)]
+
+
+def discard_broadcasts(comm: Communicator, label: str, sizes: Sequence[int], root: int) -> None:
+    """Stands in for broadcast_tensors on a rank that has no use for the values."""
+    for size in sizes:
+        comm.broadcast(torch.empty(size, dtype=torch.uint8, device="cpu"), root, label=label)
+
+
+def _messages(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
+    group: list[Tensor] = []
+    group_bytes = 0
+    for tensor in tensors:
+        size = tensor.nbytes
+        if size > _PACKED_TENSOR_BYTES:
+            yield [tensor]
+        elif size:
+            group.append(tensor)
+            group_bytes += size
+            if group_bytes >= _PACKED_MESSAGE_BYTES:
+                yield group
+                group, group_bytes = [], 0
+    if group:
+        yield group
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    return tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg()
+
+
+def _as_bytes(tensor: Tensor) -> Tensor:
+    return tensor.data.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+
+
+# A model may have hundreds of tiny buffers, and memmove costs a fraction of a torch operation.
+
+
+def _pack(group: Sequence[Tensor], address: int) -> None:
+    for tensor in group:
+        plain = tensor if _is_plain(tensor) else _plain_like(tensor).copy_(tensor.data)
+        ctypes.memmove(address, plain.data_ptr(), tensor.nbytes)
+        address += tensor.nbytes
+
+
+def _unpack(group: Sequence[Tensor], address: int) -> None:
+    for tensor in group:
+        plain = tensor if _is_plain(tensor) else _plain_like(tensor)
+        ctypes.memmove(plain.data_ptr(), address, tensor.nbytes)
+        address += tensor.nbytes
+        if plain is not tensor:
+            # An expanded dimension has one element in memory, and copy_ refuses to write it often.
+            stored = tuple(slice(None if stride else 1) for stride in tensor.stride())
+            with torch.inference_mode(tensor.is_inference()):
+                tensor.data[stored].copy_(plain[stored])
+
+
+def _plain_like(tensor: Tensor) -> Tensor:
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
