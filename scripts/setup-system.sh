@@ -1,7 +1,7 @@
 # Programs and libraries that PyPI does not have. Sourced by setup.sh.
 
 unpacked=$tools/debian
-export CMAKE_PREFIX_PATH="$unpacked/usr${CMAKE_PREFIX_PATH:+:$CMAKE_PREFIX_PATH}"
+export GTest_ROOT=${GTest_ROOT:-$unpacked/usr}
 
 # ---- Debian packages
 
@@ -50,16 +50,19 @@ get_packages() {
 # expose PROGRAM [ARGUMENT...]: puts an unpacked program on the PATH, with what it needs to run away
 # from /usr. Nothing else sees the unpacked libraries.
 expose() {
-    local program=$1 libraries
+    local program=$1 triplet
     shift
     [[ -e $unpacked/usr/bin/$program ]] || return 0
-    libraries=$unpacked/usr/lib/$(uname -m)-linux-gnu
+    triplet=$(uname -m)-linux-gnu
     mkdir -p "$tools/bin"
     {
         echo '#!/usr/bin/env bash'
-        printf 'export LD_LIBRARY_PATH=%q${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}\n' "$libraries"
+        printf 'export LD_LIBRARY_PATH=%q${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}\n' \
+            "$unpacked/usr/lib/$triplet:$unpacked/lib/$triplet"
         if [[ $program == *.openmpi ]]; then
-            printf 'export OPAL_DESTDIR=%q PMIX_DESTDIR=%q\n' "$unpacked" "$unpacked"
+            printf 'export OPAL_DESTDIR=%q PMIX_MCA_mca_base_component_path=%q\n' \
+                "$unpacked" "$unpacked/usr/lib/$triplet/pmix2/lib/pmix"
+            printf 'export PATH=$PATH:%q\n' "$unpacked/usr/bin" # it will not start without an ssh
         fi
         printf '%q ' exec "$unpacked/usr/bin/$program" "$@"
         echo '"$@"'
@@ -116,12 +119,14 @@ need_arm64_googletest() {
     local source=${GOOGLETEST_SOURCE:-/usr/src/googletest} build=$tools/arm64/build
     [[ -d $source ]] || source=$unpacked/usr/src/googletest
     if [[ ! -d $source ]]; then
-        get_packages "GoogleTest's source, in a folder that GOOGLETEST_SOURCE names" \
+        get_packages "GoogleTest's source (GOOGLETEST_SOURCE says where it is)" \
             '^googletest$' googletest
         [[ -d $source ]] || source=/usr/src/googletest
     fi
     step "Building GoogleTest for arm64"
+    rm -rf "$build"
     cmake -G Ninja -S "$source" -B "$build" --toolchain "$PWD/cmake/arm64-qemu.cmake" \
-        -DBUILD_GMOCK=OFF -DCMAKE_INSTALL_PREFIX="$tools/arm64" -DCMAKE_INSTALL_LIBDIR=lib >/dev/null
+        -Wno-deprecated -DCMAKE_INSTALL_PREFIX="$tools/arm64" -DCMAKE_INSTALL_LIBDIR=lib \
+        -DBUILD_GMOCK=OFF >/dev/null
     cmake --build "$build" --target install >/dev/null
 }
