@@ -1,9 +1,12 @@
 #include "control/address.h"
 
+#include <arpa/inet.h>
+#include <ifaddrs.h>
 #include <netdb.h>
 #include <pthread.h>
 #include <signal.h>
 #include <stdatomic.h>
+#include <stddef.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -52,6 +55,31 @@ bool address_parse(const char *text, address *parsed) {
     endpoint_list numeric;
     if (bracketed) return resolve(parsed, AI_NUMERICHOST, &numeric) == 0;
     return strpbrk(parsed->host, ":[]/@") == NULL;
+}
+
+static bool interface_has(const struct sockaddr *own, int family, const void *ip) {
+    if (!own || own->sa_family != family) return false;
+    if (family == AF_INET) {
+        return memcmp((const char *)own + offsetof(struct sockaddr_in, sin_addr), ip, 4) == 0;
+    }
+    return memcmp((const char *)own + offsetof(struct sockaddr_in6, sin6_addr), ip, 16) == 0;
+}
+
+bool address_is_elsewhere(const char *host) {
+    struct in6_addr ip = IN6ADDR_ANY_INIT;
+    int family = strchr(host, ':') ? AF_INET6 : AF_INET;
+    if (inet_pton(family, host, &ip) != 1) return false;
+    /* A leading 0 covers "any", IPv6's loopback and IPv4 in IPv6's form. */
+    if (ip.s6_addr[0] == 0 || (family == AF_INET && ip.s6_addr[0] == IN_LOOPBACKNET)) return false;
+
+    struct ifaddrs *interfaces = NULL;
+    if (getifaddrs(&interfaces) != 0) return false;
+    bool here = false;
+    for (const struct ifaddrs *next = interfaces; next; next = next->ifa_next) {
+        here |= interface_has(next->ifa_addr, family, &ip);
+    }
+    freeifaddrs(interfaces);
+    return !here;
 }
 
 /* getaddrinfo has no timeout, so it runs on a thread that can be left behind. */

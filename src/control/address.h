@@ -19,6 +19,9 @@ typedef struct endpoint_list {
 
 bool address_parse(const char *text, address *parsed);
 
+/* True only for an IP address that is certainly not this host's. A name is not looked up. */
+bool address_is_elsewhere(const char *host);
+
 /* Tries until the deadline: a scheduler may publish the name after it has started the ranks. */
 ddp_status address_look_up(const address *target, waiter *wait, endpoint_list *found);
 

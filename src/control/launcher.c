@@ -9,6 +9,7 @@
 #include "base/hash.h"
 #include "base/status.h"
 #include "base/text.h"
+#include "control/address.h"
 #include "control/ancestry.h"
 
 /* Lists end with null. */
@@ -154,34 +155,49 @@ ddp_status launcher_read(launch *found) {
     return check_traces(found);
 }
 
-/* Scripts often copy RANK and WORLD_SIZE from an outer launcher, which knows about the hosts. */
-static const launcher *authority_on_hosts(const launch *found) {
-    if (found->by != &launchers[TORCHRUN] || value_of(found->by->local_size)) return found->by;
+static bool has_value(const char *variable, int32_t expected) {
+    const char *text = value_of(variable);
+    int64_t number = 0;
+    return text && text_to_integer(text, expected, expected, &number);
+}
+
+/* Scripts often copy RANK and WORLD_SIZE from an outer launcher, which knows more. Null if not. */
+static const launcher *copied_from(const launch *found) {
+    if (found->by != &launchers[TORCHRUN] || value_of(found->by->local_size)) return NULL;
     for (const launcher *outer = found->by + 1; outer < launchers + LAUNCHER_COUNT; outer++) {
-        const char *size = sign_of(outer) ? value_of(outer->size) : NULL;
-        const char *rank = value_of(outer->rank);
-        int64_t number = 0;
-        if (size && text_to_integer(size, found->size, found->size, &number) && rank &&
-            text_to_integer(rank, found->rank, found->rank, &number)) {
-            return outer;
-        }
+        if (sign_of(outer) && has_value(outer->size, found->size)) return outer;
     }
-    return found->by;
+    return NULL;
+}
+
+static ddp_status fail_several_hosts(const char *variable, const char *value, int32_t size) {
+    char shown[64];
+    text_copy_printable(shown, sizeof shown, value);
+    return status_fail(DDP_ERROR_UNSUPPORTED,
+                       "This job of %d ranks spans several hosts (%s is %s), and this version of "
+                       "libddp works on one host only. Start all ranks on one host.",
+                       size, variable, shown);
 }
 
 ddp_status launcher_require_one_host(const launch *found) {
     if (!found->by || found->size == 1) return DDP_OK;
-    const launcher *by = authority_on_hosts(found);
+    const launcher *by = copied_from(found);
+    if (!by || !has_value(by->rank, found->rank)) by = found->by;
     int32_t local_size = found->size;
     int32_t hosts = 1;
     ddp_status status = read_number(by->local_size, 1, INT32_MAX, &local_size);
     if (status == DDP_OK) status = read_number(by->host_count, 1, INT32_MAX, &hosts);
     if (status != DDP_OK || (local_size >= found->size && hosts == 1)) return status;
-    return status_fail(DDP_ERROR_UNSUPPORTED,
-                       "This job spans several hosts (%s is %d and %s is %d), and this version of "
-                       "libddp works on one host only. Start all ranks on one host.",
-                       by->size, found->size, hosts > 1 ? by->host_count : by->local_size,
-                       hosts > 1 ? hosts : local_size);
+    const char *evidence = hosts > 1 ? by->host_count : by->local_size;
+    return fail_several_hosts(evidence, value_of(evidence), found->size);
+}
+
+ddp_status launcher_require_master_here(const launch *found, int32_t size) {
+    const launcher *torchrun = &launchers[TORCHRUN];
+    bool by_hand = !found->by || (found->by == torchrun && !value_of(torchrun->local_size));
+    const char *master = value_of("MASTER_ADDR");
+    if (!by_hand || !master || !address_is_elsewhere(master)) return DDP_OK;
+    return fail_several_hosts("MASTER_ADDR, not an address of this host,", master, size);
 }
 
 static void add_key(job_identity *identity, const char *name, const char *value) {
@@ -254,5 +270,7 @@ ddp_status launcher_identify(const launch *found, const char *job_name, bool req
     add_keys(identity, torchrun);
     identity->distinctive = *job_name || value_of("TORCHELASTIC_RUN_ID");
     if (!identity->distinctive) add_key(identity, "SLURM_JOB_ID", getenv("SLURM_JOB_ID"));
+    const launcher *outer = copied_from(found);
+    if (outer) add_keys(identity, outer);
     return check_master(by, required && !*job_name);
 }

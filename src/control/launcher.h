@@ -26,6 +26,9 @@ ddp_status launcher_read(launch *found);
 /* Fails with DDP_ERROR_UNSUPPORTED if the variables show that the job spans hosts. */
 ddp_status launcher_require_one_host(const launch *found);
 
+/* Likewise for ranks started by hand, if MASTER_ADDR is another host's IP address. */
+ddp_status launcher_require_master_here(const launch *found, int32_t size);
+
 /* `job_name` is LIBDDP_JOB. If `required`, fails unless some variable names the job. */
 ddp_status launcher_identify(const launch *found, const char *job_name, bool required,
                              job_identity *identity);

@@ -2,6 +2,8 @@
 
 #include <errno.h>
 #include <stdlib.h>
+#include <sys/eventfd.h>
+#include <unistd.h>
 
 #include "base/clock.h"
 #include "base/status.h"
@@ -120,6 +122,15 @@ static guest **evict_oldest_stranger(lobby *room) {
     }
     if (oldest) clear_slot(oldest);
     return oldest;
+}
+
+void lobby_make_room(lobby *room) {
+    int probe = eventfd(0, EFD_CLOEXEC);
+    if (probe >= 0) {
+        close(probe);
+    } else if (connection_error_is_local(-errno)) {
+        evict_oldest_stranger(room);
+    }
 }
 
 static ddp_status accept_guests(lobby *room, int listener) {

@@ -32,6 +32,9 @@ ddp_status lobby_wait(lobby *room, waiter *wait, double seconds);
 
 void lobby_dismiss(lobby *room, guest *visitor);
 
+/* Dismisses a stranger if the process has no room for one more descriptor. */
+void lobby_make_room(lobby *room);
+
 /* Frees the place for the next join, and dismisses every guest that is not welcomed. */
 void lobby_stop_listening(lobby *room);
 

@@ -127,6 +127,8 @@ static ddp_status identify_job(const launch *found, const settings *config, meet
     plan->self.job = identity.hash;
     if (!identity.distinctive) plan->self.spawner = ancestry_spawner();
     if (by_launcher) {
+        ddp_status status = launcher_require_master_here(found, plan->self.size);
+        if (status != DDP_OK) return status;
         uid_t user = geteuid();
         plan->location = hash_bytes(identity.hash, &user, sizeof user);
         snprintf(plan->place, sizeof plan->place, "the socket name for %s", identity.shown);

@@ -340,7 +340,10 @@ static ddp_status serve(root *self) {
     ddp_status status = lobby_wait(&self->room, self->wait, self->throttled ? 0.002 : CLOCK_TICK);
     for (int i = 0; i < self->room.capacity && status == DDP_OK; i++) {
         guest *visitor = self->room.guests[i];
-        if (!visitor || !visitor->ready || !connection_read(&visitor->link)) continue;
+        if (!visitor || !visitor->ready) continue;
+        /* A descriptor that does not fit is lost, so strangers must not use up the limit. */
+        if (visitor->welcomed && self->arrived < self->size) lobby_make_room(&self->room);
+        if (!connection_read(&visitor->link)) continue;
         if (visitor->welcomed) {
             hear_rank(self, visitor);
         } else {

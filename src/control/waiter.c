@@ -49,5 +49,6 @@ ddp_status waiter_poll(waiter *wait, struct pollfd *watched, size_t count, doubl
 
 ddp_status waiter_pause(waiter *wait) {
     /* In proportion to the time waited: quick for a prompt peer, cheap for a late one. */
-    return waiter_poll(wait, NULL, 0, 0.0002 + (clock_now() - wait->started) / 16);
+    double seconds = 0.0002 + (clock_now() - wait->started) / 16;
+    return waiter_poll(wait, NULL, 0, seconds < 0.02 ? seconds : 0.02);
 }

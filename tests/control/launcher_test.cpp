@@ -1,4 +1,6 @@
 // Launchers' variables and the options that replace them. tests/launchers runs the real programs.
+#include <ifaddrs.h>
+#include <netdb.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -89,6 +91,21 @@ void expect_two_jobs_apart(const std::function<Variables(int rank, int job)> &va
     run_processes(4, body, without_launcher());
 }
 
+std::vector<std::string> own_addresses() {
+    std::vector<std::string> addresses = {"0.0.0.0", "127.0.1.1", "::"};
+    ifaddrs *interfaces = nullptr;
+    EXPECT_EQ(getifaddrs(&interfaces), 0);
+    for (const ifaddrs *next = interfaces; next && addresses.size() < 12; next = next->ifa_next) {
+        char text[NI_MAXHOST];
+        if (next->ifa_addr && getnameinfo(next->ifa_addr, sizeof(sockaddr_in6), text, sizeof text,
+                                          nullptr, 0, NI_NUMERICHOST) == 0) {
+            addresses.emplace_back(text);
+        }
+    }
+    freeifaddrs(interfaces);
+    return addresses;
+}
+
 TEST(Launcher, EachKindGivesRankAndSize) {
     const std::string job = unique_number();
     for (const auto launcher : {by_hand, torchrun, open_mpi, hydra, srun}) {
@@ -164,6 +181,33 @@ TEST(Launcher, SeveralHostsAreRefusedAtOnce) {
             expect_refused(spread, DDP_ERROR_UNSUPPORTED, name + " is 2", as_rank(rank, 4));
         }
     }
+}
+
+TEST(Launcher, AMasterElsewhereIsRefusedUnlessAllRanksAreKnownToBeHere) {
+    const std::string job = unique_number();
+    // Reserved for documentation, and only compared with this host's addresses.
+    for (const std::string master : {"203.0.113.77", "2001:db8::77"}) {
+        expect_refused(with(by_hand(1, 2, job), {{"MASTER_ADDR", master}}), DDP_ERROR_UNSUPPORTED,
+                       master);
+        run_processes(2, [&](int rank) {
+            set_variables({{"MASTER_ADDR", master}});
+            expect_join(rank, 2);
+        });
+    }
+    const std::vector<std::string> here = own_addresses();
+    const int size = static_cast<int>(here.size());
+    const auto body = [&](int rank) {
+        set_variables(with(by_hand(rank, size, job), {{"MASTER_ADDR", here[rank]}}));
+        expect_join(rank, size);
+    };
+    run_processes(size, body, without_launcher());
+}
+
+TEST(Launcher, TwoStepsThatCopyTheirRanksOntoOnePortStayApart) {
+    const std::string port = unique_number();
+    expect_two_jobs_apart([&](int rank, int job) {
+        return with(srun(rank, 2, to_string(job)), by_hand(rank, 2, port));
+    });
 }
 
 TEST(Launcher, TheInnermostWins) {

@@ -30,7 +30,7 @@ class Join : public testing::TestWithParam<Way> {
         return made;
     }
 
-    const Port &port() const { return port_; }
+    void join_among_strays(rlim_t open_files) const;
 
   private:
     Port port_;
@@ -288,12 +288,13 @@ TEST_P(Join, SurvivesSignalsAndForksOfOtherThreads) {
     });
 }
 
-TEST_P(Join, StrayConnectionsAreHarmless) {
+void Join::join_among_strays(rlim_t open_files) const {
     const SharedInt root;
     const Latch pestered;
     const Latch joined(2);
     run_processes(3, [&](int rank) {
         if (rank == 0) root.set(getpid());
+        if (rank == 0) limit_open_files(open_files);
         if (rank == 1) pestered.wait();
         if (rank < 2) {
             expect_join(rank, 2, options(rank, 2));
@@ -304,7 +305,7 @@ TEST_P(Join, StrayConnectionsAreHarmless) {
         std::mt19937 random(7);
         for (int i = 0; i < 200; i++) { // more than rank 0 has room for
             const bool by_tcp = GetParam() == Way::address && i % 2;
-            const int fd = by_tcp ? port().connect_when_listening() : connect_locally(name);
+            const int fd = by_tcp ? port_.connect_when_listening() : connect_locally(name);
             const std::string bytes = stray_bytes(i / 2, random);
             send(fd, bytes.data(), bytes.size(), MSG_NOSIGNAL);
             if (i % 7 == 0) close(fd);
@@ -313,6 +314,10 @@ TEST_P(Join, StrayConnectionsAreHarmless) {
         joined.wait();
     });
 }
+
+TEST_P(Join, StrayConnectionsAreHarmless) { join_among_strays(256); }
+
+TEST_P(Join, StrayConnectionsDoNotUseUpTheDescriptors) { join_among_strays(24); }
 
 TEST_P(Join, ADifferentVersionFailsEveryRank) {
     const SharedInt root;
