@@ -199,7 +199,7 @@ typedef struct ddp_failure {
 } ddp_failure;
 
 /* The first error poisons a communicator and stays. This reports it. */
-ddp_status ddp_comm_failure(ddp_comm *comm, ddp_failure *failure);
+ddp_status ddp_comm_failure(ddp_comm *comm, ddp_failure *report);
 
 /* Totals for this rank since the communicator was created, its bucket sets included. */
 typedef struct ddp_counters {
@@ -245,7 +245,7 @@ typedef void (*ddp_work_fn)(void *user, ddp_status status);
 /* Has the callback run exactly once, after the work completes, even if the handle is released
  * first. Each handle takes one callback. Once the communicator is destroyed, the callback runs
  * within this call. */
-ddp_status ddp_work_on_complete(ddp_work *work, ddp_work_fn callback, void *user);
+ddp_status ddp_work_on_complete(ddp_work *work, ddp_work_fn on_complete, void *user);
 
 /* Frees the handle. The operation goes on, and still needs its buffers. Null is accepted. */
 ddp_status ddp_work_release(ddp_work *work);
@@ -298,7 +298,8 @@ ddp_status ddp_barrier(ddp_comm *comm, const ddp_call_options *options, ddp_work
 typedef struct ddp_buckets ddp_buckets;
 
 /* Runs when a bucket holds its result, on the callback thread, under the rules of ddp_work_fn. The
- * step completes after its hooks have returned, so a hook must not wait for it or destroy the set. */
+ * step completes after its hooks have returned, so a hook must not wait for it or destroy the set.
+ */
 typedef void (*ddp_bucket_fn)(void *user, int32_t bucket);
 
 typedef struct ddp_buckets_options {
@@ -311,8 +312,8 @@ typedef struct ddp_buckets_options {
 ddp_status ddp_buckets_create(ddp_comm *comm, const ddp_buckets_options *options,
                               ddp_buckets **buckets);
 
-/* Frees the set and its memory. With a step's work still pending it aborts the communicator. Null
- * is accepted. */
+/* Frees the set and its memory. Between begin and the step's completion it aborts the
+ * communicator. Null is accepted. */
 ddp_status ddp_buckets_destroy(ddp_buckets *buckets);
 
 typedef struct ddp_tensor {
@@ -327,7 +328,8 @@ typedef struct ddp_tensor {
     void *data;
 } ddp_tensor;
 
-/* Adds a tensor, best in the order of the forward pass. Indices count from 0; `index` may be null. */
+/* Adds a tensor, best in the order of the forward pass. Indices count from 0; `index` may be null.
+ */
 ddp_status ddp_buckets_declare(ddp_buckets *buckets, const ddp_tensor *tensor, int32_t *index);
 
 /* Collective; blocks. Checks that all ranks declared the same, and allocates the buckets. */
@@ -350,7 +352,7 @@ int32_t ddp_buckets_count(const ddp_buckets *buckets);
 ddp_status ddp_buckets_tensor(const ddp_buckets *buckets, int32_t index, ddp_region *region);
 
 /* A whole bucket, with the zeros that pad its tensors. */
-ddp_status ddp_buckets_bucket(const ddp_buckets *buckets, int32_t bucket, ddp_region *region);
+ddp_status ddp_buckets_bucket(const ddp_buckets *buckets, int32_t index, ddp_region *region);
 
 /* Opens a step, once the previous one has completed. With B a rank's gradient, the result is
  *
@@ -358,7 +360,8 @@ ddp_status ddp_buckets_bucket(const ddp_buckets *buckets, int32_t bucket, ddp_re
  *
  * For one batch with a mean loss, weight and multiplier are both its number of samples or tokens.
  * A rank of weight 0 is left out, whatever its buckets hold, and still gets the result. The loss
- * scale is 1 if unused, and equal on the ranks that count. Float16 tensors are not divided by it. */
+ * scale is 1 if unused, and equal on the ranks that count. Float16 tensors are not divided by it.
+ */
 ddp_status ddp_buckets_begin(ddp_buckets *buckets, double weight, double multiplier,
                              double loss_scale);
 

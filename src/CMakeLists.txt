@@ -2,11 +2,42 @@ find_package(Threads REQUIRED)
 
 # Everything under the exported functions, as an archive that unit tests can link too.
 add_library(ddp_core STATIC
-  base/dtype.c base/log.c base/settings.c base/status.c base/text.c)
+  base/dtype.c base/log.c base/machine.c base/settings.c base/status.c base/text.c
+  control/liveness.c
+  link/shm/arena.c link/shm/arena_file.c link/shm/doorbell.c link/shm/neighbours.c link/shm/pages.c
+  engine/collective.c engine/failure.c
+  engine/shm/diagnose.c engine/shm/operation.c engine/shm/pull.c engine/shm/reduce.c
+  engine/shm/shm_engine.c
+  comm/callbacks.c comm/comm.c comm/context.c comm/deadline.c comm/progress.c comm/queue.c
+  comm/work.c
+  train/agreement.c train/arithmetic.c train/buckets.c train/layout.c train/step.c)
 target_include_directories(ddp_core PUBLIC ${PROJECT_SOURCE_DIR}/include ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_libraries(ddp_core PUBLIC Threads::Threads)
-foreach(part kernels control cli)
-  if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/${part}/CMakeLists.txt)
-    add_subdirectory(${part})
-  endif()
-endforeach()
+add_subdirectory(kernels)
+if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/control/CMakeLists.txt)
+  add_subdirectory(control)
+endif()
+
+add_library(ddp SHARED
+  api/buckets.c api/checks.c api/collectives.c api/comm.c api/library.c api/work.c)
+target_include_directories(ddp INTERFACE ${PROJECT_SOURCE_DIR}/include)
+target_compile_definitions(ddp PRIVATE VERSION_TEXT="${PROJECT_VERSION}")
+target_link_libraries(ddp PRIVATE ddp_core)
+# nodelete: threads and fork handlers must not outlive their code after a dlclose.
+target_link_options(ddp PRIVATE
+  LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/ddp.map LINKER:-z,nodelete)
+set_target_properties(ddp PROPERTIES
+  SOVERSION ${PROJECT_VERSION_MAJOR} LINK_DEPENDS ${PROJECT_SOURCE_DIR}/cmake/ddp.map)
+
+if(SKBUILD)
+  # A wheel cannot hold links.
+  install(TARGETS ddp LIBRARY DESTINATION ${CMAKE_INSTALL_LIBDIR} NAMELINK_SKIP)
+else()
+  set_target_properties(ddp PROPERTIES VERSION ${PROJECT_VERSION})
+  install(TARGETS ddp LIBRARY DESTINATION ${CMAKE_INSTALL_LIBDIR})
+endif()
+install(FILES ${PROJECT_SOURCE_DIR}/include/ddp_abi.h DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
+
+if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/cli/CMakeLists.txt)
+  add_subdirectory(cli)
+endif()

@@ -38,4 +38,9 @@ void log_write(ddp_log_level level, const char *format, ...) {
     pthread_rwlock_unlock(&sink_lock);
 }
 
-void log_reset_in_child(void) { pthread_rwlock_init(&sink_lock, NULL); }
+/* Another thread of the parent may have been logging. */
+static void reset_in_child(void) { pthread_rwlock_init(&sink_lock, NULL); }
+
+__attribute__((constructor)) static void watch_forks(void) {
+    pthread_atfork(NULL, NULL, reset_in_child);
+}

@@ -11,7 +11,4 @@ void log_set_level(ddp_log_level level);
 
 void log_write(ddp_log_level level, const char *format, ...) __attribute__((format(printf, 2, 3)));
 
-/* Another thread of the parent may have been logging. */
-void log_reset_in_child(void);
-
 #endif

@@ -46,8 +46,8 @@ static bool parse_bytes(const char *text, void *field) {
 }
 
 static bool parse_log_level(const char *text, void *field) {
-    static const char *const levels[] = {
-        "off", [DDP_LOG_WARNING] = "warning", [DDP_LOG_DEBUG] = "debug"};
+    static const char *const levels[] = {"off", [DDP_LOG_WARNING] = "warning",
+                                         [DDP_LOG_DEBUG] = "debug"};
     for (ddp_log_level level = 0; level <= DDP_LOG_DEBUG; level++) {
         if (strcmp(text, levels[level]) != 0) continue;
         *(ddp_log_level *)field = level;
@@ -64,8 +64,8 @@ static bool parse_text(const char *text, void *field) {
 static const setting_type seconds = {parse_seconds, "a number of seconds, 0 or more, such as 0.5"};
 static const setting_type positive_seconds = {parse_positive_seconds,
                                               "a number of seconds above 0, such as 600"};
-static const setting_type bytes = {parse_bytes,
-                                   "a whole number above 0, with K, M or G if you like, such as 8M"};
+static const setting_type bytes = {
+    parse_bytes, "a whole number above 0, with K, M or G if you like, such as 8M"};
 static const setting_type log_level = {parse_log_level, "off, warning or debug"};
 static const setting_type any_text = {parse_text, "text"};
 

@@ -34,8 +34,8 @@ class ReportToParent : public testing::ScopedFakeTestPartResultReporter {
 };
 
 void remove_launcher_variables() {
-    static const char *const prefixes[] = {"LIBDDP_", "RANK=",  "WORLD_SIZE=", "LOCAL_",
-                                           "MASTER_", "SLURM_", "OMPI_",       "PMI",
+    static const char *const prefixes[] = {"LIBDDP_", "RANK=",  "WORLD_SIZE=",  "LOCAL_",
+                                           "MASTER_", "SLURM_", "OMPI_",        "PMI",
                                            "MPI_",    "GROUP_", "TORCHELASTIC_"};
     std::vector<std::string> names;
     for (char **entry = environ; *entry; entry++) {
@@ -127,10 +127,12 @@ void run_processes(int size, const std::function<void(int)> &body, const Process
     const auto allowed = std::chrono::duration<double>(options.deadline_seconds);
     const auto deadline = start + std::chrono::duration_cast<Clock::duration>(allowed);
     for (int rank = 0; rank < size; rank++) {
-        const std::string end = describe_end(reap(pids[rank], deadline), options.killed.count(rank));
+        const std::string end =
+            describe_end(reap(pids[rank], deadline), options.killed.count(rank));
         const std::string problems = read_report(reports[rank]) + end;
         close(reports[rank]);
-        if (!problems.empty()) ADD_FAILURE() << "rank " << rank << " of " << size << ": " << problems;
+        if (!problems.empty())
+            ADD_FAILURE() << "rank " << rank << " of " << size << ": " << problems;
     }
 }
 

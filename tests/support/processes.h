@@ -7,8 +7,8 @@
 #include <string>
 
 struct ProcessOptions {
-    std::set<int> killed;        // ranks that are expected to end by SIGKILL
-    bool launcher = true;        // give each rank the variables that `ddp run` would
+    std::set<int> killed;          // ranks that are expected to end by SIGKILL
+    bool launcher = true;          // give each rank the variables that `ddp run` would
     double deadline_seconds = 120; // after which all are killed and the test fails
 };
 

@@ -1,0 +1,144 @@
+/* Exported functions of gradient buckets. */
+#include "train/buckets.h"
+
+#include <math.h>
+#include <string.h>
+
+#include "api/checks.h"
+#include "base/dtype.h"
+#include "base/limits.h"
+
+static ddp_status check_set(const ddp_buckets *set, const char *function) {
+    return set ? check_comm(set->comm, function) : check_not_null(set, function, "buckets");
+}
+
+static ddp_status check_committed(const ddp_buckets *set, const char *function) {
+    ddp_status status = check_set(set, function);
+    if (status != DDP_OK || set->is_committed) return status;
+    return status_fail(DDP_ERROR_STATE,
+                       "%s: the set is not committed. Call ddp_buckets_commit first.", function);
+}
+
+static ddp_status check_index(int32_t index, int32_t count, const char *function,
+                              const char *things) {
+    if (index >= 0 && index < count) return DDP_OK;
+    return status_fail(DDP_ERROR_ARGUMENT, "%s: index %d is out of range: the set has %d %s.",
+                       function, index, count, things);
+}
+
+ddp_status ddp_buckets_create(ddp_comm *comm, const ddp_buckets_options *options,
+                              ddp_buckets **buckets) {
+    ddp_status status = check_not_null((const void *)buckets, __func__, "buckets");
+    if (status != DDP_OK) return status;
+    *buckets = NULL;
+    ddp_buckets_options chosen;
+    status = check_comm(comm, __func__);
+    if (status == DDP_OK)
+        status = read_struct(&chosen, sizeof chosen, options, __func__, "options");
+    return status == DDP_OK ? buckets_create(comm, &chosen, buckets) : status;
+}
+
+ddp_status ddp_buckets_destroy(ddp_buckets *buckets) {
+    if (!buckets) return DDP_OK;
+    ddp_status status = check_set(buckets, __func__);
+    if (status == DDP_OK) buckets_destroy(buckets);
+    return status;
+}
+
+ddp_status ddp_buckets_declare(ddp_buckets *buckets, const ddp_tensor *tensor, int32_t *index) {
+    ddp_tensor given;
+    size_t bytes = 0;
+    ddp_status status = check_set(buckets, __func__);
+    if (status == DDP_OK) status = check_not_null(tensor, __func__, "tensor");
+    if (status == DDP_OK) status = read_struct(&given, sizeof given, tensor, __func__, "tensor");
+    if (status == DDP_OK) status = check_host_device(given.device_type, __func__);
+    if (status == DDP_OK) status = check_elements(given.count, given.dtype, 1, __func__, &bytes);
+    if (status != DDP_OK) return status;
+    if (!dtype_is_float(given.dtype)) {
+        return status_fail(DDP_ERROR_ARGUMENT,
+                           "%s: dtype is %s, but gradients are floating-point. Reduce integers "
+                           "with ddp_allreduce.",
+                           __func__, dtype_name(given.dtype));
+    }
+    if (given.name && strnlen(given.name, LIMIT_NAME_BYTES + 1) > LIMIT_NAME_BYTES) {
+        return status_fail(DDP_ERROR_ARGUMENT, "%s: name is longer than %d bytes. Shorten it.",
+                           __func__, LIMIT_NAME_BYTES);
+    }
+    return buckets_declare(buckets, &given, index);
+}
+
+ddp_status ddp_buckets_commit(ddp_buckets *buckets) {
+    ddp_status status = check_set(buckets, __func__);
+    return status == DDP_OK ? buckets_commit(buckets) : status;
+}
+
+int32_t ddp_buckets_count(const ddp_buckets *buckets) {
+    return buckets && buckets->is_committed ? buckets->bucket_count : -1;
+}
+
+ddp_status ddp_buckets_tensor(const ddp_buckets *buckets, int32_t index, ddp_region *region) {
+    ddp_status status = check_committed(buckets, __func__);
+    if (status == DDP_OK) status = check_index(index, buckets->tensor_count, __func__, "tensors");
+    if (status != DDP_OK) return status;
+    const gradient *tensor = &buckets->tensors[index];
+    const ddp_region ours = {.data = tensor_data(buckets, tensor),
+                             .count = tensor->count,
+                             .dtype = tensor->dtype,
+                             .bucket = tensor->bucket};
+    return write_struct(region, &ours, sizeof ours, __func__, "region");
+}
+
+ddp_status ddp_buckets_bucket(const ddp_buckets *buckets, int32_t index, ddp_region *region) {
+    ddp_status status = check_committed(buckets, __func__);
+    if (status == DDP_OK) status = check_index(index, buckets->bucket_count, __func__, "buckets");
+    if (status != DDP_OK) return status;
+    const bucket *whole = &buckets->buckets[index];
+    const ddp_region ours = {.data = buckets->memory->data + whole->offset,
+                             .count = whole->bytes / dtype_size(whole->dtype),
+                             .dtype = whole->dtype,
+                             .bucket = index};
+    return write_struct(region, &ours, sizeof ours, __func__, "region");
+}
+
+static ddp_status check_term(double value, bool may_be_zero, const char *argument) {
+    if (isfinite(value) && (value > 0 || (may_be_zero && value == 0))) return DDP_OK;
+    return status_fail(DDP_ERROR_ARGUMENT, "ddp_buckets_begin: %s is %g. It must be finite and %s.",
+                       argument, value, may_be_zero ? "not negative" : "above 0");
+}
+
+ddp_status ddp_buckets_begin(ddp_buckets *buckets, double weight, double multiplier,
+                             double loss_scale) {
+    ddp_status status = check_set(buckets, __func__);
+    if (status == DDP_OK) status = check_term(weight, true, "weight");
+    if (status == DDP_OK) status = check_term(multiplier, true, "multiplier");
+    if (status == DDP_OK) status = check_term(loss_scale, false, "loss_scale");
+    if (status != DDP_OK) return status;
+    return step_begin(buckets, (step_terms){weight, multiplier, loss_scale});
+}
+
+ddp_status ddp_buckets_ready(ddp_buckets *buckets, int32_t index) {
+    ddp_status status = check_committed(buckets, __func__);
+    if (status == DDP_OK) status = check_index(index, buckets->tensor_count, __func__, "tensors");
+    return status == DDP_OK ? step_ready(buckets, index) : status;
+}
+
+static ddp_status end_step(ddp_buckets *set, bool cancels, const char *function, ddp_work **work) {
+    if (work) *work = NULL;
+    ddp_status status = check_set(set, function);
+    return status == DDP_OK ? step_end(set, cancels, function, work) : status;
+}
+
+ddp_status ddp_buckets_finish(ddp_buckets *buckets, ddp_work **work) {
+    return end_step(buckets, false, __func__, work);
+}
+
+ddp_status ddp_buckets_cancel(ddp_buckets *buckets, ddp_work **work) {
+    return end_step(buckets, true, __func__, work);
+}
+
+ddp_status ddp_buckets_result(ddp_buckets *buckets, ddp_step_result *result) {
+    ddp_step_result ours;
+    ddp_status status = check_set(buckets, __func__);
+    if (status == DDP_OK) status = step_get_result(buckets, &ours);
+    return status == DDP_OK ? write_struct(result, &ours, sizeof ours, __func__, "result") : status;
+}

@@ -1,0 +1,81 @@
+#include "api/checks.h"
+
+#include <string.h>
+
+#include "base/dtype.h"
+
+/* No struct will grow to this, so a larger size is uninitialised memory. */
+enum { LARGEST_STRUCT = 4096 };
+
+static ddp_status read_size(const void *theirs, const char *function, const char *argument,
+                            size_t *size) {
+    memcpy(size, theirs, sizeof *size);
+    if (*size >= sizeof *size && *size <= LARGEST_STRUCT) return DDP_OK;
+    return status_fail(DDP_ERROR_ARGUMENT,
+                       "%s: %s->struct_size is %zu. Zero the struct, then set it to its sizeof.",
+                       function, argument, *size);
+}
+
+ddp_status read_struct(void *ours, size_t our_size, const void *theirs, const char *function,
+                       const char *argument) {
+    memset(ours, 0, our_size);
+    size_t size = 0;
+    if (theirs) {
+        ddp_status status = read_size(theirs, function, argument, &size);
+        if (status != DDP_OK) return status;
+        memcpy(ours, theirs, size_min(size, our_size));
+    }
+    for (size_t at = our_size; at < size; at++) {
+        if (((const char *)theirs)[at] == 0) continue;
+        return status_fail(DDP_ERROR_UNSUPPORTED,
+                           "%s: %s sets a field at byte %zu that this libddp does not know. Zero "
+                           "the struct first, or upgrade the library.",
+                           function, argument, at);
+    }
+    memcpy(ours, &our_size, sizeof our_size);
+    return DDP_OK;
+}
+
+ddp_status write_struct(void *theirs, const void *ours, size_t our_size, const char *function,
+                        const char *argument) {
+    size_t size = 0;
+    ddp_status status = check_not_null(theirs, function, argument);
+    if (status == DDP_OK) status = read_size(theirs, function, argument, &size);
+    if (status != DDP_OK) return status;
+    memset(theirs, 0, size);
+    memcpy(theirs, ours, size_min(size, our_size));
+    memcpy(theirs, &size, sizeof size);
+    return DDP_OK;
+}
+
+ddp_status check_host_device(ddp_device_type type, const char *function) {
+    if (type == DDP_DEVICE_HOST) return DDP_OK;
+    return status_fail(DDP_ERROR_UNSUPPORTED,
+                       "%s: device_type is %d, but this libddp has only DDP_DEVICE_HOST. Copy the "
+                       "data to host memory.",
+                       function, type);
+}
+
+ddp_status check_timeout(double seconds, const char *function) {
+    if (seconds >= 0) return DDP_OK;
+    return status_fail(DDP_ERROR_ARGUMENT,
+                       "%s: timeout_seconds is %g. Give a time above 0, or 0 for the default.",
+                       function, seconds);
+}
+
+ddp_status check_elements(size_t count, ddp_dtype dtype, size_t copies, const char *function,
+                          size_t *bytes) {
+    size_t size = dtype_size(dtype);
+    if (size == 0) {
+        return status_fail(DDP_ERROR_ARGUMENT,
+                           "%s: dtype %d is unknown. Pass a constant such as DDP_FLOAT32.",
+                           function, dtype);
+    }
+    if (__builtin_mul_overflow(count, size * copies, bytes) || *bytes > PTRDIFF_MAX) {
+        return status_fail(DDP_ERROR_ARGUMENT,
+                           "%s: count %zu of %s is more than can be addressed. Is it a negative "
+                           "number, cast to size_t?",
+                           function, count, dtype_name(dtype));
+    }
+    return DDP_OK;
+}

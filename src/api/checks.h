@@ -1,0 +1,38 @@
+/* Checks that the exported functions share. `function` is the caller's name, for the message. */
+#ifndef DDP_API_CHECKS_H
+#define DDP_API_CHECKS_H
+
+#include "comm/types.h"
+
+static inline ddp_status check_not_null(const void *pointer, const char *function,
+                                        const char *argument) {
+    if (pointer) return DDP_OK;
+    return status_fail(DDP_ERROR_ARGUMENT, "%s: %s is null.", function, argument);
+}
+
+/* Not null, and not inherited through fork. */
+static inline ddp_status check_comm(const ddp_comm *comm, const char *function) {
+    if (!comm) return check_not_null(comm, function, "comm");
+    if (!arena_is_inherited(comm->context->arena)) return DDP_OK;
+    return status_fail(DDP_ERROR_FORKED,
+                       "%s: this process was forked from rank %d and cannot use its handles. "
+                       "Communicate from the parent.",
+                       function, comm->rank);
+}
+
+/* Copies a caller's struct, of any version, into ours. NULL gives all defaults. */
+ddp_status read_struct(void *ours, size_t our_size, const void *theirs, const char *function,
+                       const char *argument);
+
+/* Fills a caller's struct, of any version, from ours. */
+ddp_status write_struct(void *theirs, const void *ours, size_t our_size, const char *function,
+                        const char *argument);
+
+ddp_status check_host_device(ddp_device_type type, const char *function);
+ddp_status check_timeout(double seconds, const char *function);
+
+/* Checks the dtype, and gives the size of `copies` times `count` elements. */
+ddp_status check_elements(size_t count, ddp_dtype dtype, size_t copies, const char *function,
+                          size_t *bytes);
+
+#endif

@@ -1,0 +1,95 @@
+/* Exported functions of communicators and their memory. */
+#include "comm/comm.h"
+
+#include <inttypes.h>
+
+#include "api/checks.h"
+#include "base/text.h"
+
+ddp_status ddp_comm_create(const ddp_comm_options *options, ddp_comm **comm) {
+    ddp_status status = check_not_null((const void *)comm, __func__, "comm");
+    if (status != DDP_OK) return status;
+    *comm = NULL;
+    ddp_comm_options chosen;
+    ddp_store store;
+    status = read_struct(&chosen, sizeof chosen, options, __func__, "options");
+    if (status == DDP_OK) status = check_timeout(chosen.timeout_seconds, __func__);
+    if (status == DDP_OK)
+        status = read_struct(&store, sizeof store, chosen.store, __func__, "store");
+    if (status != DDP_OK) return status;
+    if (chosen.set & ~(uint64_t)DDP_COMM_SET_RANK) {
+        return status_fail(DDP_ERROR_UNSUPPORTED,
+                           "%s: options->set is %#" PRIx64 ", with bits that this libddp does not "
+                           "know. Zero the struct first, or upgrade the library.",
+                           __func__, chosen.set);
+    }
+    if (chosen.store) chosen.store = &store;
+    return comm_create(&chosen, comm);
+}
+
+ddp_status ddp_comm_destroy(ddp_comm *comm) {
+    if (!comm) return DDP_OK;
+    ddp_status status = check_comm(comm, __func__);
+    if (status == DDP_OK) comm_destroy(comm);
+    return status;
+}
+
+int32_t ddp_comm_rank(const ddp_comm *comm) { return comm ? comm->rank : -1; }
+int32_t ddp_comm_size(const ddp_comm *comm) { return comm ? comm->size : -1; }
+
+ddp_status ddp_comm_abort(ddp_comm *comm, const char *reason) {
+    ddp_status status = check_comm(comm, __func__);
+    if (status != DDP_OK) return status;
+    char shown[512];
+    text_copy_printable(shown, sizeof shown, reason && *reason ? reason : "no reason was given.");
+    context_lock(comm->context);
+    comm_fail_here_locked(comm, DDP_ERROR_ABORTED, "aborted: %s", shown);
+    context_unlock(comm->context);
+    return DDP_OK;
+}
+
+ddp_status ddp_comm_refuse(ddp_comm *comm, const char *reason) {
+    ddp_status status = check_comm(comm, __func__);
+    if (status == DDP_OK) comm_refuse(comm, reason ? reason : "no reason was given");
+    return status;
+}
+
+ddp_status ddp_comm_failure(ddp_comm *comm, ddp_failure *report) {
+    ddp_status status = check_comm(comm, __func__);
+    if (status != DDP_OK) return status;
+    const failure *found = comm_find_failure(comm);
+    ddp_failure ours = {.rank = -1, .operation = "", .message = ""};
+    if (found) {
+        ours = (ddp_failure){.status = found->status,
+                             .rank = found->rank,
+                             .number = found->number,
+                             .operation = found->operation,
+                             .message = found->message};
+    }
+    return write_struct(report, &ours, sizeof ours, __func__, "report");
+}
+
+ddp_status ddp_comm_counters(ddp_comm *comm, ddp_counters *counters) {
+    ddp_status status = check_comm(comm, __func__);
+    if (status != DDP_OK) return status;
+    context_lock(comm->context);
+    const ddp_counters ours = comm->counters;
+    context_unlock(comm->context);
+    return write_struct(counters, &ours, sizeof ours, __func__, "counters");
+}
+
+ddp_status ddp_mem_alloc(ddp_comm *comm, size_t bytes, const ddp_mem_options *options,
+                         void **data) {
+    ddp_status status = check_not_null((const void *)data, __func__, "data");
+    if (status != DDP_OK) return status;
+    *data = NULL;
+    ddp_mem_options chosen;
+    status = check_comm(comm, __func__);
+    if (status == DDP_OK)
+        status = read_struct(&chosen, sizeof chosen, options, __func__, "options");
+    if (status == DDP_OK) status = check_host_device(chosen.device_type, __func__);
+    if (status != DDP_OK) return status;
+    return arena_allocate_for_user(comm->context->arena, bytes, data);
+}
+
+ddp_status ddp_mem_free(void *data) { return data ? arena_free_for_user(data) : DDP_OK; }

@@ -1,0 +1,39 @@
+/* Exported functions that need no communicator. */
+#include "api/checks.h"
+#include "base/dtype.h"
+#include "base/log.h"
+
+const char *ddp_status_name(ddp_status status) { return status_name(status); }
+const char *ddp_last_error(void) { return status_message(); }
+size_t ddp_dtype_size(ddp_dtype dtype) { return dtype_size(dtype); }
+const char *ddp_dtype_name(ddp_dtype dtype) { return dtype_name(dtype); }
+void ddp_set_log_callback(ddp_log_fn log, void *user) { log_set_callback(log, user); }
+
+int32_t ddp_version(void) {
+    return DDP_VERSION_MAJOR * 1000000 + DDP_VERSION_MINOR * 1000 + DDP_VERSION_PATCH;
+}
+
+ddp_status ddp_get_info(ddp_info *info) {
+    settings chosen;
+    const kernel_set *kernels = NULL;
+    ddp_status status = settings_read(&chosen);
+    if (status == DDP_OK) status = kernels_select(chosen.kernels, &kernels);
+    if (status != DDP_OK) return status;
+    const ddp_info ours = {.capabilities = DDP_CAPABILITY_SHARED_MEMORY,
+                           .version = VERSION_TEXT,
+                           .kernels = kernels_name(kernels),
+                           .available_kernels = kernels_available(),
+                           .transports = "shm"};
+    return write_struct(info, &ours, sizeof ours, __func__, "info");
+}
+
+int32_t ddp_setting_count(void) { return settings_count(); }
+
+ddp_status ddp_get_setting(int32_t index, ddp_setting *setting) {
+    if (index < 0 || index >= settings_count()) {
+        return status_fail(DDP_ERROR_ARGUMENT, "%s: index %d is not from 0 to %d.", __func__, index,
+                           settings_count() - 1);
+    }
+    const ddp_setting ours = settings_describe(index);
+    return write_struct(setting, &ours, sizeof ours, __func__, "setting");
+}

@@ -1,0 +1,120 @@
+#include "comm/progress.h"
+
+#include <math.h>
+#include <sched.h>
+
+#include "base/clock.h"
+#include "comm/callbacks.h"
+#include "comm/queue.h"
+
+/* The progress thread takes its time from the backward pass, so it spins only for long enough to
+ * bridge the gap between two chunks. */
+#define PROGRESS_THREAD_SPIN 30e-6
+
+/* From here on a spinning thread offers its CPU, which the rank that it awaits may be sharing. */
+#define YIELD_AFTER 10e-6
+
+/* Gives each runnable queue a turn. True if any moved. */
+static bool drive_all(context *self, bool may_spin, double now) {
+    bool moved = false;
+    for (int turns = self->runnable_count; turns > 0 && self->runnable; turns--) {
+        moved |= queue_drive_next_locked(self, may_spin, now);
+    }
+    return moved;
+}
+
+static void sleep_unless_needed(context *self, const wait_goal *goal, double seconds, double now) {
+    uint32_t ticket = doorbell_arm(self->bell);
+    bool has_callbacks = false;
+    bool moved = drive_all(self, false, now);
+    if (goal->awaits_callbacks) has_callbacks = self->callbacks && callbacks_run_here_locked(self);
+    if (moved || has_callbacks || goal->is_met_locked(goal->subject)) {
+        doorbell_disarm(self->bell);
+        return;
+    }
+    context_unlock(self);
+    doorbell_wait(self->bell, ticket, seconds);
+    doorbell_disarm(self->bell);
+    context_lock(self);
+}
+
+static bool is_interrupted(context *self) {
+    context_unlock(self);
+    bool interrupted = self->interrupted(self->interrupted_user) != 0;
+    context_lock(self);
+    return interrupted;
+}
+
+static double earlier(double a, double b) { return a < b ? a : b; }
+
+static wait_end drive_until(context *self, const wait_goal *goal, double spin) {
+    /* Most small operations end here, before the clock is first read. */
+    drive_all(self, spin > 0, 0);
+    if (goal->is_met_locked(goal->subject)) return WAIT_MET;
+
+    double now = clock_now();
+    double end = goal->seconds < 0 ? INFINITY : now + goal->seconds;
+    double moved_at = now;
+    double next_tick = now + CLOCK_TICK;
+    for (;;) {
+        bool moved = drive_all(self, now - moved_at < spin, now);
+        if (goal->awaits_callbacks && callbacks_run_here_locked(self)) {
+            moved |= callbacks_run_one_locked(self);
+        }
+        if (goal->is_met_locked(goal->subject)) return WAIT_MET;
+        now = clock_now();
+        if (now >= end) return WAIT_EXPIRED;
+        if (now >= next_tick) {
+            next_tick = now + CLOCK_TICK;
+            if (goal->is_interruptible && self->interrupted && is_interrupted(self)) {
+                return WAIT_INTERRUPTED;
+            }
+        }
+        if (moved) {
+            moved_at = now;
+        } else if (now - moved_at >= spin || !self->runnable) {
+            sleep_unless_needed(self, goal, earlier(next_tick, end) - now, now);
+            now = clock_now();
+            /* Woken before the tick, there is something to do, and perhaps more soon after. */
+            if (now < next_tick) moved_at = now;
+        } else if (now - moved_at >= YIELD_AFTER) {
+            context_unlock(self);
+            sched_yield();
+            context_lock(self);
+        }
+    }
+}
+
+void progress_hand_over_locked(context *self) {
+    if (self->busy_queues == 0) return;
+    if (self->waiters == 0) pthread_cond_signal(&self->progress_needed);
+    doorbell_ring(self->bell);
+}
+
+wait_end progress_wait_locked(context *self, const wait_goal *goal) {
+    if (goal->is_met_locked(goal->subject)) return WAIT_MET;
+    self->waiters++;
+    wait_end end = drive_until(self, goal, self->settings.spin);
+    self->waiters--;
+    progress_hand_over_locked(self);
+    return end;
+}
+
+static bool thread_is_not_needed(const void *subject) {
+    const context *self = subject;
+    return self->busy_queues == 0 || self->waiters > 0;
+}
+
+void progress_serve(context *self) {
+    const wait_goal goal = {.is_met_locked = thread_is_not_needed, .subject = self, .seconds = -1};
+    context_lock(self);
+    while (!self->is_stopping) {
+        if (thread_is_not_needed(self)) {
+            pthread_cond_wait(&self->progress_needed, &self->lock);
+            continue;
+        }
+        drive_until(self, &goal, earlier(self->settings.spin, PROGRESS_THREAD_SPIN));
+        progress_hand_over_locked(self);
+    }
+    context_unlock(self);
+}

@@ -1,0 +1,44 @@
+/* One rank's end of a channel, in its arena. The owner alone writes it; all ranks read it.
+ *
+ * An operation is a series of meetings, at each of which every rank publishes a word and waits for
+ * all the others'. The first publishes a slot, with the signature; later ones count up `round`.
+ * Two slots are enough: a rank starts operation n + 2 only after all have started n + 1. */
+#ifndef DDP_ENGINE_SHM_MAILBOX_H
+#define DDP_ENGINE_SHM_MAILBOX_H
+
+#include "engine/failure.h"
+#include "link/shm/arena_file.h"
+
+#define MAILBOX_INLINE_BYTES (16 * KIB)
+
+/* Offsets in the rank's file. 0 for a buffer that is private, or a ring that is not used. */
+typedef struct buffer_places {
+    uint64_t in, out, ring;
+} buffer_places;
+
+typedef struct slot {
+    /* One cache line, which is all that the smallest operations move. */
+    alignas(128) _Atomic uint64_t number;
+    signature signature;
+    uint64_t is_withdrawn;
+    union {
+        buffer_places places;
+        char tiny_payload[sizeof(buffer_places)];
+    };
+
+    alignas(CACHE_LINE) char payload[MAILBOX_INLINE_BYTES];
+    char label[LABEL_CAPACITY];
+} slot;
+
+typedef struct mailbox {
+    alignas(128) _Atomic uint64_t id;
+    _Atomic uint64_t first_unserved; /* once the owner has left: the first number that must fail */
+    alignas(128) _Atomic uint64_t round;
+    slot slots[2];
+    failure cause; /* of leaving; DDP_OK for none */
+} mailbox;
+
+_Static_assert(offsetof(slot, payload) == CACHE_LINE, "a slot's header fills one cache line");
+_Static_assert(sizeof(mailbox) <= ARENA_ROOT_BYTES, "the first mailbox fits the arena's root");
+
+#endif

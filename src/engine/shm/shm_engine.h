@@ -1,0 +1,12 @@
+/* The engine for ranks that share a host. */
+#ifndef DDP_ENGINE_SHM_SHM_ENGINE_H
+#define DDP_ENGINE_SHM_SHM_ENGINE_H
+
+#include "engine/engine.h"
+#include "link/shm/neighbours.h"
+
+/* The arguments must outlive the engine. */
+ddp_status shm_engine_create(const job *joined, arena *own, neighbours *others,
+                             const kernel_set *kernels, engine **created);
+
+#endif

@@ -1,0 +1,164 @@
+/* Checks that all ranks declared the same tensors, and names the first one that differs. */
+#include <errno.h>
+#include <inttypes.h>
+#include <stdlib.h>
+
+#include "base/dtype.h"
+#include "base/hash.h"
+#include "base/limits.h"
+#include "base/text.h"
+#include "comm/comm.h"
+#include "comm/queue.h"
+#include "train/buckets.h"
+
+typedef struct {
+    uint64_t digest, bucket_bytes;
+    channel_address address;
+} declaration;
+
+typedef struct {
+    char text[200];
+} description;
+
+static const char function[] = "ddp_buckets_commit";
+
+static void describe_exchange(const ddp_buckets *set, collective *call, const void *own, void *all,
+                              size_t bytes) {
+    signature agreed = {.kind = COLLECTIVE_ALLGATHER, .dtype = DDP_UINT8, .count = bytes};
+    collective_init(call, agreed, own, all);
+    collective_set_purpose(call, "commit of bucket set %" PRIu64, set->id);
+}
+
+static ddp_status exchange(ddp_buckets *set, const void *own, void *all, size_t bytes) {
+    collective call;
+    describe_exchange(set, &call, own, all, bytes);
+    return comm_run(set->comm, &call, 0, function, NULL);
+}
+
+/* Of the first `count` tensors, or of all if there are fewer. */
+static uint64_t digest(const ddp_buckets *set, uint64_t count) {
+    uint64_t hash = HASH_START;
+    for (int32_t i = 0; i < set->tensor_count && (uint64_t)i < count; i++) {
+        const gradient *tensor = &set->tensors[i];
+        const uint64_t shape[] = {tensor->count, (uint64_t)tensor->dtype};
+        hash = hash_bytes(hash_text(hash, tensor->name), shape, sizeof shape);
+    }
+    return hash;
+}
+
+/* Bisects over the digests of prefixes, so that the exchanges stay small for any model. */
+static ddp_status find_first_difference(ddp_buckets *set, int odd, uint64_t *index) {
+    uint64_t digests[LIMIT_HOST_RANKS];
+    uint64_t same = 0;
+    uint64_t different = LIMIT_TENSORS;
+    while (different - same > 1) {
+        uint64_t middle = (same + different) / 2;
+        uint64_t own = digest(set, middle);
+        ddp_status status = exchange(set, &own, digests, sizeof own);
+        if (status != DDP_OK) return status;
+        *(digests[odd] == digests[0] ? &same : &different) = middle;
+    }
+    *index = same;
+    return DDP_OK;
+}
+
+static description describe_tensor(const ddp_buckets *set, uint64_t index) {
+    description out = {{0}};
+    if (index >= (uint64_t)set->tensor_count) {
+        text_append(out.text, sizeof out.text, "absent");
+        return out;
+    }
+    const gradient *tensor = &set->tensors[index];
+    char name[128];
+    text_copy_printable(name, sizeof name, tensor->name);
+    text_append(out.text, sizeof out.text, "\"%s\" with %zu %s values", name, tensor->count,
+                dtype_name(tensor->dtype));
+    return out;
+}
+
+static void append_side(failure *cause, const ddp_comm *comm, const description *all, int rank) {
+    description shown;
+    text_copy_printable(shown.text, sizeof shown.text, all[rank].text);
+    failure_append(cause, "%s on ", shown.text);
+    failure_append_rank(cause, &comm->context->job, rank);
+}
+
+static ddp_status fail_on_every_rank(ddp_buckets *set, const declaration *declared, int odd,
+                                     description *sides) {
+    ddp_comm *comm = set->comm;
+    bool same_tensors = declared[odd].digest == declared[0].digest;
+    uint64_t index = 0;
+    description own = {{0}};
+    ddp_status status = DDP_OK;
+    if (same_tensors) {
+        text_append(own.text, sizeof own.text, "%zu bytes", set->options.bucket_bytes);
+    } else {
+        status = find_first_difference(set, odd, &index);
+        own = describe_tensor(set, index);
+    }
+    if (status == DDP_OK) status = exchange(set, &own, sides, sizeof own);
+    if (status != DDP_OK) return status;
+
+    collective call;
+    describe_exchange(set, &call, NULL, NULL, 0);
+    failure cause;
+    context_lock(comm->context);
+    failure_begin(&cause, DDP_ERROR_MISMATCH, odd, &call, comm->order.completed);
+    if (same_tensors) {
+        failure_append(&cause, "the bucket size is ");
+    } else {
+        failure_append(&cause, "tensor %" PRIu64 " is ", index);
+    }
+    append_side(&cause, comm, sides, odd);
+    failure_append(&cause, ", but ");
+    append_side(&cause, comm, sides, 0);
+    failure_append(&cause, same_tensors ? ". Give all ranks the same, also in LIBDDP_BUCKET_BYTES."
+                                        : ". All ranks must build the same model.");
+    queue_fail_all_locked(comm, &cause);
+    status = comm_check_locked(comm, function);
+    context_unlock(comm->context);
+    return status;
+}
+
+static ddp_status connect_to_all(ddp_buckets *set, channel *own_end, const declaration *declared) {
+    ddp_comm *comm = set->comm;
+    channel_address addresses[LIMIT_HOST_RANKS];
+    for (int rank = 0; rank < comm->size; rank++) addresses[rank] = declared[rank].address;
+    ddp_status status = comm->context->engine->functions->connect(own_end, addresses);
+    if (status == DDP_OK) return DDP_OK;
+    context_lock(comm->context);
+    comm_fail_here_locked(comm, status, "failed in %s: %s", function, status_message());
+    context_unlock(comm->context);
+    return status;
+}
+
+static ddp_status compare(ddp_buckets *set, channel *own_end, const declaration *own,
+                          declaration *declared, description *sides) {
+    ddp_status status = exchange(set, own, declared, sizeof *own);
+    if (status != DDP_OK) return status;
+    for (int rank = 1; rank < set->comm->size; rank++) {
+        if (declared[rank].digest != declared[0].digest ||
+            declared[rank].bucket_bytes != declared[0].bucket_bytes) {
+            return fail_on_every_rank(set, declared, rank, sides);
+        }
+    }
+    return connect_to_all(set, own_end, declared);
+}
+
+ddp_status agreement_reach(ddp_buckets *set, channel *own_end, channel_address address) {
+    const declaration own = {.digest = digest(set, LIMIT_TENSORS),
+                             .bucket_bytes = set->options.bucket_bytes,
+                             .address = address};
+    declaration *declared = calloc((size_t)set->comm->size, sizeof *declared);
+    description *sides = calloc((size_t)set->comm->size, sizeof *sides);
+    ddp_status status = DDP_OK;
+    if (declared && sides) {
+        status = compare(set, own_end, &own, declared, sides);
+    } else {
+        status = status_fail_errno(ENOMEM, "Cannot compare the ranks' tensors");
+        comm_refuse(set->comm, status_message());
+    }
+    free(sides);
+    free(declared);
+    return status;
+}

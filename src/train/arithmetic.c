@@ -1,0 +1,106 @@
+/* What a step computes from the ranks' exchanges. Every rank does the same sums in the same order
+ * and floating-point mode, and so gets the same bits. */
+#include <float.h>
+#include <math.h>
+#include <string.h>
+
+#include "comm/queue.h"
+#include "train/buckets.h"
+
+static void fail_for_loss_scale(ddp_buckets *set, const ddp_work *work, int odd, int usual) {
+    context *shared = set->comm->context;
+    const step_terms *terms = set->step.all_terms;
+    failure cause;
+    context_lock(shared);
+    failure_begin(&cause, DDP_ERROR_MISMATCH, odd, &work->call, set->queue.completed + 1);
+    failure_append_rank(&cause, &shared->job, odd);
+    failure_append(&cause, " has loss scale %.9g, but ", terms[odd].loss_scale);
+    failure_append_rank(&cause, &shared->job, usual);
+    failure_append(&cause, " has %.9g. All ranks must scale their loss alike.",
+                   terms[usual].loss_scale);
+    queue_fail_all_locked(set->comm, &cause);
+    context_unlock(shared);
+}
+
+/* Kept finite as a float, or the zeros that pad a bucket would turn into NaN for good. */
+static double bounded(double multiplier) { return multiplier < FLT_MAX ? multiplier : FLT_MAX; }
+
+void arithmetic_weigh(ddp_work *share_terms) {
+    ddp_buckets *set = share_terms->owner;
+    step *self = &set->step;
+    const step_terms *terms = self->all_terms;
+    float_mode callers = float_mode_set_default();
+    double total = 0;
+    int first = -1;
+    for (int rank = 0; rank < set->comm->size; rank++) {
+        if (terms[rank].weight == 0) continue;
+        total += terms[rank].weight;
+        if (first < 0) first = rank;
+        if (terms[rank].loss_scale != terms[first].loss_scale) {
+            fail_for_loss_scale(set, share_terms, rank, first);
+        }
+    }
+    self->loss_scale = first < 0 ? 1 : terms[first].loss_scale;
+    for (int rank = 0; rank < set->comm->size; rank++) {
+        double share = terms[rank].weight == 0 ? 0 : terms[rank].multiplier / total;
+        self->half_multipliers[rank] = bounded(share);
+        self->multipliers[rank] = bounded(share / self->loss_scale);
+    }
+    self->result = (ddp_step_result){.struct_size = sizeof self->result,
+                                     .step = self->number,
+                                     .total_weight = total,
+                                     .unused = self->unused};
+    float_mode_restore(callers);
+}
+
+/* By index and not by launch order, so that the order changes no bit. */
+void arithmetic_summarise(ddp_work *share_votes) {
+    ddp_buckets *set = share_votes->owner;
+    step_summary own = {.has_cancelled = set->step.has_cancelled};
+    float_mode callers = float_mode_set_default();
+    for (int32_t i = 0; i < set->bucket_count; i++) {
+        const reduce_stats *found = &set->buckets[i].fused.stats;
+        double scale = set->buckets[i].dtype == DDP_FLOAT16 ? set->step.loss_scale : 1;
+        own.sum_of_squares += found->sum_of_squares / scale / scale;
+        if (found->max_abs / scale > own.max_abs) own.max_abs = found->max_abs / scale;
+        own.not_finite |= found->not_finite;
+    }
+    set->step.summary = own;
+    float_mode_restore(callers);
+}
+
+/* Launches buckets in the order in which the slowest rank filled them: a counting sort. */
+static void learn_launch_order(ddp_buckets *set) {
+    step *self = &set->step;
+    const int32_t *places = self->votes + set->tensor_count;
+    int32_t count = set->bucket_count;
+    int32_t *starts = self->sort_scratch;
+    for (int32_t i = 0; i < count; i++) {
+        if (places[i] < 0 || places[i] > count) return; /* another rank's numbers */
+    }
+    memset(starts, 0, ((size_t)count + 2) * sizeof *starts);
+    for (int32_t i = 0; i < count; i++) starts[places[i] + 1]++;
+    for (int32_t place = 0; place < count; place++) starts[place + 1] += starts[place];
+    for (int32_t i = 0; i < count; i++) self->launch_order[starts[places[i]]++] = i;
+}
+
+void arithmetic_conclude(ddp_work *share_summary) {
+    ddp_buckets *set = share_summary->owner;
+    step *self = &set->step;
+    ddp_step_result *result = &self->result;
+    float_mode callers = float_mode_set_default();
+    self->cancelled_by = -1;
+    for (int rank = 0; rank < set->comm->size; rank++) {
+        const step_summary *theirs = &self->all_summaries[rank];
+        result->sum_of_squares += theirs->sum_of_squares;
+        if (theirs->max_abs > result->max_abs) result->max_abs = theirs->max_abs;
+        if (theirs->not_finite) result->not_finite = 1;
+        if (theirs->has_cancelled && self->cancelled_by < 0) self->cancelled_by = rank;
+    }
+    if (result->not_finite) result->sum_of_squares = result->max_abs = INFINITY;
+    for (int32_t i = 0; i < set->tensor_count; i++) {
+        if (!self->votes[i]) self->unused[result->unused_count++] = i;
+    }
+    if (self->cancelled_by < 0 && result->total_weight > 0) learn_launch_order(set);
+    float_mode_restore(callers);
+}

@@ -1,0 +1,112 @@
+/* The life of a bucket set, up to its first step and after its last. */
+#include "train/buckets.h"
+
+#include <errno.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/limits.h"
+#include "comm/comm.h"
+#include "comm/queue.h"
+
+ddp_status buckets_create(ddp_comm *comm, const ddp_buckets_options *options,
+                          ddp_buckets **created) {
+    ddp_buckets *set = calloc(1, sizeof *set);
+    if (!set) return status_fail_errno(ENOMEM, "Cannot create a bucket set");
+    set->comm = comm;
+    set->options = *options;
+    if (!options->bucket_bytes) set->options.bucket_bytes = comm->context->settings.bucket_bytes;
+    comm_retain(comm);
+    *created = set;
+    return DDP_OK;
+}
+
+static void free_storage(ddp_buckets *set) {
+    step_free(&set->step);
+    if (set->memory) arena_block_release(set->memory);
+    free(set->buckets);
+    set->memory = NULL;
+    set->buckets = NULL;
+}
+
+void buckets_destroy(ddp_buckets *set) {
+    context_lock(set->comm->context);
+    step_abandon_locked(set);
+    queue_close_locked(&set->queue);
+    context_unlock(set->comm->context);
+    free_storage(set);
+    for (int32_t i = 0; i < set->tensor_count; i++) free(set->tensors[i].name);
+    free(set->tensors);
+    comm_release(set->comm);
+    free(set);
+}
+
+ddp_status buckets_declare(ddp_buckets *set, const ddp_tensor *tensor, int32_t *index) {
+    if (set->is_committed) {
+        return status_fail(DDP_ERROR_STATE, "ddp_buckets_declare: the set is already committed. A "
+                                            "changed model needs a new set.");
+    }
+    if (set->tensor_count == LIMIT_TENSORS) {
+        return status_fail(DDP_ERROR_RESOURCE,
+                           "ddp_buckets_declare: a set holds at most %d tensors. Use several sets.",
+                           LIMIT_TENSORS);
+    }
+    if (set->tensor_count == set->tensor_capacity) {
+        size_t capacity = size_max(16, 2 * (size_t)set->tensor_capacity);
+        gradient *grown = realloc(set->tensors, capacity * sizeof *grown);
+        if (!grown) return status_fail_errno(ENOMEM, "Cannot declare a tensor");
+        set->tensors = grown;
+        set->tensor_capacity = (int32_t)capacity;
+    }
+    char *name = strdup(tensor->name ? tensor->name : "");
+    if (!name) return status_fail_errno(ENOMEM, "Cannot declare a tensor");
+    if (index) *index = set->tensor_count;
+    set->tensors[set->tensor_count++] = (gradient){
+        .name = name, .count = tensor->count, .dtype = tensor->dtype, .registered = tensor->data};
+    return DDP_OK;
+}
+
+/* Everything that can fail on this rank alone, so that it can still be refused in order. */
+static ddp_status prepare(ddp_buckets *set, channel **own_end, channel_address *address) {
+    if (set->is_committed) {
+        return status_fail(DDP_ERROR_STATE, "ddp_buckets_commit: the set is already committed.");
+    }
+    context *owner = set->comm->context;
+    context_lock(owner);
+    ddp_status status = comm_check_locked(set->comm, "ddp_buckets_commit");
+    set->id = set->comm->channels_opened;
+    context_unlock(owner);
+
+    size_t bytes = 0;
+    if (status == DDP_OK) status = layout_plan(set, &bytes);
+    if (status == DDP_OK) status = step_allocate(set);
+    if (status == DDP_OK) status = arena_allocate(owner->arena, bytes, &set->memory);
+    if (status == DDP_OK) {
+        status = owner->engine->functions->open(owner->engine, set->id, own_end, address);
+    }
+    if (status != DDP_OK) free_storage(set);
+    return status;
+}
+
+ddp_status buckets_commit(ddp_buckets *set) {
+    ddp_comm *comm = set->comm;
+    channel *own_end = NULL;
+    channel_address address = 0;
+    ddp_status status = prepare(set, &own_end, &address);
+    if (status != DDP_OK) {
+        comm_refuse(comm, status_message());
+        return status;
+    }
+    status = agreement_reach(set, own_end, address);
+    if (status != DDP_OK) {
+        comm->context->engine->functions->close(own_end);
+        free_storage(set);
+        return status;
+    }
+    context_lock(comm->context);
+    comm->channels_opened++;
+    queue_open_locked(&set->queue, comm, own_end);
+    context_unlock(comm->context);
+    set->is_committed = true;
+    return DDP_OK;
+}

@@ -1,0 +1,122 @@
+/* A set of gradient buckets. Arguments are checked for null and range by the caller; the order of
+ * calls is checked here. */
+#ifndef DDP_TRAIN_BUCKETS_H
+#define DDP_TRAIN_BUCKETS_H
+
+#include "comm/types.h"
+
+typedef struct gradient {
+    char *name;
+    size_t count;
+    ddp_dtype dtype;
+    void *registered; /* the caller's own memory, or NULL */
+    int32_t bucket;
+    int32_t next_in_bucket; /* -1 after the last */
+    size_t offset;          /* in the set's memory */
+} gradient;
+
+typedef struct bucket {
+    ddp_buckets *set;
+    ddp_dtype dtype;
+    size_t offset, bytes;
+    int32_t first_tensor, tensor_count;
+
+    /* In a step: */
+    int32_t missing; /* tensors that are not ready */
+    fused_pass fused;
+    ddp_work reduction;
+    callback hook;
+} bucket;
+
+/* What a rank gives to begin. The ranks exchange it as bytes. */
+typedef struct step_terms {
+    double weight, multiplier, loss_scale;
+} step_terms;
+
+/* What a rank found in its share of the buckets. The ranks exchange it as bytes. */
+typedef struct step_summary {
+    double sum_of_squares, max_abs;
+    int32_t not_finite, has_cancelled;
+} step_summary;
+
+typedef enum { STEP_NONE, STEP_OPEN, STEP_ENDING, STEP_ENDED } step_state;
+
+/* Guarded by the context's lock, except what only the operations of the running step touch. */
+typedef struct step {
+    step_state state;
+    uint64_t number;
+    step_terms terms;
+    bool has_cancelled;
+    int32_t launched;     /* a prefix of launch_order */
+    int32_t filled;       /* buckets whose tensors have all become ready */
+    int unfinished_parts; /* operations, hooks, and the finish that has yet to be called */
+    bool has_failed;
+    ddp_work *outcome;
+
+    /* The ranks take the maximum: a flag for each tensor that is ready, then for each bucket its
+     * place in the order in which they filled. */
+    int32_t *votes;
+    int32_t *launch_order;
+    int32_t *sort_scratch;
+    step_terms *all_terms; /* by rank, as are the next three */
+    double *multipliers;
+    double *half_multipliers; /* for float16, which stays scaled */
+    step_summary *all_summaries;
+    double loss_scale; /* of the ranks that count */
+    step_summary summary;
+    int32_t cancelled_by; /* or -1 */
+    int32_t *unused;
+    ddp_step_result result;
+    bool has_result;
+
+    ddp_work share_terms, share_votes, share_summary, keep_order;
+} step;
+
+struct ddp_buckets {
+    ddp_comm *comm;
+    ddp_buckets_options options;
+    gradient *tensors;
+    int32_t tensor_count, tensor_capacity;
+
+    /* From commit on: */
+    bool is_committed;
+    uint64_t id;
+    bucket *buckets;
+    int32_t bucket_count;
+    arena_block *memory;
+    queue queue;
+    step step;
+};
+
+static inline char *tensor_data(const ddp_buckets *set, const gradient *tensor) {
+    return set->memory->data + tensor->offset;
+}
+
+/* buckets.c */
+ddp_status buckets_create(ddp_comm *comm, const ddp_buckets_options *options,
+                          ddp_buckets **created);
+void buckets_destroy(ddp_buckets *set);
+ddp_status buckets_declare(ddp_buckets *set, const ddp_tensor *tensor, int32_t *index);
+ddp_status buckets_commit(ddp_buckets *set);
+
+/* layout.c: a pure function of the declaration. Makes set->buckets. */
+ddp_status layout_plan(ddp_buckets *set, size_t *total_bytes);
+
+/* agreement.c: collective. Fails unless all ranks declared the same; connects the channel. */
+ddp_status agreement_reach(ddp_buckets *set, channel *own_end, channel_address address);
+
+/* step.c */
+ddp_status step_allocate(ddp_buckets *set);
+void step_free(step *self);
+void step_abandon_locked(ddp_buckets *set);
+ddp_status step_begin(ddp_buckets *set, step_terms terms);
+ddp_status step_ready(ddp_buckets *set, int32_t index);
+ddp_status step_end(ddp_buckets *set, bool cancels, const char *function, ddp_work **handle);
+ddp_status step_get_result(ddp_buckets *set, ddp_step_result *result);
+
+/* arithmetic.c: each runs when an exchange of the step has succeeded, with no lock held. */
+void arithmetic_weigh(ddp_work *share_terms);
+void arithmetic_summarise(ddp_work *share_votes);
+void arithmetic_conclude(ddp_work *share_summary);
+
+#endif

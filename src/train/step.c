@@ -1,0 +1,347 @@
+/* One step of a bucket set. On the set's own channel the ranks share their terms, reduce the
+ * buckets in the launch order, and share what they used and found. Only the end of the step also
+ * takes a place in the communicator's order, where a rank that calls something else is noticed at
+ * once. */
+#include <errno.h>
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/dtype.h"
+#include "base/text.h"
+#include "comm/callbacks.h"
+#include "comm/comm.h"
+#include "comm/progress.h"
+#include "comm/queue.h"
+#include "comm/work.h"
+#include "train/buckets.h"
+
+ddp_status step_allocate(ddp_buckets *set) {
+    step *self = &set->step;
+    size_t ranks = (size_t)set->comm->size;
+    size_t tensors = (size_t)set->tensor_count + 1;
+    size_t buckets = (size_t)set->bucket_count + 1;
+    self->votes = calloc(tensors + buckets, sizeof *self->votes);
+    self->unused = calloc(tensors, sizeof *self->unused);
+    self->launch_order = calloc(buckets, sizeof *self->launch_order);
+    self->sort_scratch = calloc(buckets + 1, sizeof *self->sort_scratch);
+    self->all_terms = calloc(ranks, sizeof *self->all_terms);
+    self->multipliers = calloc(ranks, sizeof *self->multipliers);
+    self->half_multipliers = calloc(ranks, sizeof *self->half_multipliers);
+    self->all_summaries = calloc(ranks, sizeof *self->all_summaries);
+    if (!self->votes || !self->unused || !self->launch_order || !self->sort_scratch ||
+        !self->all_terms || !self->multipliers || !self->half_multipliers || !self->all_summaries) {
+        return status_fail_errno(ENOMEM, "Cannot allocate the state of a step");
+    }
+    for (int32_t i = 0; i < set->bucket_count; i++) self->launch_order[i] = i;
+    return DDP_OK;
+}
+
+void step_free(step *self) {
+    free(self->votes);
+    free(self->unused);
+    free(self->launch_order);
+    free(self->sort_scratch);
+    free(self->all_terms);
+    free(self->multipliers);
+    free(self->half_multipliers);
+    free(self->all_summaries);
+    memset(self, 0, sizeof *self);
+}
+
+static void complete_step(ddp_buckets *set) {
+    step *self = &set->step;
+    ddp_work *outcome = self->outcome;
+    self->outcome = NULL;
+    self->state = STEP_ENDED;
+    self->has_result = !self->has_failed && self->cancelled_by < 0;
+    if (self->has_failed) {
+        work_complete_locked(outcome, set->comm->failure.status, set->comm->failure.message);
+    } else if (self->has_result || self->has_cancelled) {
+        work_complete_locked(outcome, DDP_OK, "");
+    } else {
+        /* The handle may outlive the set, so it carries its own message. */
+        collective_set_purpose(&outcome->call,
+                               "Rank %" PRId32 " cancelled step %" PRIu64 ". Skip the update and "
+                               "go on with the next step.",
+                               self->cancelled_by, self->number);
+        work_complete_locked(outcome, DDP_CANCELLED, outcome->call.label);
+    }
+}
+
+static void end_part(ddp_buckets *set) {
+    if (--set->step.unfinished_parts == 0) complete_step(set);
+}
+
+static void end_operation(ddp_work *work, ddp_status status) {
+    ddp_buckets *set = work->owner;
+    if (status != DDP_OK) set->step.has_failed = true;
+    end_part(set);
+}
+
+/* Prepares one of the step's operations, which the caller then submits. */
+static void prepare(ddp_buckets *set, ddp_work *work, const char *what, signature agreed,
+                    const void *in, void *out) {
+    work_init(work, set->comm);
+    work->owner = set;
+    work->on_end_locked = end_operation;
+    collective_init(&work->call, agreed, in, out);
+    collective_set_purpose(&work->call, "%s of step %" PRIu64 " in bucket set %" PRIu64, what,
+                           set->step.number, set->id);
+    set->step.unfinished_parts++;
+}
+
+static signature gather_of(size_t bytes) {
+    return (signature){.kind = COLLECTIVE_ALLGATHER, .dtype = DDP_UINT8, .count = bytes};
+}
+
+static size_t tensor_bytes(const gradient *tensor) {
+    return tensor->count * dtype_size(tensor->dtype);
+}
+
+static bucket *bucket_of(ddp_work *reduction) {
+    return (bucket *)((char *)reduction - offsetof(bucket, reduction));
+}
+
+static void copy_back_registered(ddp_work *reduction) {
+    const bucket *reduced = bucket_of(reduction);
+    const ddp_buckets *set = reduced->set;
+    if (reduction->call.is_withdrawn) return;
+    for (int32_t i = reduced->first_tensor; i >= 0; i = set->tensors[i].next_in_bucket) {
+        const gradient *tensor = &set->tensors[i];
+        if (!tensor->registered) continue;
+        memcpy(tensor->registered, tensor_data(set, tensor), tensor_bytes(tensor));
+    }
+}
+
+static void run_hook(void *owner) {
+    const bucket *reduced = owner;
+    ddp_buckets *set = reduced->set;
+    context *shared = set->comm->context;
+    set->options.on_bucket(set->options.on_bucket_user, (int32_t)(reduced - set->buckets));
+    context_lock(shared);
+    end_part(set);
+    doorbell_ring(shared->bell); /* for a thread that drains the set */
+    context_unlock(shared);
+}
+
+static void end_reduction(ddp_work *reduction, ddp_status status) {
+    bucket *reduced = bucket_of(reduction);
+    ddp_buckets *set = reduced->set;
+    if (status != DDP_OK || reduction->call.is_withdrawn || !set->options.on_bucket) {
+        end_operation(reduction, status);
+        return;
+    }
+    reduced->hook = (callback){.run = run_hook, .owner = reduced};
+    callbacks_post_locked(set->comm->context, &reduced->hook);
+}
+
+/* The terms go just ahead of the first bucket, so that begin need not wake a thread. */
+static void launch_terms(ddp_buckets *set) {
+    step *self = &set->step;
+    prepare(set, &self->share_terms, "start", gather_of(sizeof self->terms), &self->terms,
+            self->all_terms);
+    self->share_terms.on_success = arithmetic_weigh;
+    queue_submit_locked(&set->queue, &self->share_terms);
+}
+
+static void launch_next(ddp_buckets *set) {
+    step *self = &set->step;
+    if (self->launched == 0) launch_terms(set);
+    int32_t index = self->launch_order[self->launched++];
+    bucket *next = &set->buckets[index];
+    char *data = set->memory->data + next->offset;
+    char what[48] = "";
+    text_append(what, sizeof what, "reduction of bucket %" PRId32, index);
+    signature sum = {.kind = COLLECTIVE_ALLREDUCE,
+                     .dtype = (uint8_t)next->dtype,
+                     .op = DDP_SUM,
+                     .count = next->bytes / dtype_size(next->dtype)};
+    prepare(set, &next->reduction, what, sum, data, data);
+    next->fused = (fused_pass){.multipliers = next->dtype == DDP_FLOAT16 ? self->half_multipliers
+                                                                         : self->multipliers};
+    next->reduction.call.fused = &next->fused;
+    next->reduction.call.is_withdrawn = self->has_cancelled;
+    next->reduction.on_success = copy_back_registered;
+    next->reduction.on_end_locked = end_reduction;
+    queue_submit_locked(&set->queue, &next->reduction);
+}
+
+static ddp_status require_state(const ddp_buckets *set, bool needs_open, const char *function) {
+    ddp_status status = comm_check_locked(set->comm, function);
+    if (status != DDP_OK) return status;
+    step_state state = set->step.state;
+    const char *problem = NULL;
+    if (!set->is_committed) {
+        problem = "the set is not committed. Call ddp_buckets_commit first.";
+    } else if (state == STEP_ENDING) {
+        problem = "the last step has not completed. Wait for its work first.";
+    } else if (needs_open && state != STEP_OPEN) {
+        problem = "no step is open. Call ddp_buckets_begin first.";
+    } else if (!needs_open && state == STEP_OPEN) {
+        problem = "a step is open. Call ddp_buckets_finish or ddp_buckets_cancel first.";
+    }
+    return problem ? status_fail(DDP_ERROR_STATE, "%s: %s", function, problem) : DDP_OK;
+}
+
+static void open_step(ddp_buckets *set, step_terms terms) {
+    step *self = &set->step;
+    self->state = STEP_OPEN;
+    self->number++;
+    self->terms = terms;
+    self->has_cancelled = self->has_failed = self->has_result = false;
+    self->launched = self->filled = 0;
+    self->unfinished_parts = 1;
+    memset(self->votes, 0, (size_t)set->tensor_count * sizeof *self->votes);
+    for (int32_t i = 0; i < set->bucket_count; i++) {
+        set->buckets[i].missing = set->buckets[i].tensor_count;
+        self->votes[set->tensor_count + i] = set->bucket_count;
+    }
+}
+
+ddp_status step_begin(ddp_buckets *set, step_terms terms) {
+    context_lock(set->comm->context);
+    ddp_status status = require_state(set, false, "ddp_buckets_begin");
+    if (status == DDP_OK) open_step(set, terms);
+    context_unlock(set->comm->context);
+    return status;
+}
+
+static void count_ready(ddp_buckets *set, const gradient *tensor) {
+    step *self = &set->step;
+    if (--set->buckets[tensor->bucket].missing > 0) return;
+    self->votes[set->tensor_count + tensor->bucket] = self->filled++;
+    int32_t before = self->launched;
+    while (self->launched < set->bucket_count &&
+           set->buckets[self->launch_order[self->launched]].missing == 0) {
+        launch_next(set);
+    }
+    if (self->launched > before) progress_hand_over_locked(set->comm->context);
+}
+
+static ddp_status refuse_second_ready(const ddp_buckets *set, int32_t index) {
+    char name[128];
+    text_copy_printable(name, sizeof name, set->tensors[index].name);
+    return status_fail(DDP_ERROR_STATE,
+                       "ddp_buckets_ready: tensor %" PRId32 " (\"%s\") is already ready in step "
+                       "%" PRIu64 ". Add up all parts of a gradient first, then mark it once.",
+                       index, name, set->step.number);
+}
+
+ddp_status step_ready(ddp_buckets *set, int32_t index) {
+    static const char function[] = "ddp_buckets_ready";
+    context *shared = set->comm->context;
+    const gradient *tensor = &set->tensors[index];
+    context_lock(shared);
+    ddp_status status = require_state(set, true, function);
+    if (status == DDP_OK && set->step.votes[index]) status = refuse_second_ready(set, index);
+    if (status == DDP_OK) set->step.votes[index] = 1;
+    if (status == DDP_OK && tensor->registered) {
+        context_unlock(shared);
+        memcpy(tensor_data(set, tensor), tensor->registered, tensor_bytes(tensor));
+        context_lock(shared);
+        status = comm_check_locked(set->comm, function);
+    }
+    if (status == DDP_OK) count_ready(set, tensor);
+    context_unlock(shared);
+    return status;
+}
+
+/* Their buckets have not launched, so no other thread or rank touches them. */
+static void zero_missing(ddp_buckets *set) {
+    for (int32_t i = 0; i < set->tensor_count; i++) {
+        const gradient *tensor = &set->tensors[i];
+        if (!set->step.votes[i]) memset(tensor_data(set, tensor), 0, tensor_bytes(tensor));
+    }
+}
+
+static void launch_rest(ddp_buckets *set, bool cancels, ddp_work *outcome) {
+    step *self = &set->step;
+    self->state = STEP_ENDING;
+    self->has_cancelled = cancels;
+    self->outcome = outcome;
+    outcome->awaits_callbacks = set->options.on_bucket != NULL;
+
+    prepare(set, &self->keep_order, "end", (signature){.kind = COLLECTIVE_BARRIER}, NULL, NULL);
+    queue_submit_locked(&set->comm->order, &self->keep_order);
+
+    if (set->bucket_count == 0) launch_terms(set);
+    while (self->launched < set->bucket_count) launch_next(set);
+
+    size_t votes = (size_t)set->tensor_count + (size_t)set->bucket_count;
+    if (self->terms.weight == 0) memset(self->votes, 0, votes * sizeof *self->votes);
+    signature maximum = {
+        .kind = COLLECTIVE_ALLREDUCE, .dtype = DDP_INT32, .op = DDP_MAX, .count = votes};
+    prepare(set, &self->share_votes, "end", maximum, self->votes, self->votes);
+    self->share_votes.on_success = arithmetic_summarise;
+    queue_submit_locked(&set->queue, &self->share_votes);
+
+    prepare(set, &self->share_summary, "end", gather_of(sizeof self->summary), &self->summary,
+            self->all_summaries);
+    self->share_summary.on_success = arithmetic_conclude;
+    queue_submit_locked(&set->queue, &self->share_summary);
+    end_part(set);
+}
+
+static bool has_no_work_pending(const void *subject) {
+    const step *self = subject;
+    return self->unfinished_parts == (self->state == STEP_OPEN ? 1 : 0);
+}
+
+/* On a poisoned communicator: waits until no operation or hook uses the set any more. */
+static void drain(ddp_buckets *set) {
+    const wait_goal goal = {.is_met_locked = has_no_work_pending,
+                            .subject = &set->step,
+                            .seconds = -1,
+                            .awaits_callbacks = true};
+    progress_wait_locked(set->comm->context, &goal);
+}
+
+ddp_status step_end(ddp_buckets *set, bool cancels, const char *function, ddp_work **handle) {
+    context *shared = set->comm->context;
+    context_lock(shared);
+    ddp_status status = require_state(set, true, function);
+    if (status == DDP_OK && !cancels && set->step.terms.weight > 0) {
+        context_unlock(shared);
+        zero_missing(set);
+        context_lock(shared);
+        status = comm_check_locked(set->comm, function);
+    }
+    if (status == DDP_OK && handle) {
+        status = work_create_locked(set->comm, handle);
+        if (status == DDP_OK) launch_rest(set, cancels, *handle);
+        progress_hand_over_locked(shared);
+    } else if (status == DDP_OK) {
+        ddp_work outcome;
+        work_init(&outcome, set->comm);
+        launch_rest(set, cancels, &outcome);
+        status = work_block_locked(&outcome, function);
+        context_unlock(shared);
+        return status;
+    }
+    /* The caller takes a failed finish for the end of the step, and its gradients for its own. */
+    if (status != DDP_OK && set->comm->failure.status != DDP_OK) drain(set);
+    context_unlock(shared);
+    if (status != DDP_OK) comm_refuse(set->comm, status_message());
+    return status;
+}
+
+void step_abandon_locked(ddp_buckets *set) {
+    if (set->step.state != STEP_OPEN && set->step.state != STEP_ENDING) return;
+    comm_fail_here_locked(set->comm, DDP_ERROR_ABORTED,
+                          "destroyed bucket set %" PRIu64 " in step %" PRIu64
+                          ". Finish or cancel the step, and wait for it, first.",
+                          set->id, set->step.number);
+    drain(set);
+}
+
+ddp_status step_get_result(ddp_buckets *set, ddp_step_result *result) {
+    context_lock(set->comm->context);
+    bool has_result = set->step.has_result;
+    if (has_result) *result = set->step.result;
+    context_unlock(set->comm->context);
+    if (has_result) return DDP_OK;
+    return status_fail(DDP_ERROR_STATE,
+                       "ddp_buckets_result: there is a result only between a ddp_buckets_finish "
+                       "that completed with DDP_OK and the next ddp_buckets_begin.");
+}
