@@ -9,7 +9,8 @@
 
 #include <chrono>
 #include <csignal>
-#include <sstream>
+#include <filesystem>
+#include <fstream>
 #include <thread>
 #include <vector>
 
@@ -101,6 +102,16 @@ std::string describe_end(int status, bool expect_kill) {
     return "exited with status " + std::to_string(WEXITSTATUS(status)) + "\n";
 }
 
+bool all_threads_are_stopped(pid_t pid) {
+    const std::string tasks = "/proc/" + std::to_string(pid) + "/task";
+    for (const auto &task : std::filesystem::directory_iterator(tasks)) {
+        std::string line;
+        std::getline(std::ifstream(task.path() / "stat"), line);
+        if (!contains(line, ") T ")) return false;
+    }
+    return true;
+}
+
 } // namespace
 
 void run_processes(int size, const std::function<void(int)> &body, const ProcessOptions &options) {
@@ -148,6 +159,20 @@ void Latch::count_down() const { __atomic_sub_fetch(remaining_, 1, __ATOMIC_SEQ_
 
 void Latch::wait() const {
     while (__atomic_load_n(remaining_, __ATOMIC_SEQ_CST) > 0) sleep_seconds(0.001);
+}
+
+void stop_while(const std::function<void()> &meanwhile) {
+    const pid_t stopped = getpid();
+    const pid_t helper = fork();
+    if (helper == 0) {
+        prctl(PR_SET_PDEATHSIG, SIGKILL);
+        kill(stopped, SIGSTOP);
+        while (!all_threads_are_stopped(stopped)) sleep_seconds(0.001);
+        meanwhile();
+        kill(stopped, SIGCONT);
+        _exit(0);
+    }
+    waitpid(helper, nullptr, 0);
 }
 
 void sleep_seconds(double seconds) {

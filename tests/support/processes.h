@@ -31,6 +31,9 @@ class Latch {
     int *remaining_;
 };
 
+// Stops every thread of this process while a forked child runs the function.
+void stop_while(const std::function<void()> &meanwhile);
+
 void sleep_seconds(double seconds);
 
 // For messages: EXPECT_PRED2(contains, ddp_last_error(), "rank 1").

@@ -1,0 +1,11 @@
+ddp_add_test(core_test LIBRARIES ddp SOURCES
+  arguments_test.cpp buckets_test.cpp collectives_test.cpp failure_test.cpp guest_test.cpp
+  work_test.cpp)
+# GoogleTest's macros hide an else.
+target_compile_options(core_test PRIVATE -Wno-dangling-else)
+
+# Sanitizers would multiply the one's memory, and have their own malloc in place of the other's.
+if(NOT DDP_SANITIZE)
+  ddp_add_test(large_test LIBRARIES ddp SOURCES large_test.cpp)
+  ddp_add_test(allocation_test LIBRARIES ddp SOURCES allocation_test.cpp)
+endif()
