@@ -15,6 +15,7 @@ from bench.report import Section, targets_markdown
 from bench.workshop import ROOT, BenchError, Workshop, progress
 
 PARTS = ("allreduce", "step", "memory", "allocations", "traffic", "waiting")
+TOP_UP_HELP = "spent on contenders that the rounds missed at some distance between the CPUs"
 SIZES = "8,64,512,4K,16K,64K,256K,1M,4M,25M,100M,256M"
 
 
@@ -51,7 +52,8 @@ def parse_options() -> argparse.Namespace:
     add("--parts", type=names_from(PARTS), default=",".join(PARTS), help="what to run" + default)
     add("--peers", type=names_from(PEERS), default=",".join(PEERS), help="against whom" + default)
     add("--sizes", type=parse_sizes, default=SIZES, help="of the allreduce" + default)
-    add("--rounds", type=positive, default=3, help="of the allreduce" + default)
+    add("--rounds", type=positive, default=2, help="of the allreduce" + default)
+    add("--top-up", type=float, default=100, metavar="SECONDS", help=TOP_UP_HELP + default)
     add("--steps", type=positive, default=40, help="of training" + default)
     add("--json", type=Path, help="also write every figure to this file")
     add("--build", type=Path, help="use this CMake build of libddp as it is")
@@ -65,7 +67,9 @@ def parse_options() -> argparse.Namespace:
 def run_part(part: str, shop: Workshop, options: argparse.Namespace) -> Section:
     with_gloo = "gloo" in options.peers
     parts: dict[str, Callable[[], Section]] = {
-        "allreduce": lambda: allreduce.measure(shop, options.peers, options.sizes, options.rounds),
+        "allreduce": lambda: allreduce.measure(
+            shop, options.peers, options.sizes, options.rounds, options.top_up
+        ),
         "step": lambda: training.measure_step(shop, with_gloo, options.steps),
         "memory": lambda: training.measure_memory(shop, with_gloo),
         "allocations": lambda: costs.measure_allocations(shop),

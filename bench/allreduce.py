@@ -2,128 +2,156 @@
 
 import os
 import random
-import statistics
+import time
 from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
 
 from bench.contenders import Contender, contenders
 from bench.report import MIB, Section, Target, number, size_name, table
-from bench.workshop import BenchError, Workshop, figures, progress, run
+from bench.timings import Survey
+from bench.workshop import BenchError, Workshop, progress, run
 
-MPI = ("openmpi", "mpich")
-COLUMNS = {
-    "libddp private": ("libddp private",),
-    "libddp shared": ("libddp shared",),
-    "libddp bucket step": ("libddp buckets",),
-    "probe in place": ("probe in-place",),
-    "probe staged": ("probe staged",),
+Names = tuple[str, ...]  # of contenders, or their beginnings
+
+MPI, GLOO = ("openmpi", "mpich"), ("gloo",)
+PRIVATE, SHARED, BUCKETS = ("libddp private",), ("libddp shared",), ("libddp buckets",)
+IN_PLACE, STAGED = ("probe in-place",), ("probe staged",)
+TIME_COLUMNS: dict[str, Names] = {
+    "libddp private": PRIVATE,
+    "libddp shared": SHARED,
+    "libddp bucket step": BUCKETS,
+    "probe in place": IN_PLACE,
+    "probe staged": STAGED,
     "Open MPI": ("openmpi",),
     "MPICH": ("mpich",),
-    "Gloo": ("gloo",),
+    "Gloo": GLOO,
+}
+RATIO_COLUMNS: dict[str, tuple[Names, Names]] = {
+    "best MPI / private": (MPI, PRIVATE),
+    "best MPI / shared": (MPI, SHARED),
+    "Gloo / shared": (GLOO, SHARED),
+    "private / staged probe": (PRIVATE, STAGED),
+    "shared / in-place probe": (SHARED, IN_PLACE),
 }
 
 
-class Times:
-    """Microseconds by contender and size, one value for each round."""
+@dataclass
+class Contest:
+    shop: Workshop
+    field: list[Contender]
+    sizes: Sequence[int]
+    survey: Survey
 
-    def __init__(self) -> None:
-        self.rounds: dict[str, dict[int, list[float]]] = {}
+    def time_once(self, contender: Contender, sizes: Sequence[int]) -> None:
+        cases = [f"{size}:{min(max(256 * MIB // size, 5), 5000)}" for size in sizes]
+        # The ranks' meeting place, and the probe's buffers. It is sparse, and has no name to leak.
+        with open(os.memfd_create("bench"), "wb") as memory:
+            memory.truncate(sum(2 * size + 4 * MIB for size in sizes) + 8 * MIB)
+            path = f"/proc/{os.getpid()}/fd/{memory.fileno()}"
+            command = contender.command_for(path, self.shop.cpu_pair, cases)
+            output = run(command, contender.variables, timeout=180)
+        try:
+            for size, *burst in map(str.split, output.splitlines()):
+                self.survey.add(contender.name, int(size), *map(float, burst))
+        except (TypeError, ValueError):
+            raise BenchError(f"Unexpected output from {contender.name}:\n{output}") from None
 
-    def add(self, name: str, size: int, microseconds: float) -> None:
-        self.rounds.setdefault(name, {}).setdefault(size, []).append(microseconds)
+    def is_missing(self, contender: Contender, size: int, distance: str) -> bool:
+        """Whether a time is lacking that could change a verdict."""
+        if self.survey.at[distance].median(contender.name, size):
+            return False
+        rivals = next((group for group in (MPI, GLOO) if contender.family in group), ())
+        return not self.survey.is_outclassed(contender.name, size, rivals)
 
-    def fastest(self, size: int, *prefixes: str) -> str | None:
-        names = [name for name in self.rounds if name.startswith(prefixes)]
-        return min(names, key=lambda name: self.median(name, size), default=None)
-
-    def median(self, name: str, size: int) -> float:
-        return statistics.median(self.rounds[name][size])
-
-    def best(self, size: int, *prefixes: str) -> float | None:
-        name = self.fastest(size, *prefixes)
-        return None if name is None else self.median(name, size)
-
-
-def time_once(shop: Workshop, contender: Contender, sizes: Sequence[int]) -> dict[str, float]:
-    cases = [f"{size}:{min(max(512 * MIB // size, 5), 5000)}" for size in sizes]
-    # The ranks' meeting place, and the probe's buffers. It is sparse, and has no name to leak.
-    with open(os.memfd_create("bench"), "wb") as memory:
-        memory.truncate(sum(2 * size + 4 * MIB for size in sizes) + 8 * MIB)
-        path = f"/proc/{os.getpid()}/fd/{memory.fileno()}"
-        command = contender.command_for(path, shop.cpu_pair, cases)
-        found = figures(run(command, contender.variables, timeout=180))
-    if found.keys() != set(map(str, sizes)):
-        raise BenchError(f"{contender.name} did not report every size.")
-    return found
-
-
-def targets_at(times: Times, size: int) -> Iterator[Target]:
-    mpi, gloo = times.best(size, *MPI), times.best(size, "gloo")
-    probe = times.best(size, "probe in-place")
-    if mpi:
-        speed = mpi / times.median("libddp private", size)
-        case = f"private, {size_name(size)}: best MPI / libddp"
-        yield Target(case, speed, "at least", 1.3 if size >= 25 * MIB else 1)
-    for setup, label in (("shared", "shared"), ("buckets", "bucket step")):
-        own, case = times.median(f"libddp {setup}", size), f"{label}, {size_name(size)}"
-        if probe and size in (25 * MIB, 256 * MIB):
-            yield Target(f"{case}: libddp / in-place probe", own / probe, "at most", 1.25)
-        if mpi and size == 25 * MIB:
-            yield Target(f"{case}: best MPI / libddp", mpi / own, "at least", 3.5)
-        if gloo and size == 25 * MIB:
-            yield Target(f"{case}: Gloo / libddp", gloo / own, "at least", 14)
-
-
-def times_table(times: Times, sizes: Sequence[int]) -> str:
-    columns = {title: names for title, names in COLUMNS.items() if times.best(sizes[0], *names)}
-    rows = [
-        [size_name(size), *(number(times.best(size, *names) or 0) for names in columns.values())]
-        for size in sizes
-    ]
-    return table(["size", *columns], rows)
-
-
-def ratios_table(times: Times, sizes: Sequence[int]) -> str:
-    def ratio(size: int, above: tuple[str, ...], below: str) -> str:
-        numerator, denominator = times.best(size, *above), times.best(size, below)
-        return f"{numerator / denominator:.2f}" if numerator and denominator else "-"
-
-    def spread(size: int) -> str:
-        values = times.rounds["libddp private"][size]
-        return f"{max(values) / min(values):.2f}"
-
-    ratios = {
-        "best MPI / private": (MPI, "libddp private"),
-        "best MPI / shared": (MPI, "libddp shared"),
-        "Gloo / shared": (("gloo",), "libddp shared"),
-        "private / staged probe": (("libddp private",), "probe staged"),
-        "shared / in-place probe": (("libddp shared",), "probe in-place"),
-    }
-    rows = [
-        [
-            size_name(size),
-            *(ratio(size, *pair) for pair in ratios.values()),
-            spread(size),
-            times.fastest(size, *MPI) or "-",
+    def gaps(self, contender: Contender) -> list[int]:
+        distances = self.survey.common_distances()
+        return [
+            size
+            for size in self.sizes
+            if (contender.family != "gloo" or size == 25 * MIB)  # slow to start; one target
+            and any(self.is_missing(contender, size, distance) for distance in distances)
         ]
-        for size in sizes
-    ]
-    return table(["size", *ratios, "private: worst / best round", "best MPI"], rows)
+
+    def top_up(self, seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        while time.monotonic() < deadline and any(map(self.gaps, self.field)):
+            progress(f"allreduce: {sum(len(self.gaps(each)) for each in self.field)} gaps to fill")
+            for contender in self.field:
+                if time.monotonic() < deadline and (sizes := self.gaps(contender)):
+                    # Small sizes pass too quickly for the CPUs to move, so they are repeated.
+                    self.time_once(contender, [*sizes, *(s for s in sizes * 3 if s <= 25 * MIB)])
+
+    def entrants(self, names: Names) -> list[Contender]:
+        return [contender for contender in self.field if contender.name.startswith(names)]
+
+    def ratio(self, distance: str, size: int, above: Names, below: Names) -> float | None:
+        """None unless every set-up that might be the best was timed."""
+        if any(self.is_missing(each, size, distance) for each in self.entrants(above + below)):
+            return None
+        timings = self.survey.at[distance]
+        numerator, denominator = timings.best(size, *above), timings.best(size, *below)
+        return numerator / denominator if numerator and denominator else None
+
+    def targets(self, distance: str, size: int) -> Iterator[Target]:
+        large = size >= 25 * MIB
+        goals = [("private", "best MPI / libddp", MPI, PRIVATE, 1.3 if large else 1)]
+        for kind, own in (("shared", SHARED), ("bucket step", BUCKETS)):
+            if size in (25 * MIB, 256 * MIB):
+                goals.append((kind, "libddp / in-place probe", own, IN_PLACE, 1.25))
+            if size == 25 * MIB:
+                goals.append((kind, "best MPI / libddp", MPI, own, 3.5))
+                goals.append((kind, "Gloo / libddp", GLOO, own, 14))
+        for kind, title, above, below, bound in goals:
+            if self.entrants(above) and self.entrants(below):
+                case = f"CPUs {distance} apart, {kind}, {size_name(size)}: {title}"
+                value = self.ratio(distance, size, above, below)
+                yield Target(case, value, "at most" if below == IN_PLACE else "at least", bound)
+
+    def tables(self, distance: str) -> str:
+        timings = self.survey.at[distance]
+        columns = {title: names for title, names in TIME_COLUMNS.items() if self.entrants(names)}
+        times = [
+            [size_name(size), *(number(timings.best(size, *names)) for names in columns.values())]
+            for size in self.sizes
+        ]
+        ratios = [
+            [
+                size_name(size),
+                *(number(self.ratio(distance, size, *pair)) for pair in RATIO_COLUMNS.values()),
+                next((name for _, name in timings.ranking(size, *MPI)), "-"),
+            ]
+            for size in self.sizes
+        ]
+        return "\n\n".join(
+            (
+                f"### CPUs {distance} apart ({self.survey.share(distance):.0%} of the bursts)",
+                table(["size", *columns], times),
+                table(["size", *RATIO_COLUMNS, "best MPI"], ratios),
+            )
+        )
 
 
-def measure(shop: Workshop, peers: Collection[str], sizes: Sequence[int], rounds: int) -> Section:
-    field, times = list(contenders(shop, peers)), Times()
+def measure(
+    shop: Workshop, peers: Collection[str], sizes: Sequence[int], rounds: int, top_up: float
+) -> Section:
+    contest = Contest(shop, list(contenders(shop, peers)), sizes, Survey())
     for round_number in range(1, rounds + 1):
         progress(f"allreduce: round {round_number} of {rounds}")
         # The machine's speed drifts, so nobody keeps a place in the order.
-        for contender in random.Random(round_number).sample(field, len(field)):
-            for size, microseconds in time_once(shop, contender, sizes).items():
-                times.add(contender.name, int(size), microseconds)
-    markdown = (
+        for contender in random.Random(round_number).sample(contest.field, len(contest.field)):
+            contest.time_once(contender, sizes)
+    contest.top_up(top_up)
+
+    distances = contest.survey.common_distances()
+    introduction = (
         "## Allreduce\n\n"
         f"Float32 sum in place, 2 ranks on CPUs {shop.cpu_pair}, the buffer rewritten before each "
-        f"call.\nMicroseconds at the slower rank: the median over the calls, then over {rounds} "
-        "round(s).\nEach peer counts with its best set-up for that size.\n\n"
-        f"{times_table(times, sizes)}\n\n{ratios_table(times, sizes)}"
+        "call. Median\nmicroseconds at the slower rank; each peer counts with its best set-up for "
+        "that size. Calls are\ngrouped by the time that a cache line took between the CPUs, which "
+        "a hypervisor changes as it\nmoves them. A dash means that no call fell into that group."
     )
-    targets = [target for size in sizes for target in targets_at(times, size)]
-    return Section(markdown, times.rounds, sorted(targets, key=lambda t: t.case.split(",")[0]))
+    return Section(
+        "\n\n".join((introduction, *map(contest.tables, distances))),
+        {distance: timings.bursts for distance, timings in contest.survey.at.items()},
+        [target for at in distances for size in sizes for target in contest.targets(at, size)],
+    )

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from bench.workshop import Command, Workshop
 
+HARNESS = ("harness.c", "distance.c")
 PEERS = ("probe", "openmpi", "mpich", "gloo")
 
 OPEN_MPI_COMMON = {
@@ -50,15 +51,13 @@ class Contender:
         return f"{self.family} {self.setup}"
 
     def command_for(self, memory_file: str, cpu_pair: str, cases: list[str]) -> Command:
-        if self.family == "gloo":
-            return [*self.command, cpu_pair, self.setup, *cases]
         return [*self.command, self.setup, memory_file, cpu_pair, *cases]
 
 
 def mpi_contenders(
     shop: Workshop, family: str, common: dict[str, str], setups: dict[str, dict[str, str]]
 ) -> Iterator[Contender]:
-    program = shop.compile_with_mpi(family, "harness.c", "contender_mpi.c")
+    program = shop.compile_with_mpi(family, *HARNESS, "contender_mpi.c")
     mpiexec = shop.mpi_prefix(family) / "bin" / "mpiexec"
     # The harness pins.
     flags = ["--oversubscribe", "--bind-to", "none"] if family == "openmpi" else []
@@ -68,11 +67,11 @@ def mpi_contenders(
 
 def contenders(shop: Workshop, peers: Collection[str]) -> Iterator[Contender]:
     two_ranks: Command = [shop.ddp, "run", "-n", "2"]
-    program = shop.compile_with_libddp("libddp", "harness.c", "contender_libddp.c")
+    program = shop.compile_with_libddp("libddp", *HARNESS, "contender_libddp.c")
     for setup in ("private", "shared", "buckets"):
         yield Contender("libddp", setup, [*two_ranks, program])
     if "probe" in peers:
-        program = shop.compile("probe", ["harness.c", "contender_probe.c"])
+        program = shop.compile("probe", [*HARNESS, "contender_probe.c"])
         for setup in ("in-place", "staged"):
             yield Contender("probe", setup, [*two_ranks, program])
     if "openmpi" in peers:
@@ -81,6 +80,7 @@ def contenders(shop: Workshop, peers: Collection[str]) -> Iterator[Contender]:
         yield from mpi_contenders(shop, "mpich", MPICH_COMMON, MPICH_SETUPS)
     if "gloo" in peers:
         # Gloo has threads of its own, which may do better if they can use both CPUs.
-        module = "bench.ranks.gloo_allreduce"
+        library = shop.compile("distance.so", ["distance.c"], "-shared", "-fPIC")
+        command: Command = [sys.executable, "-m", "bench.ranks.gloo_allreduce", library]
         for setup in ("pinned", "free"):
-            yield Contender("gloo", setup, [*two_ranks, sys.executable, "-m", module])
+            yield Contender("gloo", setup, [*two_ranks, *command])

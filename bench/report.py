@@ -5,18 +5,21 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 KIB, MIB = 1 << 10, 1 << 20
+VERDICTS = {True: "met", False: "**missed**", None: "not measured"}
 
 
 @dataclass(frozen=True)
 class Target:
     case: str
-    value: float
+    value: float | None  # None: not measured
     relation: Literal["at least", "at most", "under"]
     bound: float
     unit: str = "x"
 
     @property
-    def met(self) -> bool:
+    def met(self) -> bool | None:
+        if self.value is None:
+            return None
         if self.relation == "at least":
             return self.value >= self.bound
         return self.value <= self.bound if self.relation == "at most" else self.value < self.bound
@@ -39,8 +42,10 @@ def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
     )
 
 
-def number(value: float) -> str:
+def number(value: float | None) -> str:
     """Three significant digits or more, without an exponent."""
+    if value is None:
+        return "-"
     digits = 0 if abs(value) >= 100 else 1 if abs(value) >= 10 else 2 if abs(value) >= 1 else 3
     return f"{value:.{digits}f}"
 
@@ -56,11 +61,12 @@ def targets_markdown(targets: Sequence[Target]) -> str:
     rows = [
         [
             target.case,
-            number(target.value) + target.unit,
+            "-" if target.value is None else number(target.value) + target.unit,
             f"{target.relation} {round(target.bound, 2):g}{target.unit}",
-            "met" if target.met else "**missed**",
+            VERDICTS[target.met],
         ]
         for target in targets
     ]
-    summary = f"{sum(target.met for target in targets)} of {len(targets)} met."
+    verdicts = [target.met for target in targets]
+    summary = "{} met, {} missed, {} not measured.".format(*map(verdicts.count, VERDICTS))
     return f"## Targets\n\n{summary}\n\n" + table(["case", "measured", "target", "verdict"], rows)

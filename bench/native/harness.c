@@ -1,22 +1,27 @@
 /* Usage: PROGRAM VARIANT MEMORY_FILE CPU0,CPU1 BYTES:CALLS...
- * Rank 0 prints "bytes microseconds" for each size: the median over the calls of the slower rank.
- */
+ *
+ * The calls are made in bursts. For each, rank 0 prints the bytes, the slower rank's median in
+ * microseconds, and the distance between the two CPUs before and after, in nanoseconds. */
 #include "harness.h"
 
 #include <fcntl.h>
 #include <sched.h>
 #include <stdatomic.h>
 #include <stdbool.h>
+#include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <time.h>
 
-enum { MOST_CALLS = 1 << 16, PAGE = 4096, HUGE_PAGE = 2 << 20 };
+#include "distance.h"
+
+enum { BURSTS = 5, MOST_CALLS = 1 << 16, PAGE = 4096, HUGE_PAGE = 2 << 20 };
 
 typedef struct {
     _Alignas(128) atomic_ulong meetings;
+    _Alignas(128) atomic_ulong ball;
     _Alignas(128) double microseconds[MOST_CALLS];
 } rank_board;
 
@@ -27,12 +32,6 @@ static int memory_fd;
 void harness_fail(const char *message) {
     fprintf(stderr, "rank %d: %s\n", rank, message);
     exit(1);
-}
-
-static void relax(void) {
-#if defined(__x86_64__)
-    __builtin_ia32_pause();
-#endif
 }
 
 void harness_meet(void) {
@@ -104,15 +103,20 @@ static void check(const buffer_parts *buffer, size_t call) {
     if (wrong) harness_fail("the result is wrong");
 }
 
+static int64_t nanoseconds_now(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return now.tv_sec * 1000000000 + now.tv_nsec;
+}
+
 static double time_call(const buffer_parts *buffer, size_t call) {
-    struct timespec start, end;
     rewrite(buffer, call);
     harness_meet();
-    clock_gettime(CLOCK_MONOTONIC, &start);
+    int64_t start = nanoseconds_now();
     contender_allreduce(buffer);
-    clock_gettime(CLOCK_MONOTONIC, &end);
+    int64_t end = nanoseconds_now();
     harness_meet();
-    return (double)(end.tv_sec - start.tv_sec) * 1e6 + (double)(end.tv_nsec - start.tv_nsec) / 1e3;
+    return (double)(end - start) / 1e3;
 }
 
 static int compare_times(const void *left, const void *right) {
@@ -132,13 +136,21 @@ static double median_of_slower_rank(size_t calls) {
 static void measure(size_t bytes, size_t calls) {
     static buffer_parts buffer;
     contender_allocate(bytes / sizeof(float), &buffer);
-    for (size_t call = 0; call <= calls / 10; call++) time_call(&buffer, calls + call);
-    for (size_t call = 0; call < calls; call++) {
-        boards[rank].microseconds[call] = time_call(&buffer, call);
+    for (size_t call = 0; call <= calls / 10; call++) time_call(&buffer, call);
+    size_t burst_calls = (calls + BURSTS - 1) / BURSTS, call = 0;
+    for (int burst = 0; burst < BURSTS; burst++) {
+        double before = measure_distance(&boards[0].ball, rank);
+        for (size_t i = 0; i < burst_calls; i++) {
+            boards[rank].microseconds[i] = time_call(&buffer, call++);
+        }
+        double after = measure_distance(&boards[0].ball, rank);
+        if (rank == 0) {
+            printf("%zu %.4f %.1f %.1f\n", bytes, median_of_slower_rank(burst_calls), before,
+                   after);
+        }
     }
-    check(&buffer, calls - 1);
+    check(&buffer, call - 1);
     harness_meet();
-    if (rank == 0) printf("%zu %.4f\n", bytes, median_of_slower_rank(calls));
     contender_free(&buffer);
 }
 

@@ -1,1 +1,1 @@
-"""Programs that run on each rank. Rank 0 prints one "name value" line for each figure."""
+"""Programs that run on each rank. Rank 0 prints the figures."""
