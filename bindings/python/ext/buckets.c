@@ -19,7 +19,7 @@ typedef struct buckets {
     communicator *comm;
     int calls;        /* threads that use the handle with the GIL released */
     bool exclusive;   /* that is one thread, in a function other than ready */
-    bool has_work;    /* a step has been given work, and has not been seen to end */
+    bool in_step;     /* between begin and finish or cancel */
     ddp_work *ending; /* of an asynchronous finish or cancel, until that concludes */
     PyObject *weak_references;
 } buckets;
@@ -70,7 +70,7 @@ static bool step_is_unfinished(const buckets *self) {
     if (self->ending && !waiting_is_in_signal_handler()) {
         return lib.ddp_work_test(self->ending) == DDP_PENDING;
     }
-    return self->has_work || self->calls > 0;
+    return self->in_step || self->calls > 0;
 }
 
 static int clear(buckets *self) {
@@ -265,6 +265,7 @@ static PyObject *begin(buckets *self, PyObject *const *arguments, Py_ssize_t cou
                   lib.ddp_buckets_begin(call.set->handle, weight, multiplier, loss_scale))) {
         return NULL;
     }
+    self->in_step = true;
     self->ending = NULL;
     Py_RETURN_NONE;
 }
@@ -276,7 +277,6 @@ static PyObject *ready(buckets *self, PyObject *argument) {
         !call_end(self, &call, lib.ddp_buckets_ready(call.set->handle, index))) {
         return NULL;
     }
-    self->has_work = true;
     Py_RETURN_NONE;
 }
 
@@ -305,7 +305,7 @@ static PyObject *end_step_async(buckets *self, step_end_fn end) {
         Py_DECREF(work);
         return NULL;
     }
-    self->has_work = false;
+    self->in_step = false;
     self->ending = op->handle;
     op->conclude = conclude_step;
     /* A hook's error belongs to this step, even if nobody looks before the next one. */
@@ -319,7 +319,7 @@ static PyObject *end_step_blocking(buckets *self, step_end_fn end) {
     ddp_status status = end(call.set->handle, NULL);
     call_end(self, &call, status);
     if (status == DDP_ERROR_STATE) return NULL;
-    self->has_work = false;
+    self->in_step = false;
     PyObject *error = error_take();
     PyObject *hook_error = take_hook_error(self);
     if (!error && !hook_error) Py_RETURN_NONE;
@@ -414,8 +414,8 @@ static PyMethodDef methods[] = {
     {"result", AS_METHOD(result), METH_NOARGS,
      "result($self, /)\n--\n\nDescribes the finished step, until the next begin()."},
     {"close", AS_METHOD(close_buckets), METH_NOARGS,
-     "close($self, /)\n--\n\nFrees the set once no view of it is left. With a step's work "
-     "pending, aborts the communicator."},
+     "close($self, /)\n--\n\nFrees the set once no view of it is left. In mid-step it "
+     "aborts the communicator."},
     {"__enter__", AS_METHOD(enter), METH_NOARGS, NULL},
     {"__exit__", AS_METHOD(close_buckets), METH_VARARGS, NULL},
     {0}};

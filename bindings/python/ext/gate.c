@@ -21,6 +21,8 @@ void gate_leave(void) {
     atomic_fetch_sub(&entries, 1);
 }
 
+bool gate_is_closed(void) { return atomic_load(&closed); }
+
 bool callback_begin(PyGILState_STATE *state) {
     if (!gate_enter()) return false;
     *state = PyGILState_Ensure();

@@ -8,6 +8,7 @@
 /* These need no GIL. After a true gate_enter the thread may take the GIL until gate_leave. */
 bool gate_enter(void);
 void gate_leave(void);
+bool gate_is_closed(void);
 
 /* For a callback from the library: the gate and the GIL. After false, leave Python alone. */
 bool callback_begin(PyGILState_STATE *state);

@@ -19,7 +19,7 @@ bool waiting_end(waiting *call, ddp_status status) {
 }
 
 bool waiting_suspend(void) {
-    if (current->raised || !gate_enter()) return false;
+    if (current->raised || gate_is_closed()) return false;
     PyEval_RestoreThread(current->thread);
     return true;
 }
@@ -27,7 +27,6 @@ bool waiting_suspend(void) {
 bool waiting_resume(void) {
     current->raised = PyErr_Occurred() != NULL;
     current->thread = PyEval_SaveThread();
-    gate_leave();
     return !current->raised;
 }
 

@@ -1,0 +1,35 @@
+"""What several test files of the binding share."""
+
+import os
+import subprocess
+import sys
+import textwrap
+import time
+
+
+def eventually(condition, seconds=30):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.002)
+
+
+def is_exported(data: bytearray):
+    try:
+        data.append(0)
+    except BufferError:
+        return True
+    data.pop()
+    return False
+
+
+def run_python(source, **env):
+    """Runs a program to its real end, which the forked ranks of run_ranks do not reach."""
+    return subprocess.run(
+        [sys.executable, "-X", "dev", "-c", textwrap.dedent(source)],
+        env={**os.environ, "OMP_NUM_THREADS": "1", **env},
+        capture_output=True,
+        text=True,
+        timeout=60,
+        start_new_session=True,
+    )
