@@ -1,0 +1,231 @@
+"""Real launchers start real ranks, which must form exactly the jobs that were launched."""
+
+import contextlib
+import json
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+RANK_PROGRAM = Path(__file__).with_name("launched_rank.py")
+LAUNCHER_PREFIXES = (
+    "RANK",
+    "WORLD_",
+    "LOCAL_",
+    "MASTER_",
+    "TORCHELASTIC_",
+    "SLURM_",
+    "PMI",
+    "MPI_",
+)
+ENVIRONMENT = {
+    **{name: text for name, text in os.environ.items() if not name.startswith(LAUNCHER_PREFIXES)},
+    "OMP_NUM_THREADS": "1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "LIBDDP_TIMEOUT": "100",
+}
+
+
+def find(program):
+    path = shutil.which(program)
+    assert path, f"{program} is not on the PATH. scripts/test installs it."
+    return path
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def torchrun(size, *options):
+    options = options or ("--standalone", "--local-addr=127.0.0.1")
+    program = [sys.executable, "-m", "torch.distributed.run"]
+    return [*program, f"--nproc-per-node={size}", "--no-python", *options]
+
+
+def open_mpi(size):
+    options = ["--allow-run-as-root", "--oversubscribe", "--bind-to", "none"]
+    return [find("mpirun.openmpi"), *options, "--mca", "oob_tcp_if_include", "lo", "-n", size]
+
+
+def mpich(size, hosts="127.0.0.1"):
+    options = ["-launcher", "fork", "-localhost", "127.0.0.1", "-hosts", hosts]
+    return [find("mpiexec.mpich"), *options, "-n", size]
+
+
+def srun_task(rank, size, step=0, nodes=1):
+    """The variables that srun(1) documents."""
+    return [
+        "env",
+        "SLURM_JOB_ID=" + str(os.getpid()),
+        f"SLURM_STEP_ID={step}",
+        f"SLURM_PROCID={rank}",
+        f"SLURM_NTASKS={size}",
+        f"SLURM_STEP_NUM_TASKS={size}",
+        f"SLURM_STEP_NUM_NODES={nodes}",
+    ]
+
+
+MPI_LAUNCHERS = pytest.mark.parametrize(
+    ("mpirun", "rank_variable"),
+    [(open_mpi, "OMPI_COMM_WORLD_RANK"), (mpich, "PMI_RANK")],
+    ids=["open_mpi", "mpich"],
+)
+
+
+def stop(process):
+    # SIGTERM first: launchers pass it on to ranks that have sessions of their own.
+    for number in (signal.SIGTERM, signal.SIGKILL):
+        if process.poll() is None:
+            os.killpg(process.pid, number)
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(10)
+
+
+class Ranks:
+    def __init__(self, folder):
+        self.folder = folder
+
+    def program(self, scenario="plain", *arguments):
+        return [sys.executable, RANK_PROGRAM, scenario, self.folder, *arguments]
+
+    def run(self, *commands):
+        """Runs the commands at the same time, and returns every rank's report."""
+        with contextlib.ExitStack() as cleanup:
+            processes = []
+            for number, command in enumerate(commands):
+                # Two mpiruns that start together race to make a common session folder.
+                scratch = self.folder / str(number)
+                scratch.mkdir()
+                process = subprocess.Popen(
+                    [str(word) for word in command],
+                    env={**ENVIRONMENT, "TMPDIR": str(scratch)},
+                    stdin=subprocess.DEVNULL,
+                    start_new_session=True,
+                )
+                cleanup.callback(stop, process)
+                processes.append(process)
+            assert [process.wait(200) for process in processes] == [0] * len(commands)
+        return [json.loads(path.read_text()) for path in self.folder.glob("*.json")]
+
+
+@pytest.fixture
+def ranks(tmp_path_factory):
+    return Ranks(tmp_path_factory.mktemp("job"))
+
+
+def assert_jobs(reports, sizes, rank_variable, job_of=lambda report: report["parent"]):
+    """Each rank must have gathered the pids of its own job, in the launcher's order."""
+    jobs = {}
+    for report in reports:
+        assert "error" not in report, report["message"]
+        assert report["rank"] == int(report["environment"][rank_variable])
+        jobs.setdefault(job_of(report), []).append(report)
+    assert sorted(map(len, jobs.values())) == sizes
+    for job in jobs.values():
+        pids = [report["pid"] for report in sorted(job, key=lambda report: report["rank"])]
+        assert [report["pids"] for report in job] == [pids] * len(job)
+
+
+def assert_refused_for_hosts(reports, size, evidence):
+    assert [report.get("error") for report in reports] == ["UnsupportedError"] * size
+    for report in reports:
+        assert "one host only" in report["message"]
+        assert evidence in report["message"]
+
+
+def test_torchrun_whose_store_holds_the_master_port(ranks):
+    launcher = torchrun(3, "--master-addr=127.0.0.1", f"--master-port={free_port()}")
+    assert_jobs(ranks.run(launcher + ranks.program()), [3], "RANK")
+
+
+@pytest.mark.slow
+def test_torchrun_beside_torch_distributed_and_through_its_store(ranks):
+    assert_jobs(ranks.run(torchrun(2) + ranks.program("beside_torch")), [2], "RANK")
+
+
+@pytest.mark.slow
+def test_torchrun_restart(ranks):
+    launcher = [*torchrun(2), "--max-restarts=1"]
+    reports = ranks.run(launcher + ranks.program("restarted"))
+    assert_jobs(reports, [2], "RANK")
+    assert {report["environment"]["TORCHELASTIC_RESTART_COUNT"] for report in reports} == {"1"}
+
+
+@pytest.mark.slow
+def test_torchrun_on_two_nodes_is_refused(ranks):
+    options = ["--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    nodes = [torchrun(1, *options, f"--node-rank={node}") + ranks.program() for node in (0, 1)]
+    assert_refused_for_hosts(ranks.run(*nodes), 2, "LOCAL_WORLD_SIZE")
+
+
+@pytest.mark.slow
+def test_torchrun_inside_mpirun(ranks):
+    assert_jobs(ranks.run(open_mpi(2) + torchrun(2) + ranks.program()), [2, 2], "RANK")
+
+
+@MPI_LAUNCHERS
+def test_mpirun_with_more_ranks_than_cores(ranks, mpirun, rank_variable):
+    one_core = [find("taskset"), "--cpu-list", min(os.sched_getaffinity(0))]
+    assert_jobs(ranks.run(one_core + mpirun(5) + ranks.program()), [5], rank_variable)
+
+
+@MPI_LAUNCHERS
+def test_two_mpiruns_that_inherit_one_job_name_stay_apart(ranks, mpirun, rank_variable):
+    launcher = ["env", "LIBDDP_JOB=inherited", *mpirun(2)]
+    jobs = [launcher + ranks.program("crossed", rank_variable, early) for early in (0, 1)]
+    assert_jobs(ranks.run(*jobs), [2, 2], rank_variable)
+
+
+@MPI_LAUNCHERS
+def test_mpirun_of_a_wrapper_that_closes_descriptors(ranks, mpirun, rank_variable):
+    wrapper = [sys.executable, "-c", "import subprocess, sys; subprocess.check_call(sys.argv[1:])"]
+    reports = ranks.run(mpirun(2) + wrapper + ranks.program())
+    assert_jobs(reports, [2], rank_variable, job_of=lambda report: 0)
+
+
+@MPI_LAUNCHERS
+def test_mpirun_inside_ddp_run(ranks, ddp_command, mpirun, rank_variable):
+    reports = ranks.run([ddp_command, "run", "-n", 1, *mpirun(2), *ranks.program()])
+    assert_jobs(reports, [2], rank_variable)
+
+
+@MPI_LAUNCHERS
+def test_ddp_run_inside_mpirun(ranks, ddp_command, mpirun, rank_variable):
+    reports = ranks.run([*mpirun(2), ddp_command, "run", "-n", 2, *ranks.program()])
+    assert_jobs(reports, [2, 2], "RANK", lambda report: report["environment"][rank_variable])
+
+
+def test_mpich_on_two_hosts_is_refused(ranks):
+    reports = ranks.run(mpich(2, hosts="127.0.0.1,127.0.0.2") + ranks.program())
+    assert_refused_for_hosts(reports, 2, "MPI_LOCALNRANKS")
+
+
+def test_two_srun_steps(ranks):
+    tasks = [
+        srun_task(rank, 2, step) + ranks.program("crossed", "SLURM_PROCID", step)
+        for step in (0, 1)
+        for rank in (0, 1)
+    ]
+    reports = ranks.run(*tasks)
+    assert_jobs(reports, [2, 2], "SLURM_PROCID", lambda r: r["environment"]["SLURM_STEP_ID"])
+
+
+def test_srun_on_two_nodes_is_refused(ranks):
+    reports = ranks.run(*[srun_task(rank, 2, nodes=2) + ranks.program() for rank in (0, 1)])
+    assert_refused_for_hosts(reports, 2, "SLURM_STEP_NUM_NODES")
+
+
+def test_a_batch_script_of_many_tasks_is_a_world_of_one(ranks):
+    batch = ["env", "SLURM_JOB_ID=7", "SLURM_PROCID=0", "SLURM_NTASKS=8", "SLURM_NNODES=2"]
+    assert_jobs(ranks.run(batch + ranks.program()), [1], "SLURM_PROCID")
+
+
+def test_multiprocessing_spawn(ranks):
+    assert_jobs(ranks.run(ranks.program("spawn", 3, free_port())), [3], "RANK")
