@@ -40,7 +40,7 @@ def main() -> None:
     optimizer = torch.optim.SGD(model.parameters(), lr=0.02, momentum=0.9)
 
     for _ in trange(epochs, unit="epoch", disable=world.rank != 0):
-        for batch in train[torch.randperm(len(train))].split(BATCH):
+        for batch in torch.split(train[torch.randperm(len(train))], BATCH):
             share = batch[world.rank :: world.size]
             sync.set_weight(len(share))  # shares may differ in size
             optimizer.zero_grad()

@@ -46,7 +46,7 @@ class SyncBatchNorm(_internals.BatchNormBase):
                 f"SyncBatchNorm {layer} needs more than 1 value per channel over all ranks."
             )
         self._track(batch)
-        output: Tensor = _Normalise.apply(  # type: ignore[no-untyped-call]
+        output: Tensor = _Normalise.apply(
             input, self.weight, self.bias, self.eps, batch, replica, layer
         )
         return output
@@ -135,7 +135,7 @@ def _whole_batch(replica: Replica, layer: str, input: Tensor) -> _Batch:
     rows = replica.team.gather_for_layer(
         f"the forward pass of {layer}", own if included else torch.zeros_like(own)
     )
-    counts, means, variances = rows.split([1, channels, channels], dim=1)
+    counts, means, variances = rows.tensor_split([1, 1 + channels], dim=1)
     count = int(counts.sum())
     if count == 0:
         return _Batch(0, own[1 : 1 + channels], own[1 + channels :], False)

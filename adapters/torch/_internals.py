@@ -7,6 +7,7 @@ from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
+from torch._compile import _disable_dynamo
 from torch.nn.modules import batchnorm
 
 BatchNormBase = batchnorm._BatchNorm
@@ -40,7 +41,7 @@ def running_node() -> torch.autograd.graph.Node | None:
 
 def never_compiled(function: Function) -> Function:
     """torch.compiler.disable, but the compiler is imported only on the first call."""
-    return cast("Function", torch._disable_dynamo(function))
+    return cast("Function", _disable_dynamo(function))
 
 
 def gradient_hooks(parameter: Tensor) -> dict[int, object]:

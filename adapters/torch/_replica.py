@@ -150,10 +150,15 @@ class Replica:
     # ---- During backward
 
     def _on_gradient(self, parameter: Tensor) -> None:
-        backward = _backward.current(_end_backward)
-        if backward is not self.backward and not self._enter(backward, parameter):
-            return
         gradient = parameter.grad
+        backward = _backward.current(_end_backward)
+        if backward is not self.backward:
+            if gradient is not None and parameter.grad is None:
+                # An earlier pass has only now proved to have raised, and took this gradient along.
+                self.weight.spoiled = True
+                gradient = None
+            if not self._enter(backward, parameter):
+                return
         if gradient is None or id(parameter) not in self._slots:
             return
         if self.weight.current == 0:

@@ -23,10 +23,10 @@ def is_exported(data: bytearray):
     return False
 
 
-def run_python(source, **env):
+def run_python(source, *launcher, **env):
     """Runs a program to its real end, which the forked ranks of run_ranks do not reach."""
     return subprocess.run(
-        [sys.executable, "-X", "dev", "-c", textwrap.dedent(source)],
+        [*launcher, sys.executable, "-X", "dev", "-c", textwrap.dedent(source)],
         env={**os.environ, "OMP_NUM_THREADS": "1", **env},
         capture_output=True,
         text=True,

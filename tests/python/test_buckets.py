@@ -178,7 +178,7 @@ def test_views_outlive_their_owners():
     assert (views[3] == 8).all()
 
 
-def test_a_cycle_through_the_hook_is_collected_in_mid_step():
+def collect_a_cycle_in_mid_step():
     class Trainer:
         def hook(self, bucket):
             self.last = bucket
@@ -193,6 +193,10 @@ def test_a_cycle_through_the_hook_is_collected_in_mid_step():
         del trainer
         eventually(lambda: gc.collect() >= 0 and is_alive() is None)  # noqa: B023
         assert comm.failure().status == libddp.AbortedError.status
+
+
+def test_a_cycle_through_the_hook_is_collected(run_ranks):
+    run_ranks(1, collect_a_cycle_in_mid_step)
 
 
 def close_in_hook():

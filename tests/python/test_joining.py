@@ -1,5 +1,6 @@
 """The ways to make a Communicator."""
 
+import contextlib
 import os
 from concurrent.futures import ThreadPoolExecutor
 
@@ -27,34 +28,57 @@ def test_explicit_rank_and_address(run_ranks):
     assert run_ranks(2, join_at_address) == [(1, 3), (0, 3)]
 
 
-class StrictStore:
-    def __init__(self):
-        self.values = {}
+class FileStore:
+    """Has set and get, and raises KeyError."""
+
+    def __init__(self, folder):
+        self.folder = folder
 
     def set(self, key, value):
-        self.values[key] = value
+        draft = self.folder / str(os.getpid())
+        draft.write_bytes(value)
+        draft.rename(self.folder / key.encode().hex())
 
     def get(self, key):
-        return bytearray(self.values[key])
+        try:
+            return bytearray((self.folder / key.encode().hex()).read_bytes())
+        except FileNotFoundError:
+            raise KeyError(key) from None
 
 
-@pytest.mark.parametrize("store_type", [dict, StrictStore])
-def test_threads_meet_through_a_store(store_type):
-    store = store_type()
+class FileMapping:
+    """Behaves as a dict does."""
 
-    def join(rank):
-        return sum_of_ranks(libddp.Communicator(rank=rank, size=3, store=store, timeout=30))
+    def __init__(self, folder):
+        self.files = FileStore(folder)
 
-    with ThreadPoolExecutor(3) as pool:
-        assert list(pool.map(join, [2, 1, 0])) == [6, 6, 6]
+    def __setitem__(self, key, value):
+        self.files.set(key, value)
+
+    def get(self, key):
+        with contextlib.suppress(KeyError):
+            return self.files.get(key)
+
+
+def join_through(store):
+    return sum_of_ranks(libddp.Communicator(rank=int(os.environ.pop("RANK")), size=3, store=store))
+
+
+@pytest.mark.parametrize("store_type", [FileStore, FileMapping])
+def test_ranks_meet_through_a_store(run_ranks, tmp_path, store_type):
+    env = dict.fromkeys(["MASTER_ADDR", "MASTER_PORT", "LIBDDP_JOB"])
+    assert run_ranks(3, join_through, store_type(tmp_path), env=env) == [6, 6, 6]
 
 
 class BrokenStore:
+    def __init__(self, answer):
+        self.answer = answer
+
     def set(self, key, value):
         raise ConnectionError("the store is down")
 
     def get(self, key):
-        return "text"
+        return self.answer
 
 
 @pytest.mark.parametrize(
@@ -66,8 +90,12 @@ class BrokenStore:
         ({"address": 5}, libddp.ArgumentError, "address is 5"),
         ({"timeout": -1}, libddp.ArgumentError, "timeout is -1"),
         ({"store": [1]}, libddp.ArgumentError, "store is of <class 'list'>"),
-        ({"rank": 0, "size": 2, "store": BrokenStore()}, ConnectionError, "the store is down"),
-        ({"rank": 1, "size": 2, "store": BrokenStore()}, libddp.ArgumentError, "<class 'str'>"),
+        ({"rank": 0, "size": 2, "store": BrokenStore(None)}, ConnectionError, "the store is down"),
+        (
+            {"rank": 1, "size": 2, "store": BrokenStore("text")},
+            libddp.ArgumentError,
+            "<class 'str'>",
+        ),
         ({"rank": 0, "size": 2, "store": {}, "timeout": 0.1}, libddp.TimeoutError, "1"),
     ],
 )

@@ -94,13 +94,16 @@ def test_a_forked_child_reads_gradients_and_harms_nothing(run_ranks):
     assert run_ranks(2, fork_with_work_pending) == [[5, 5, 5]] * 2
 
 
-# Both ranks are in one process, and the second never takes part.
+# Rank 1 takes no part, and stays until rank 0 has left.
 WITH_AN_IDLE_PEER = """
 import os, sys, threading, time, libddp
-from concurrent.futures import ThreadPoolExecutor
-store = {}
-with ThreadPoolExecutor(2) as pool:
-    peer, comm = pool.map(lambda r: libddp.Communicator(rank=r, size=2, store=store), [0, 1])
+side, comm = libddp.Communicator(), libddp.Communicator()
+if comm.rank == 1:
+    try:
+        side.barrier()
+    except libddp.PeerLostError:
+        sys.exit()
+    sys.exit("rank 0 never left")
 
 def in_daemon(call):
     def run():
@@ -116,14 +119,14 @@ ENDINGS = {
     "nothing closed": ("memory = comm.alloc(9); buckets = libddp.Buckets(comm)", ""),
     "work dropped": ("comm.allreduce(bytearray(99), async_op=True)", ""),
     "callback pending": (
-        "comm.barrier(async_op=True).on_complete(lambda e: print(isinstance(e, libddp.Error)))",
-        "True\n",
+        "comm.barrier(async_op=True).on_complete(lambda e: print(type(e).__name__))",
+        "AbortedError\n",
     ),
     "daemon in a call": ("in_daemon(comm.barrier)", ""),
     "daemon in a wait": ("in_daemon(comm.barrier(async_op=True).wait)", ""),
     "daemon joining": ("in_daemon(lambda: libddp.Communicator(rank=1, size=2, store={}))", ""),
     "mid-step": (
-        "b = libddp.Buckets(libddp.world(), on_bucket=lambda i: time.sleep(0.1))\n"
+        "b = libddp.Buckets(libddp.Communicator(rank=0, size=1), on_bucket=lambda i: time.sleep(0.1))\n"
         "b.register('w', bytearray(8), dtype='float32'); b.commit(); b.begin(); b.ready(0)",
         "",
     ),
@@ -137,9 +140,9 @@ ENDINGS = {
 
 
 @pytest.mark.parametrize("ending", ENDINGS)
-def test_the_interpreter_exits_cleanly(ending):
+def test_the_interpreter_exits_cleanly(ddp_command, ending):
     source, output = ENDINGS[ending]
-    ended = run_python(WITH_AN_IDLE_PEER + source)
+    ended = run_python(WITH_AN_IDLE_PEER + source, ddp_command, "run", "-n", "2")
     assert (ended.returncode, ended.stderr, ended.stdout) == (0, "", output)
 
 

@@ -120,7 +120,7 @@ def end_a_call(method, caller):
             comm.allreduce(np.ones(3))
     side.barrier()
     with pytest.raises(libddp.StateError if comm.closed else libddp.AbortedError):
-        comm.barrier()
+        comm.allreduce(np.ones(3))
 
 
 @pytest.mark.parametrize("method", ["close", "abort"])

@@ -1,6 +1,7 @@
 """The model stays a plain one; lifetimes, memory and bad input."""
 
 import copy
+import ctypes
 import gc
 import io
 import math
@@ -175,6 +176,10 @@ def proportional_mib():
 
 
 def measuring():
+    # Otherwise glibc keeps a few freed gradients in its heap, and the figure shows those too.
+    mmap_threshold = -3
+    assert ctypes.CDLL(None).mallopt(mmap_threshold, 1 << 20)
+
     def layers(count):
         return nn.Sequential(*(nn.Linear(1024, 1024, bias=False) for _ in range(count)))
 

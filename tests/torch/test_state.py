@@ -58,7 +58,7 @@ def resuming(kind, root):
     return after, digest(model, optimizer, schedule)
 
 
-@pytest.mark.parametrize(("kind", "root"), zip(SCHEDULES, [0, 2, 0], strict=True))
+@pytest.mark.parametrize(("kind", "root"), [("milestones", 0), ("one cycle", 2), ("sequential", 0)])
 def test_only_one_rank_has_loaded_a_checkpoint(run_ranks, kind, root):
     assert_identical(run_ranks(3, resuming, kind, root))
 

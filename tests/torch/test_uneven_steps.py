@@ -146,10 +146,11 @@ def raising_unnoticed():
     else:
         with pytest.warns(DroppedStepWarning):
             loss(twins.model, batch(0)).backward()
-    loss(twins.model, shard(batch(1))).backward()
-    loss(twins.oracle, batch(1)).backward()
+    with pytest.warns(DroppedStepWarning):  # its first gradient met the remains of the last pass
+        loss(twins.model, batch(1)).backward()
     twins.update()
-    return twins.check()
+    assert twins.sync.last_step.number == 4
+    return twins.train(2)
 
 
 def test_a_failure_that_the_graph_hides_is_found_by_the_next_pass(run_ranks):
