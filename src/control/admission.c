@@ -50,17 +50,6 @@ ddp_status admission_check_fit(const meeting *plan, const greeting *hello) {
     return DDP_OK;
 }
 
-ddp_status admission_check_apart(const greeting *one, const greeting *other) {
-    if (one->pid != other->pid || one->rank == other->rank || !one->pid_namespace ||
-        one->pid_namespace != other->pid_namespace) {
-        return DDP_OK;
-    }
-    return status_fail(DDP_ERROR_UNSUPPORTED,
-                       "rank %d and rank %d are in one process (pid %d). Give each rank a process "
-                       "of its own.",
-                       one->rank, other->rank, one->pid);
-}
-
 ddp_status admission_fail_duplicate(const meeting *plan, const greeting *first,
                                     const greeting *second) {
     return status_fail(

@@ -10,9 +10,6 @@ ddp_status admission_check_job(const meeting *plan, const greeting *hello);
 /* Fails if the sender cannot be in one communicator with rank 0. That ends the join for all. */
 ddp_status admission_check_fit(const meeting *plan, const greeting *hello);
 
-/* Fails if two ranks are threads of one process, whose record lock cannot show either alive. */
-ddp_status admission_check_apart(const greeting *one, const greeting *other);
-
 /* For two processes that claim one rank. Nothing shows which is right, so the join ends. */
 ddp_status admission_fail_duplicate(const meeting *plan, const greeting *first,
                                     const greeting *second);

@@ -77,8 +77,3 @@ pid_t ancestry_spawner(void) {
     if (stat("/proc/self/exe", &ours) || stat(path, &theirs)) return 0;
     return ours.st_dev == theirs.st_dev && ours.st_ino == theirs.st_ino ? parent : 0;
 }
-
-uint64_t ancestry_pid_namespace(void) {
-    struct stat pids;
-    return stat("/proc/self/ns/pid", &pids) == 0 ? pids.st_ino : 0;
-}

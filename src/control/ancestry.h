@@ -3,7 +3,6 @@
 #define DDP_CONTROL_ANCESTRY_H
 
 #include <stdbool.h>
-#include <stdint.h>
 #include <sys/types.h>
 
 typedef struct ancestor {
@@ -17,8 +16,5 @@ bool ancestry_find_setter(const char *const *variables, ancestor *setter);
 
 /* The parent's pid if it runs the same executable, as with Python's multiprocessing; else 0. */
 pid_t ancestry_spawner(void);
-
-/* Pids are unique only within their namespace. This tells those of a host apart; 0 if unknown. */
-uint64_t ancestry_pid_namespace(void);
 
 #endif

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/socket.h>
+#include <sys/stat.h>
 
 #include "base/hash.h"
 #include "base/status.h"
@@ -229,8 +230,10 @@ static bool add_hydra_key(job_identity *identity) {
     snprintf(text, sizeof text, "%d", proxy);
     add_key(identity, "the launcher with pid", text);
     /* Containers can share a network, and with it socket names, while their pids repeat. */
-    uint64_t pids = ancestry_pid_namespace();
-    identity->hash = hash_bytes(identity->hash, &pids, sizeof pids);
+    struct stat pids;
+    if (stat("/proc/self/ns/pid", &pids) == 0) {
+        identity->hash = hash_bytes(identity->hash, &pids.st_ino, sizeof pids.st_ino);
+    }
     return true;
 }
 

@@ -28,8 +28,7 @@ static greeting describe_self(int32_t rank, int32_t size) {
                      .rank = rank,
                      .size = size,
                      .pid = getpid(),
-                     .nonce = fresh_number(),
-                     .pid_namespace = ancestry_pid_namespace()};
+                     .nonce = fresh_number()};
     struct utsname names;
     text_copy_printable(self.host, sizeof self.host, uname(&names) ? "?" : names.nodename);
     return self;

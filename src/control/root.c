@@ -123,15 +123,6 @@ static void unseat(root *self, guest *holder) {
     lobby_dismiss(&self->room, holder);
 }
 
-static ddp_status check_own_process(const root *self, const greeting *hello) {
-    ddp_status status = admission_check_apart(&self->plan->self, hello);
-    for (int rank = 1; rank < self->size && status == DDP_OK; rank++) {
-        const guest *holder = self->seats[rank].holder;
-        if (holder) status = admission_check_apart(&holder->hello, hello);
-    }
-    return status;
-}
-
 static void judge(root *self, const greeting *hello) {
     if (hello->size > self->largest_size) self->largest_size = hello->size;
     ddp_status status = admission_check_fit(self->plan, hello);
@@ -159,9 +150,6 @@ static bool answer_greeting(root *self, guest *visitor) {
     }
 
     judge(self, hello);
-    /* Only here is the guest known to be on this host, where pids can be compared. */
-    if (visitor->local) status = check_own_process(self, hello);
-    if (status != DDP_OK) fail(self, status);
     if (self->status != DDP_OK) {
         if (was_told(self, hello)) {
             connection_send_empty(&visitor->link, WIRE_RETRY); /* it is in its next create */

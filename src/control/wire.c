@@ -110,7 +110,6 @@ void wire_write_greeting(wire_message *message, const greeting *hello) {
     put_text(message, hello->host);
     put_uint64(message, hello->nonce);
     put_int32(message, hello->spawner);
-    put_uint64(message, hello->pid_namespace);
     put_uint64(message, hello->unreachable);
 }
 
@@ -125,7 +124,6 @@ bool wire_read_greeting(const wire_message *message, greeting *hello) {
     hello->nonce = take_uint64(&from);
     if (hello->version != WIRE_VERSION) return from.good;
     hello->spawner = take_int32(&from);
-    hello->pid_namespace = take_uint64(&from);
     hello->unreachable = take_uint64(&from);
     return from.good;
 }

@@ -57,10 +57,9 @@ typedef struct greeting {
     int32_t size;
     int32_t pid;
     char host[HOST_NAME_CAPACITY];
-    uint64_t nonce;         /* new in each join */
-    int32_t spawner;        /* see meeting.h */
-    uint64_t pid_namespace; /* 0 if unknown */
-    uint64_t unreachable;   /* a location to which this rank could not connect, or 0 */
+    uint64_t nonce;       /* new in each join */
+    int32_t spawner;      /* see meeting.h */
+    uint64_t unreachable; /* a location to which this rank could not connect, or 0 */
 } greeting;
 
 /* The length that the message will have, as far as its bytes so far show; 0 if they are garbage. */

@@ -1,5 +1,4 @@
 // What holds for each of the three ways in.
-#include <sys/mman.h>
 #include <sys/resource.h>
 #include <sys/socket.h>
 #include <sys/un.h>
@@ -16,7 +15,6 @@
 
 extern "C" {
 #include "base/log.h"
-#include "base/status.h"
 }
 
 namespace {
@@ -370,26 +368,6 @@ std::string name_of(const testing::TestParamInfo<Way> &way) {
 
 INSTANTIATE_TEST_SUITE_P(Ways, Join, testing::Values(Way::launcher, Way::address, Way::store),
                          name_of);
-
-TEST(OneProcess, CannotHoldTwoRanks) {
-    for (const int first_thread : {0, 1}) {
-        run_processes(2, [&](int process) {
-            const auto join_as = [](int rank) {
-                settings config{};
-                ASSERT_EQ(settings_read(&config), DDP_OK);
-                const ddp_comm_options options = as_rank(rank, 3);
-                job joined{};
-                EXPECT_EQ(job_join(&options, &config, memfd_create("thread", 0), &joined),
-                          DDP_ERROR_UNSUPPORTED);
-                EXPECT_PRED2(contains, status_message(), "in one process");
-            };
-            if (process == 1) return join_as(first_thread == 0 ? 2 : 0);
-            std::thread other(join_as, first_thread + 1);
-            join_as(first_thread);
-            other.join();
-        });
-    }
-}
 
 // 130 ranks are sent 16,770 descriptors. Only root may have more in flight than its limit.
 TEST(ManyRanks, JoinUnderAnOrdinaryUsersLimit) {

@@ -17,7 +17,7 @@ std::string bytes_of(const wire_message &message) {
     return {reinterpret_cast<const char *>(message.bytes), message.length};
 }
 
-const greeting sample = {WIRE_VERSION, 0x0807060504030201, 3, 4, 0x1234, "node", 9, 5, 7, 6};
+const greeting sample = {WIRE_VERSION, 0x0807060504030201, 3, 4, 0x1234, "node", 9, 5, 6};
 
 TEST(Wire, TheFixedPartsKeepTheirBytes) {
     wire_message message;
