@@ -14,9 +14,7 @@ add_library(ddp_core STATIC
 target_include_directories(ddp_core PUBLIC ${PROJECT_SOURCE_DIR}/include ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_libraries(ddp_core PUBLIC Threads::Threads)
 add_subdirectory(kernels)
-if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/control/CMakeLists.txt)
-  add_subdirectory(control)
-endif()
+add_subdirectory(control)
 
 add_library(ddp SHARED
   api/buckets.c api/checks.c api/collectives.c api/comm.c api/library.c api/work.c)
@@ -38,6 +36,4 @@ else()
 endif()
 install(FILES ${PROJECT_SOURCE_DIR}/include/ddp_abi.h DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
 
-if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/cli/CMakeLists.txt)
-  add_subdirectory(cli)
-endif()
+add_subdirectory(cli)

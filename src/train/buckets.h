@@ -50,7 +50,6 @@ typedef struct step {
     int32_t launched;     /* a prefix of launch_order */
     int32_t filled;       /* buckets whose tensors have all become ready */
     int unfinished_parts; /* operations, hooks, and the finish that has yet to be called */
-    bool has_failed;
     ddp_work *outcome;
 
     /* The ranks take the maximum: a flag for each tensor that is ready, then for each bucket its

@@ -54,8 +54,9 @@ static void complete_step(ddp_buckets *set) {
     ddp_work *outcome = self->outcome;
     self->outcome = NULL;
     self->state = STEP_ENDED;
-    self->has_result = !self->has_failed && self->cancelled_by < 0;
-    if (self->has_failed) {
+    bool has_failed = set->comm->failure.status != DDP_OK;
+    self->has_result = !has_failed && self->cancelled_by < 0;
+    if (has_failed) {
         work_complete_locked(outcome, set->comm->failure.status, set->comm->failure.message);
     } else if (self->has_result || self->has_cancelled) {
         work_complete_locked(outcome, DDP_OK, "");
@@ -74,9 +75,8 @@ static void end_part(ddp_buckets *set) {
 }
 
 static void end_operation(ddp_work *work, ddp_status status) {
-    ddp_buckets *set = work->owner;
-    if (status != DDP_OK) set->step.has_failed = true;
-    end_part(set);
+    (void)status; /* a failure has poisoned the communicator, which fails the step */
+    end_part(work->owner);
 }
 
 /* Prepares one of the step's operations, which the caller then submits. */
@@ -189,7 +189,7 @@ static void open_step(ddp_buckets *set, step_terms terms) {
     self->state = STEP_OPEN;
     self->number++;
     self->terms = terms;
-    self->has_cancelled = self->has_failed = self->has_result = false;
+    self->has_cancelled = self->has_result = false;
     self->launched = self->filled = 0;
     self->unfinished_parts = 1;
     memset(self->votes, 0, (size_t)set->tensor_count * sizeof *self->votes);

@@ -43,20 +43,6 @@ static void append_call(const channel *self, int rank, failure *cause) {
     signature_append_call(cause->message, sizeof cause->message, &posted->signature, posted->label);
 }
 
-bool diagnose_mismatch(const channel *self, failure *cause) {
-    if (self->phase != PHASE_SIGNATURE || find_disagreeing(self, self->rank) < 0) return false;
-    int members = 0;
-    int usual = find_majority(self, &members);
-    int odd = find_disagreeing(self, usual);
-    failure_begin(cause, DDP_ERROR_MISMATCH, odd, self->call, self->number);
-    append_call(self, odd, cause);
-    failure_append(cause, ", but ");
-    append_call(self, usual, cause);
-    if (members > 1) failure_append(cause, ", as did %d more", members - 1);
-    failure_append(cause, ". All ranks must call the same collectives in the same order.");
-    return true;
-}
-
 static bool adopt_cause(const channel *self, int rank, failure *cause) {
     const failure *theirs = &self->mailboxes[rank]->cause;
     ddp_status status = theirs->status;
@@ -67,6 +53,26 @@ static bool adopt_cause(const channel *self, int rank, failure *cause) {
                        .number = theirs->number};
     text_copy_printable(cause->operation, sizeof cause->operation, theirs->operation);
     text_copy_printable(cause->message, sizeof cause->message, theirs->message);
+    return true;
+}
+
+bool diagnose_mismatch(const channel *self, failure *cause) {
+    if (self->phase != PHASE_SIGNATURE || find_disagreeing(self, self->rank) < 0) return false;
+    /* A rank that has failed for another reason explains why the calls no longer pair up. */
+    int departed = find_departed(self);
+    if (departed >= 0 && adopt_cause(self, departed, cause) &&
+        cause->status != DDP_ERROR_MISMATCH) {
+        return true;
+    }
+    int members = 0;
+    int usual = find_majority(self, &members);
+    int odd = find_disagreeing(self, usual);
+    failure_begin(cause, DDP_ERROR_MISMATCH, odd, self->call, self->number);
+    append_call(self, odd, cause);
+    failure_append(cause, ", but ");
+    append_call(self, usual, cause);
+    if (members > 1) failure_append(cause, ", as did %d more", members - 1);
+    failure_append(cause, ". All ranks must call the same collectives in the same order.");
     return true;
 }
 
