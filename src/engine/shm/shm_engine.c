@@ -203,8 +203,9 @@ ddp_status shm_engine_create(const job *joined, arena *own, neighbours *others,
         .arena = own,
         .neighbours = others,
         .kernels = kernels,
-        /* Inline, every rank reads every payload: one meeting, but `size` times the reading. */
-        .inline_bytes = size_max(2 * MAILBOX_INLINE_BYTES / size_max(size, 2), 256),
+        /* Inline, every rank reads every payload: one meeting, but `size` times the reading. With
+         * two ranks the ring is already faster at 4 KiB. */
+        .inline_bytes = size_min(2 * KIB, size_max(32 * KIB / size, 256)),
         .ring_chunk = size_max(128 * KIB, size * 16 * KIB),
     };
     pthread_mutex_init(&self->lock, NULL);
