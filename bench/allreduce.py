@@ -94,6 +94,7 @@ class Contest:
 
     def targets(self, distance: str, size: int) -> Iterator[Target]:
         large = size >= 25 * MIB
+        goals: list[tuple[str, str, Names, Names, float]]
         goals = [("private", "best MPI / libddp", MPI, PRIVATE, 1.3 if large else 1)]
         for kind, own in (("shared", SHARED), ("bucket step", BUCKETS)):
             if size in (25 * MIB, 256 * MIB):

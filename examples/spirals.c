@@ -92,6 +92,7 @@ static double loss_of(const point *points, int count) {
 
 static void compute_gradient(int depth, const point *points, int count) {
     const layer *l = &network[depth];
+    /* NOLINTNEXTLINE(clang-analyzer-core.NonNullParamChecker): prepare_network has set it */
     memset(l->gradient, 0, weight_count(l) * sizeof(float));
     for (int p = 0; p < count; p++) {
         const float *input = input_of(depth, points, p);

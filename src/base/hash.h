@@ -10,6 +10,8 @@
 
 static inline uint64_t hash_bytes(uint64_t hash, const void *data, size_t bytes) {
     const unsigned char *at = (const unsigned char *)data;
+    /* The analyser takes all but the first byte of a wider integer for garbage. */
+    /* NOLINTNEXTLINE(clang-analyzer-core.UndefinedBinaryOperatorResult) */
     for (size_t i = 0; i < bytes; i++) hash = (hash ^ at[i]) * UINT64_C(0x100000001b3);
     return hash;
 }

@@ -20,13 +20,13 @@ typedef struct job {
 } job;
 
 /* Collective. `options` and its store are full-sized copies whose fields are not yet checked. The
- * deadline is settings->timeout, into which the caller has merged the option.
+ * deadline is config->timeout, into which the caller has merged the option.
  *
  * `memory_fd` stays the caller's. No copy of it is made in this process, not even in passing:
  * closing one would drop the record lock that shows this rank to be alive.
  *
  * No socket is left open, and after a failure nothing else is. */
-ddp_status job_join(const ddp_comm_options *options, const settings *settings, int memory_fd,
+ddp_status job_join(const ddp_comm_options *options, const settings *config, int memory_fd,
                     job *joined);
 
 #endif

@@ -126,7 +126,8 @@ ENDINGS = {
     "daemon in a wait": ("in_daemon(comm.barrier(async_op=True).wait)", ""),
     "daemon joining": ("in_daemon(lambda: libddp.Communicator(rank=1, size=2, store={}))", ""),
     "mid-step": (
-        "b = libddp.Buckets(libddp.Communicator(rank=0, size=1), on_bucket=lambda i: time.sleep(0.1))\n"
+        "alone = libddp.Communicator(rank=0, size=1)\n"
+        "b = libddp.Buckets(alone, on_bucket=lambda i: time.sleep(0.1))\n"
         "b.register('w', bytearray(8), dtype='float32'); b.commit(); b.begin(); b.ready(0)",
         "",
     ),
