@@ -47,13 +47,28 @@ static bool is_idle(const void *subject) {
     return true;
 }
 
+static bool is_refusal(const ddp_work *work) {
+    return work && work->call.signature.kind == COLLECTIVE_REFUSED;
+}
+
+/* A caller cannot wait for a refusal, and often leaves because of it: that is the cause to report.
+ */
+static void fail_pending_locked(ddp_comm *comm) {
+    if (is_refusal(comm->order.head) && is_refusal(comm->order.tail)) {
+        comm_fail_here_locked(comm, DDP_ERROR_MISMATCH, "left after a call that was refused (%s).",
+                              comm->order.head->call.label);
+    } else {
+        comm_fail_here_locked(comm, DDP_ERROR_ABORTED,
+                              "destroyed its communicator with work pending. Wait for it first.");
+    }
+}
+
 void comm_destroy(ddp_comm *comm) {
     context *owner = comm->context;
     context_lock(owner);
     comm->is_destroyed = true;
     if (!is_idle(comm)) {
-        comm_fail_here_locked(comm, DDP_ERROR_ABORTED,
-                              "destroyed its communicator with work pending. Wait for it first.");
+        fail_pending_locked(comm);
         progress_wait_locked(
             owner, &(wait_goal){.is_met_locked = is_idle, .subject = comm, .seconds = -1});
     }

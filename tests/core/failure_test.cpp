@@ -238,6 +238,19 @@ TEST(Failure, DestroyAbortsPendingWork) {
     });
 }
 
+TEST(Failure, ARankThatLeavesAfterARefusalStillGivesItsReason) {
+    const Latch has_left;
+    run_ranks(2, [&](Comm &comm, int rank) {
+        if (rank == 1) {
+            REQUIRE_OK(ddp_comm_refuse(comm, "the array is read-only"));
+            comm.destroy();
+            return has_left.count_down();
+        }
+        has_left.wait();
+        EXPECT_TRUE(fails_with(barrier(comm), DDP_ERROR_MISMATCH, {"rank 1", "is read-only"}));
+    });
+}
+
 TEST(Failure, LateRanksAreNamedInOneWarningAndThenInTheTimeout) {
     const Latch has_timed_out;
     run_processes(4, [&](int rank) {
