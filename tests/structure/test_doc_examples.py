@@ -1,0 +1,31 @@
+"""The pages whose examples form one program run as they are printed, on two ranks."""
+
+import re
+from pathlib import Path
+
+import pytest
+from source_tree import HEADER, ROOT, output_of
+
+import libddp
+
+
+def program_in(page, language):
+    text = (ROOT / "docs" / page).read_text()
+    blocks = re.findall(rf"^```{language}\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
+    assert blocks
+    return "".join(blocks)
+
+
+@pytest.mark.parametrize("page", ["python.md", pytest.param("pytorch.md", marks=pytest.mark.slow)])
+def test_the_python_examples_pass_their_assertions(ddp_command, tmp_path, page):
+    script = tmp_path / "example.py"
+    script.write_text(program_in(page, "python"))
+    output_of(ddp_command, "run", "-n", "2", script)
+
+
+def test_the_c_example_averages(ddp_command, tmp_path):
+    program, library = tmp_path / "example", Path(libddp.library_path())
+    flags = ["-Wall", "-Werror", "-I", HEADER.parent, f"-Wl,-rpath,{library.parent}", "-o", program]
+    output_of("cc", *flags, "-xc", "-", "-xnone", library, source=program_in("c-api.md", "c"))
+    lines = output_of(ddp_command, "run", "-n", "2", program).splitlines()
+    assert lines == ["loss 0.5, gradient 0.5, of 64 samples"] * 2
