@@ -41,7 +41,7 @@ END
 
 need_cmake() {
     need_venv
-    pip_install 'cmake>=3.22' ninja
+    pip_install 'cmake>=3.26' ninja
 }
 
 # A first install of PyTorch takes minutes, so pip stays audible, except about what it leaves alone.
