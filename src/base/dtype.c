@@ -14,7 +14,17 @@ static const dtype_facts dtypes[] = {
 };
 
 static const char *const reductions[] = {
-    [DDP_SUM] = "sum", [DDP_AVG] = "avg", [DDP_PROD] = "prod", [DDP_MIN] = "min", [DDP_MAX] = "max",
+    [DDP_SUM] = "sum",
+    [DDP_AVG] = "avg",
+    [DDP_PROD] = "prod",
+    [DDP_MIN] = "min",
+    [DDP_MAX] = "max",
+    [DDP_BIT_AND] = "bit_and",
+    [DDP_BIT_OR] = "bit_or",
+    [DDP_BIT_XOR] = "bit_xor",
+    [DDP_LOGICAL_AND] = "logical_and",
+    [DDP_LOGICAL_OR] = "logical_or",
+    [DDP_LOGICAL_XOR] = "logical_xor",
 };
 
 static const dtype_facts *facts_of(ddp_dtype dtype) {

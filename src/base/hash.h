@@ -21,4 +21,10 @@ static inline uint64_t hash_text(uint64_t hash, const char *text) {
     return hash_bytes(hash, text, strlen(text) + 1);
 }
 
+static inline uint64_t hash_number(uint64_t hash, uint64_t number) {
+    return hash_bytes(hash, &number, sizeof number);
+}
+
+static inline uint32_t hash_fold(uint64_t hash) { return (uint32_t)(hash ^ hash >> 32); }
+
 #endif

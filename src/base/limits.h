@@ -3,7 +3,8 @@
 #define DDP_BASE_LIMITS_H
 
 enum {
-    LIMIT_HOST_RANKS = 1024, /* ranks of one communicator on one host */
+    LIMIT_RANKS = 1 << 14,   /* ranks of one job */
+    LIMIT_HOST_RANKS = 1024, /* of those, on one host */
     LIMIT_TENSORS = 1 << 24, /* tensors in one bucket set */
     LIMIT_NAME_BYTES = 4096, /* of a tensor's name */
 };

@@ -21,8 +21,10 @@ void log_set_callback(ddp_log_fn callback, void *user) {
 
 void log_set_level(ddp_log_level level) { atomic_store(&most_detail, level); }
 
+bool log_is_enabled(ddp_log_level level) { return level <= atomic_load(&most_detail); }
+
 void log_write(ddp_log_level level, const char *format, ...) {
-    if (level > atomic_load(&most_detail)) return;
+    if (!log_is_enabled(level)) return;
     char message[MESSAGE_CAPACITY];
     va_list arguments;
     va_start(arguments, format);

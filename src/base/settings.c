@@ -7,6 +7,7 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "base/limits.h"
 #include "base/log.h"
 #include "base/status.h"
 #include "base/text.h"
@@ -56,6 +57,42 @@ static bool parse_log_level(const char *text, void *field) {
     return false;
 }
 
+const char *algorithm_name(algorithm_choice choice) {
+    static const char *const names[] = {"auto", "latency", "bandwidth"};
+    return names[choice];
+}
+
+static bool parse_algorithm(const char *text, void *field) {
+    for (algorithm_choice choice = ALGORITHM_AUTO; choice <= ALGORITHM_BANDWIDTH; choice++) {
+        if (strcmp(text, algorithm_name(choice)) != 0) continue;
+        *(algorithm_choice *)field = choice;
+        return true;
+    }
+    return false;
+}
+
+static bool parse_ports(const char *text, void *field) {
+    *(port_range *)field = (port_range){0};
+    if (!*text) return true;
+    char digits[8];
+    size_t length = strcspn(text, "-");
+    if (!text[length] || length >= sizeof digits) return false;
+    text_copy(digits, length + 1, text);
+    int64_t first = 0;
+    int64_t last = 0;
+    if (!text_to_integer(digits, 1, 65535, &first)) return false;
+    if (!text_to_integer(text + length + 1, first, 65535, &last)) return false;
+    *(port_range *)field = (port_range){(int32_t)first, (int32_t)last};
+    return true;
+}
+
+static bool parse_host_ranks(const char *text, void *field) {
+    int64_t number = 0;
+    if (!text_to_integer(text, 1, LIMIT_HOST_RANKS, &number)) return false;
+    *(int32_t *)field = (int32_t)number;
+    return true;
+}
+
 static bool parse_text(const char *text, void *field) {
     *(const char **)field = text;
     return true;
@@ -67,6 +104,9 @@ static const setting_type positive_seconds = {parse_positive_seconds,
 static const setting_type bytes = {
     parse_bytes, "a whole number above 0, with K, M or G if you like, such as 8M"};
 static const setting_type log_level = {parse_log_level, "off, warning or debug"};
+static const setting_type algorithm = {parse_algorithm, "auto, latency or bandwidth"};
+static const setting_type ports = {parse_ports, "a range of ports, such as 40000-40999"};
+static const setting_type host_ranks = {parse_host_ranks, "a whole number from 1 to 1024"};
 static const setting_type any_text = {parse_text, "text"};
 
 static const struct {
@@ -92,6 +132,16 @@ static const struct {
      "host:port at which the ranks meet, in place of the launcher's choice."},
     {"LIBDDP_JOB", "", &any_text, offsetof(settings, job),
      "A name that keeps this job's ranks apart from other jobs'. ddp run sets it."},
+    {"LIBDDP_INTERFACE", "", &any_text, offsetof(settings, interface),
+     "The network interface between hosts, such as eth0, in place of one that is found to work."},
+    {"LIBDDP_PORTS", "", &ports, offsetof(settings, ports),
+     "A range such as 40000-40999 for every TCP port that libddp or UCX chooses to listen on."},
+    {"LIBDDP_HOST_RANKS", "1024", &host_ranks, offsetof(settings, host_ranks),
+     "At most this many ranks of a machine count as one host. 1 sends everything through UCX."},
+    {"LIBDDP_ALGORITHM", "auto", &algorithm, offsetof(settings, algorithm),
+     "Between hosts: auto, or latency or bandwidth wherever it applies. Equal on all ranks."},
+    {"LIBDDP_UCX_LIBRARY", "", &any_text, offsetof(settings, ucx_library),
+     "Path of the libucp.so.0 to load, in place of the process's or the system's."},
     {"LIBDDP_LIBRARY", "", &any_text, offsetof(settings, library),
      "Path of the libddp.so.1 that the Python package loads in place of its own."},
 };

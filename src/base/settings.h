@@ -4,6 +4,19 @@
 
 #include "ddp_abi.h"
 
+/* From `first` to `last`, or any port if both are 0. */
+typedef struct port_range {
+    int32_t first, last;
+} port_range;
+
+typedef enum algorithm_choice {
+    ALGORITHM_AUTO,
+    ALGORITHM_LATENCY,
+    ALGORITHM_BANDWIDTH
+} algorithm_choice;
+
+const char *algorithm_name(algorithm_choice choice);
+
 /* The strings point into the environment or the table, and are never null. */
 typedef struct settings {
     double timeout;
@@ -15,6 +28,11 @@ typedef struct settings {
     const char *address;
     const char *job;
     const char *library;
+    const char *interface;
+    port_range ports;
+    int32_t host_ranks;
+    algorithm_choice algorithm;
+    const char *ucx_library;
 } settings;
 
 /* Reads them all; a malformed one gives DDP_ERROR_SETTING. An empty variable counts as not set. */

@@ -26,6 +26,9 @@ typedef struct reduce_task {
     int target_count;           /* at least 1 */
     const void *const *sources; /* combined from first to last */
     void *const *targets;       /* each gets the result; each is a source, or overlaps none */
+    /* For DDP_AVG of a float type: what the sum is divided by, first rounded to the accumulator's
+     * type. 0 means source_count. */
+    double divisor;
     /* The fused pass, for DDP_SUM of a float type; both or neither. Source i is multiplied by
      * multipliers[i], first rounded to the accumulator's type. The result's statistics are added
      * to *stats. */

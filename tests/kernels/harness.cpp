@@ -72,8 +72,25 @@ Elements ordinary_values(Random &random, const Format &format, size_t count) {
     return values;
 }
 
+// The sources of an element mostly agree, so that neither "and" nor "or" has a foregone result.
+static Problem random_bits_problem(Random &random, const Format &format, ddp_op op,
+                                   size_t source_count, size_t count) {
+    Problem problem{format, op, std::vector<Elements>(source_count, Elements(count))};
+    auto any_value = [&] {
+        const uint64_t choices[] = {0, 0, uint64_t{1} << random() % format.bits, random()};
+        return choices[random() % 4] & format.mask();
+    };
+    for (size_t index = 0; index < count; index++) {
+        uint64_t usual = any_value();
+        for (Elements &source : problem.sources)
+            source[index] = random() % (source_count + 1) < 2 ? any_value() : usual;
+    }
+    return problem;
+}
+
 Problem random_problem(Random &random, const Format &format, ddp_op op, size_t source_count,
                        size_t count) {
+    if (op >= DDP_BIT_AND) return random_bits_problem(random, format, op, source_count, count);
     Problem problem{format, op, {}};
     bool has_special_values = random() % 2;
     for (size_t source = 0; source < source_count; source++) {
@@ -116,6 +133,7 @@ Outcome reduce(const kernel_set *kernels, const Problem &problem, Placement plac
                      static_cast<int>(targets.size()),
                      addresses.data(),
                      targets.data(),
+                     problem.divisor,
                      fused ? problem.multipliers.data() : nullptr,
                      fused ? &outcome.stats : nullptr};
     kernels_reduce(kernels, &task);

@@ -26,8 +26,27 @@ template <class Float> uint64_t expected_float(const Problem &problem, size_t in
         if (!problem.multipliers.empty()) term *= static_cast<Float>(problem.multipliers[source]);
         total = source == 0 ? term : combine(problem.op, total, term);
     }
-    if (problem.op == DDP_AVG) total /= static_cast<Float>(problem.sources.size());
+    double divisor =
+        problem.divisor != 0 ? problem.divisor : static_cast<double>(problem.sources.size());
+    if (problem.op == DDP_AVG) total /= static_cast<Float>(divisor);
     return problem.format.encode(total);
+}
+
+// Bitwise and logical ops, by counting the sources that have any bit of `bits`.
+bool expected_truth(const Problem &problem, size_t index, uint64_t bits) {
+    size_t count = 0;
+    for (const Elements &source : problem.sources) count += (source[index] & bits) != 0;
+    if (problem.op == DDP_BIT_AND || problem.op == DDP_LOGICAL_AND)
+        return count == problem.sources.size();
+    return problem.op == DDP_BIT_OR || problem.op == DDP_LOGICAL_OR ? count > 0 : count % 2 == 1;
+}
+
+uint64_t expected_bits(const Problem &problem, size_t index) {
+    if (problem.op >= DDP_LOGICAL_AND) return expected_truth(problem, index, problem.format.mask());
+    uint64_t result = 0;
+    for (uint64_t bit = problem.format.sign(); bit != 0; bit /= 2)
+        if (expected_truth(problem, index, bit)) result += bit;
+    return result;
 }
 
 uint64_t expected_integer(const Problem &problem, size_t index) {
@@ -75,7 +94,9 @@ uint64_t Format::encode(double value) const {
 Elements expected_result(const Problem &problem) {
     Elements result(problem.sources[0].size());
     for (size_t index = 0; index < result.size(); index++) {
-        if (!problem.format.is_float())
+        if (problem.op >= DDP_BIT_AND)
+            result[index] = expected_bits(problem, index);
+        else if (!problem.format.is_float())
             result[index] = expected_integer(problem, index);
         else if (problem.format.bits == 64)
             result[index] = expected_float<double>(problem, index);

@@ -44,6 +44,7 @@ struct Problem {
     ddp_op op;
     std::vector<Elements> sources;
     std::vector<double> multipliers = {}; // the fused pass, unless empty
+    double divisor = 0;                   // of a float average, unless 0
 };
 
 Elements expected_result(const Problem &problem);

@@ -28,6 +28,8 @@ void write_mode(uint64_t mode) { __asm__ volatile("msr fpcr, %0" : : "r"(mode) :
 #endif
 
 constexpr ddp_op all_ops[] = {DDP_SUM, DDP_AVG, DDP_PROD, DDP_MIN, DDP_MAX};
+constexpr ddp_op bit_ops[] = {DDP_BIT_AND,     DDP_BIT_OR,     DDP_BIT_XOR,
+                              DDP_LOGICAL_AND, DDP_LOGICAL_OR, DDP_LOGICAL_XOR};
 
 void expect_same_stats(const reduce_stats &actual, const reduce_stats &expected) {
     EXPECT_EQ(actual.sum_of_squares, expected.sum_of_squares);
@@ -74,13 +76,19 @@ void check(const Problem &problem, Placement placement = {}) {
     if (!problem.multipliers.empty()) expect_stats_describe(stats.at(0), problem.format, expected);
 }
 
-// Every op, and for floats the fused pass too.
+// Every op, and for floats a divisor and the fused pass too.
 std::vector<Problem> random_problems(Random &random, const Format &format, size_t source_count,
                                      size_t count) {
     std::vector<Problem> problems;
     for (ddp_op op : all_ops)
         problems.push_back(random_problem(random, format, op, source_count, count));
-    if (!format.is_float()) return problems;
+    if (!format.is_float()) {
+        for (ddp_op op : bit_ops)
+            problems.push_back(random_problem(random, format, op, source_count, count));
+        return problems;
+    }
+    problems.push_back(random_problem(random, format, DDP_AVG, source_count, count));
+    problems.back().divisor = static_cast<double>(1 + random() % 100) / 10;
     Problem &fused =
         problems.emplace_back(random_problem(random, format, DDP_SUM, source_count, count));
     for (uint64_t multiplier : ordinary_values(random, float64, source_count))
@@ -173,8 +181,8 @@ TEST_P(EveryDtype, ReadsNothingOutsideTheBuffer) {
                 std::vector<char> result(count * format.bytes(), 1);
                 void *target = result.data();
                 int source_count = 2 + static_cast<int>(count % 2);
-                reduce_task task{format.dtype, op, count, source_count, 1, sources,
-                                 &target,      {}, {}};
+                reduce_task task{format.dtype, op,      count, source_count, 1,
+                                 sources,      &target, 0,     {},           {}};
                 kernels_reduce(kernels, &task);
                 ASSERT_EQ(result, std::vector<char>(result.size(), 0));
             }
@@ -203,6 +211,33 @@ TEST(Kernels, ShortFloatsAccumulateInFloat32) {
 TEST(Kernels, AverageIsATrueDivision) {
     // Multiplying by the rounded third would give ...56.
     expect_everywhere(uniform_floats(float32, DDP_AVG, {5, 0, 0}), 0x3fd55555);
+}
+
+TEST(Kernels, DivisorReplacesTheSourceCountOfFloatAveragesOnly) {
+    for (const std::vector<double> &values : {std::vector<double>{12}, {5, 7}, {3, 4, 5}}) {
+        Problem average = uniform_floats(float32, DDP_AVG, values);
+        Problem sum = uniform_floats(float32, DDP_SUM, values);
+        average.divisor = sum.divisor = 4;
+        expect_everywhere(average, float32.encode(3));
+        expect_everywhere(sum, float32.encode(12));
+    }
+    Problem integers = uniform(int32, DDP_AVG, {3, 4, 5});
+    integers.divisor = 4;
+    expect_everywhere(integers, 4);
+}
+
+TEST(Kernels, LogicalOpsSeeEveryBitAndGiveZeroOrOne) {
+    for (const Format &format : {int8, uint8, int32, int64}) {
+        for (ddp_op op : {DDP_LOGICAL_AND, DDP_LOGICAL_OR, DDP_LOGICAL_XOR}) {
+            expect_everywhere(uniform(format, op, {format.sign()}), 1);
+            expect_everywhere(uniform(format, op, {0}), 0);
+        }
+        expect_everywhere(uniform(format, DDP_LOGICAL_AND, {2, format.sign()}), 1);
+        expect_everywhere(uniform(format, DDP_LOGICAL_XOR, {2, format.sign()}), 0);
+        expect_everywhere(uniform(format, DDP_BIT_AND, {0b1100, 0b1010}), 0b1000);
+        expect_everywhere(uniform(format, DDP_BIT_OR, {0b1100, 0b1010}), 0b1110);
+        expect_everywhere(uniform(format, DDP_BIT_XOR, {0b1100, 0b1010}), 0b0110);
+    }
 }
 
 TEST(Kernels, FusedPassRoundsEachProduct) {

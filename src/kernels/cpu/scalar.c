@@ -85,7 +85,8 @@ SPECIALISED int64_t float_result(task_kind kind, const reduce_task *task, size_t
     double total = float_term(kind, task, 0, index);
     for (int source = 1; source < task->source_count; source++)
         total = combine_floats(kind, total, float_term(kind, task, source, index));
-    return encode_float(kind.dtype, kind.op == DDP_AVG ? total / task->source_count : total);
+    if (kind.op == DDP_AVG) total /= round_to_accumulator(kind.dtype, float_divisor(task));
+    return encode_float(kind.dtype, total);
 }
 
 static inline void record_value(lane_stats *lanes, size_t index, double value) {
@@ -99,6 +100,9 @@ static inline void record_value(lane_stats *lanes, size_t index, double value) {
 SPECIALISED int64_t combine_integers(ddp_op op, int64_t a, int64_t b) {
     if (op == DDP_MIN) return a < b ? a : b;
     if (op == DDP_MAX) return a > b ? a : b;
+    if (op == DDP_BIT_AND || op == DDP_LOGICAL_AND) return a & b;
+    if (op == DDP_BIT_OR || op == DDP_LOGICAL_OR) return a | b;
+    if (op == DDP_BIT_XOR || op == DDP_LOGICAL_XOR) return a ^ b;
     return (int64_t)(op == DDP_PROD ? (uint64_t)a * (uint64_t)b : (uint64_t)a + (uint64_t)b);
 }
 
@@ -109,12 +113,17 @@ static int64_t int64_average(const reduce_task *task, size_t index) {
     return (int64_t)(total / task->source_count);
 }
 
+SPECIALISED int64_t integer_term(task_kind kind, const reduce_task *task, int source,
+                                 size_t index) {
+    int64_t value = load_bits(kind.dtype, task->sources[source], index);
+    return is_logical(kind.op) ? value != 0 : value;
+}
+
 SPECIALISED int64_t integer_result(task_kind kind, const reduce_task *task, size_t index) {
     if (kind.op == DDP_AVG && kind.dtype == DDP_INT64) return int64_average(task, index);
-    int64_t total = load_bits(kind.dtype, task->sources[0], index);
+    int64_t total = integer_term(kind, task, 0, index);
     for (int source = 1; source < task->source_count; source++)
-        total =
-            combine_integers(kind.op, total, load_bits(kind.dtype, task->sources[source], index));
+        total = combine_integers(kind.op, total, integer_term(kind, task, source, index));
     return kind.op == DDP_AVG ? total / task->source_count : total;
 }
 

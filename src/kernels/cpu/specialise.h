@@ -33,6 +33,32 @@ SPECIALISED bool is_float(ddp_dtype dtype) {
            dtype == DDP_BFLOAT16;
 }
 
+/* A logical op turns each element into 0 or 1, and then is the bitwise one. */
+SPECIALISED bool is_logical(ddp_op op) {
+    return op == DDP_LOGICAL_AND || op == DDP_LOGICAL_OR || op == DDP_LOGICAL_XOR;
+}
+
+SPECIALISED double float_divisor(const reduce_task *task) {
+    return task->divisor != 0 ? task->divisor : task->source_count;
+}
+
+SPECIALISED size_t reduce_bits(ddp_dtype dtype, const reduce_task *task, size_t first) {
+    switch (task->op) {
+    case DDP_BIT_AND:
+        return reduce_as((task_kind){dtype, DDP_BIT_AND, false}, task, first, NULL);
+    case DDP_BIT_OR:
+        return reduce_as((task_kind){dtype, DDP_BIT_OR, false}, task, first, NULL);
+    case DDP_BIT_XOR:
+        return reduce_as((task_kind){dtype, DDP_BIT_XOR, false}, task, first, NULL);
+    case DDP_LOGICAL_AND:
+        return reduce_as((task_kind){dtype, DDP_LOGICAL_AND, false}, task, first, NULL);
+    case DDP_LOGICAL_OR:
+        return reduce_as((task_kind){dtype, DDP_LOGICAL_OR, false}, task, first, NULL);
+    default:
+        return reduce_as((task_kind){dtype, DDP_LOGICAL_XOR, false}, task, first, NULL);
+    }
+}
+
 SPECIALISED size_t reduce_dtype(ddp_dtype dtype, const reduce_task *task, size_t first,
                                 lane_stats *lanes) {
     ddp_op op = task->op;
@@ -42,6 +68,7 @@ SPECIALISED size_t reduce_dtype(ddp_dtype dtype, const reduce_task *task, size_t
     if (op == DDP_AVG) return reduce_as((task_kind){dtype, DDP_AVG, false}, task, first, NULL);
     if (op == DDP_PROD) return reduce_as((task_kind){dtype, DDP_PROD, false}, task, first, NULL);
     if (op == DDP_MIN) return reduce_as((task_kind){dtype, DDP_MIN, false}, task, first, NULL);
+    if (!is_float(dtype) && op != DDP_MAX) return reduce_bits(dtype, task, first);
     return reduce_as((task_kind){dtype, DDP_MAX, false}, task, first, NULL);
 }
 

@@ -27,12 +27,19 @@ SPECIALISED size_t vector_elements(task_kind kind) {
 
 /* ---- From and to memory */
 
+/* 1 for each element that is not 0. A comparison yields -1 where it holds. */
+SPECIALISED vector truth_values(ddp_dtype type, vector values) {
+    if (type == DDP_INT64) return (vector)(((int64s)values == 0) + 1);
+    if (type == DDP_INT32) return (vector)(((int32s)values == 0) + 1);
+    return (vector)(((int8s)values == 0) + 1);
+}
+
 SPECIALISED vector load_vector(task_kind kind, const void *buffer, size_t index) {
     const char *address = (const char *)buffer + index * element_bytes(kind.dtype);
     if (accumulator_of(kind) == kind.dtype) {
         vector values;
         memcpy(&values, address, sizeof values);
-        return values;
+        return is_logical(kind.op) ? truth_values(kind.dtype, values) : values;
     }
     if (is_float(kind.dtype)) {
         half_uint16s bits;
@@ -118,6 +125,9 @@ SPECIALISED vector multiply(ddp_dtype type, vector a, vector b) {
 SPECIALISED vector combine_vectors(task_kind kind, vector a, vector b) {
     ddp_dtype type = accumulator_of(kind);
     if (kind.op == DDP_MIN || kind.op == DDP_MAX) return extreme(type, kind.op, a, b);
+    if (kind.op == DDP_BIT_AND || kind.op == DDP_LOGICAL_AND) return a & b;
+    if (kind.op == DDP_BIT_OR || kind.op == DDP_LOGICAL_OR) return a | b;
+    if (kind.op == DDP_BIT_XOR || kind.op == DDP_LOGICAL_XOR) return a ^ b;
     return kind.op == DDP_PROD ? multiply(type, a, b) : add(type, a, b);
 }
 
@@ -128,11 +138,10 @@ SPECIALISED vector scale_vector(task_kind kind, vector values, double multiplier
 }
 
 /* Turns the combination of all sources into the result. */
-SPECIALISED vector finish_vector(task_kind kind, vector total, int source_count) {
+SPECIALISED vector finish_vector(task_kind kind, vector total, double divisor) {
     if (kind.op == DDP_AVG)
-        total = accumulator_of(kind) == DDP_FLOAT64
-                    ? (vector)((doubles)total / (double)source_count)
-                    : (vector)((floats)total / (float)source_count);
+        total = accumulator_of(kind) == DDP_FLOAT64 ? (vector)((doubles)total / divisor)
+                                                    : (vector)((floats)total / (float)divisor);
     if (!is_float(kind.dtype)) return total;
     if (kind.dtype == DDP_FLOAT64)
         return choose(is_number(DDP_FLOAT64, total), total, (vector){0} + FLOAT64_NAN);

@@ -23,6 +23,7 @@ typedef struct pass {
     const double *multipliers;
     int first_source, end_source;
     int all_sources;
+    double divisor;
     void *const *targets;
     int target_count;
     size_t block_start; /* the element that partials[0] starts with */
@@ -63,7 +64,7 @@ SPECIALISED void reduce_group(task_kind kind, size_t width, const pass *p, size_
     }
 
     UNROLLED
-    for (size_t i = 0; i < width; i++) totals[i] = finish_vector(kind, totals[i], p->all_sources);
+    for (size_t i = 0; i < width; i++) totals[i] = finish_vector(kind, totals[i], p->divisor);
     NOT_UNROLLED
     for (int target = 0; target < p->target_count; target++) {
         void *buffer = p->targets[target];
@@ -99,6 +100,10 @@ static inline int at_most_a_pass(int buffers) {
     return buffers < PASS_BUFFERS ? buffers : PASS_BUFFERS;
 }
 
+SPECIALISED double divisor_of(task_kind kind, const reduce_task *task) {
+    return is_float(kind.dtype) ? float_divisor(task) : task->source_count;
+}
+
 SPECIALISED void reduce_in_passes(task_kind kind, const reduce_task *task, size_t first, size_t end,
                                   vector_stats *stats) {
     vector partials[BLOCK_VECTORS];
@@ -107,6 +112,7 @@ SPECIALISED void reduce_in_passes(task_kind kind, const reduce_task *task, size_
     pass p = {.sources = task->sources,
               .multipliers = task->multipliers,
               .all_sources = task->source_count,
+              .divisor = divisor_of(kind, task),
               .targets = task->targets,
               .target_count = at_most_a_pass(task->target_count),
               .partials = partials};
@@ -121,7 +127,8 @@ SPECIALISED void reduce_in_passes(task_kind kind, const reduce_task *task, size_
     }
 }
 
-/* Two sources into one or two targets, with no inner loop and every address in a register. */
+/* Two sources into one or two targets, with no inner loop and every address in a register. An
+ * average divides by 2, which compiles to a multiplication. */
 SPECIALISED void reduce_pair(task_kind kind, const reduce_task *task, size_t first, size_t end,
                              vector_stats *stats) {
     const void *left = task->sources[0];
@@ -155,7 +162,8 @@ SPECIALISED size_t reduce_as(task_kind kind, const reduce_task *task, size_t fir
     size_t end = task->count - task->count % (narrowest_group(kind) * vector_elements(kind));
     vector_stats stats;
     if (kind.fused) resume_stats(&stats, lanes);
-    if (task->source_count == 2 && task->target_count <= 2)
+    bool has_other_divisor = kind.op == DDP_AVG && divisor_of(kind, task) != 2;
+    if (task->source_count == 2 && task->target_count <= 2 && !has_other_divisor)
         reduce_pair(kind, task, first, end, &stats);
     else
         reduce_in_passes(kind, task, first, end, &stats);
