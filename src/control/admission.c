@@ -8,9 +8,9 @@ static bool spawned_apart(const greeting *one, const greeting *other) {
            one->spawner != other->pid && other->spawner != one->pid;
 }
 
-ddp_status admission_check_job(const meeting *plan, const greeting *hello) {
+ddp_status admission_check_job(const meeting *plan, const greeting *hello, bool is_local) {
     const greeting *root = &plan->self;
-    if (hello->job == root->job && !spawned_apart(root, hello)) return DDP_OK;
+    if (hello->job == root->job && !(is_local && spawned_apart(root, hello))) return DDP_OK;
     return status_fail(DDP_ERROR_SYSTEM,
                        "Cannot join: %s is taken by another job, whose rank 0 is pid %d on %s. %s "
                        "If this is one job, give all its ranks the same LIBDDP_JOB.",
@@ -40,12 +40,12 @@ ddp_status admission_check_fit(const meeting *plan, const greeting *hello) {
                            "rank %d (%s, pid %d) is out of range. Number the ranks from 0 to %d.",
                            hello->rank, hello->host, hello->pid, root->size - 1);
     }
-    if (hello->unreachable == plan->location && plan->way != MEET_BY_LAUNCHER) {
-        return status_fail(DDP_ERROR_UNSUPPORTED,
-                           "This job spans several hosts: rank %d (%s, pid %d) cannot reach the "
-                           "local socket of rank 0 (%s), and this version of libddp works on one "
-                           "host only. Start all ranks on one host, in one network namespace.",
-                           hello->rank, hello->host, hello->pid, root->host);
+    if (hello->algorithm != root->algorithm) {
+        return status_fail(DDP_ERROR_MISMATCH,
+                           "rank %d (%s, pid %d) has LIBDDP_ALGORITHM=%s, rank 0 has %s. Give all "
+                           "ranks the same.",
+                           hello->rank, hello->host, hello->pid, algorithm_name(hello->algorithm),
+                           algorithm_name(root->algorithm));
     }
     return DDP_OK;
 }

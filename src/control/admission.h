@@ -5,7 +5,7 @@
 #include "control/meeting.h"
 
 /* Fails if the sender is of another job. That failure is the sender's alone. */
-ddp_status admission_check_job(const meeting *plan, const greeting *hello);
+ddp_status admission_check_job(const meeting *plan, const greeting *hello, bool is_local);
 
 /* Fails if the sender cannot be in one communicator with rank 0. That ends the join for all. */
 ddp_status admission_check_fit(const meeting *plan, const greeting *hello);

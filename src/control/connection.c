@@ -2,8 +2,6 @@
 
 #include <errno.h>
 
-#include "base/clock.h"
-
 void connection_open(connection *link, int fd) {
     link->fd = fd;
     link->error = 0;
@@ -41,13 +39,6 @@ bool connection_read(connection *link) {
         }
     }
     return true;
-}
-
-ddp_status connection_await(connection *link, waiter *wait) {
-    struct pollfd watched = {.fd = link->fd, .events = POLLIN};
-    ddp_status status = waiter_poll(wait, &watched, 1, CLOCK_TICK);
-    if (status != DDP_OK) return status;
-    return connection_read(link) ? DDP_OK : DDP_PENDING;
 }
 
 int connection_send(const connection *link, const wire_message *message, const fd_list *fds) {

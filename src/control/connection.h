@@ -20,10 +20,6 @@ void connection_close(connection *link);
 /* Takes what has arrived, without waiting. True once there is a new message or an error. */
 bool connection_read(connection *link);
 
-/* As connection_read, sleeping for up to a tick first if need be: DDP_OK, DDP_PENDING or the
- * waiter's failure. */
-ddp_status connection_await(connection *link, waiter *wait);
-
 int connection_send(const connection *link, const wire_message *message, const fd_list *fds);
 int connection_send_empty(const connection *link, wire_kind kind);
 

@@ -8,16 +8,16 @@
 #include "base/clock.h"
 #include "base/log.h"
 #include "base/status.h"
+#include "control/agent_store.h"
 #include "control/exchange.h"
 
-static ddp_status meet(meeting *plan, waiter *wait, int memory_fd, job_member *members) {
-    ddp_status status = DDP_OK;
-    if (plan->way == MEET_AT_ADDRESS) {
-        status = address_look_up(&plan->address, wait, &plan->endpoints);
-        if (status != DDP_OK) return status;
+static ddp_status meet(meeting *plan, const exchange *task) {
+    waiter *wait = task->wait;
+    ddp_status status = plan->uses_agent ? agent_store_open(plan, wait, &plan->agent) : DDP_OK;
+    if (status == DDP_OK) {
+        status = plan->self.rank == 0 ? exchange_as_root(task) : exchange_as_member(task);
     }
-    status = plan->self.rank == 0 ? exchange_as_root(plan, wait, memory_fd, members)
-                                  : exchange_as_member(plan, wait, memory_fd, members);
+    agent_store_close(plan->agent);
     if (status != DDP_OK) return status;
     log_write(DDP_LOG_DEBUG, "rank %d of %d joined through %s in %.1f ms.", plan->self.rank,
               plan->self.size, plan->place, (clock_now() - wait->started) * 1e3);
@@ -25,7 +25,7 @@ static ddp_status meet(meeting *plan, waiter *wait, int memory_fd, job_member *m
 }
 
 ddp_status job_join(const ddp_comm_options *options, const settings *config, int memory_fd,
-                    job *joined) {
+                    const network_opener *opener, job *joined) {
     *joined = (job){0};
     meeting plan;
     ddp_status status = meeting_plan(options, config, &plan);
@@ -39,14 +39,26 @@ ddp_status job_join(const ddp_comm_options *options, const settings *config, int
     memcpy(members[self->rank].host, self->host, sizeof self->host);
 
     waiter wait = waiter_start(options, config);
-    if (self->size > 1) status = meet(&plan, &wait, memory_fd, members);
+    exchange task = {&plan, &wait, memory_fd, opener, members};
+    if (self->size > 1) status = meet(&plan, &task);
+    for (job_member *next = members; next < members + self->size; next++) {
+        bool is_kept = status == DDP_OK && next->host_id == members[self->rank].host_id;
+        if (is_kept || next->memory_fd < 0) continue;
+        close(next->memory_fd);
+        next->memory_fd = -1;
+    }
+    job made = {.rank = self->rank, .size = self->size, .members = members};
     if (status == DDP_OK) {
-        *joined = (job){.rank = self->rank, .size = self->size, .members = members};
-        return DDP_OK;
+        *joined = made;
+    } else {
+        job_free(&made);
     }
-    for (int rank = 0; rank < self->size; rank++) {
-        if (members[rank].memory_fd >= 0) close(members[rank].memory_fd);
-    }
-    free(members);
     return status;
+}
+
+void job_free(job *self) {
+    for (int rank = 0; self->members && rank < self->size; rank++)
+        free(self->members[rank].address);
+    free(self->members);
+    self->members = NULL;
 }

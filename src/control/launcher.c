@@ -9,7 +9,6 @@
 #include "base/hash.h"
 #include "base/status.h"
 #include "base/text.h"
-#include "control/address.h"
 #include "control/ancestry.h"
 
 /* Lists end with null. */
@@ -21,6 +20,7 @@ struct launcher {
     const char *host_count;  /* likewise */
     const char *signs[5];    /* any of these shows that it started this process */
     const char *job_keys[5]; /* tell its jobs and their restarts apart; the first is essential */
+    const char *host_key;    /* one of those that can differ between the hosts of a job */
 };
 
 enum { TORCHRUN, OPEN_MPI, HYDRA, SLURM, LAUNCHER_COUNT };
@@ -32,14 +32,16 @@ static const launcher launchers[LAUNCHER_COUNT] = {
                   .size = "WORLD_SIZE",
                   .local_size = "LOCAL_WORLD_SIZE",
                   .signs = {"RANK", "WORLD_SIZE", "LOCAL_RANK", "TORCHELASTIC_RUN_ID"},
-                  .job_keys = {"MASTER_PORT", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT"}},
+                  .job_keys = {"MASTER_PORT", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT"},
+                  .host_key = "TORCHELASTIC_RESTART_COUNT"},
     [OPEN_MPI] = {.name = "Open MPI",
                   .rank = "OMPI_COMM_WORLD_RANK",
                   .size = "OMPI_COMM_WORLD_SIZE",
                   .local_size = "OMPI_COMM_WORLD_LOCAL_SIZE",
                   .signs = {"OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"},
                   /* Version 4's namespace is a 16-bit hash; the server's port is unique. */
-                  .job_keys = {"PMIX_NAMESPACE", "PMIX_SERVER_URI2"}},
+                  .job_keys = {"PMIX_NAMESPACE", "PMIX_SERVER_URI2"},
+                  .host_key = "PMIX_SERVER_URI2"},
     [HYDRA] = {.name = "MPICH's mpiexec",
                .rank = "PMI_RANK",
                .size = "PMI_SIZE",
@@ -170,34 +172,23 @@ static const launcher *copied_from(const launch *found) {
     return NULL;
 }
 
-static ddp_status fail_several_hosts(const char *variable, const char *value, int32_t size) {
-    char shown[64];
-    text_copy_printable(shown, sizeof shown, value);
-    return status_fail(DDP_ERROR_UNSUPPORTED,
-                       "This job of %d ranks spans several hosts (%s is %s), and this version of "
-                       "libddp works on one host only. Start all ranks on one host.",
-                       size, variable, shown);
-}
-
-ddp_status launcher_require_one_host(const launch *found) {
+ddp_status launcher_read_spread(launch *found) {
     if (!found->by || found->size == 1) return DDP_OK;
     const launcher *by = copied_from(found);
     if (!by || !has_value(by->rank, found->rank)) by = found->by;
+    const char *agent = value_of("TORCHELASTIC_USE_AGENT_STORE");
+    found->has_agent_store = by == &launchers[TORCHRUN] && agent && strcmp(agent, "True") == 0;
+    found->is_slurm_step = by == &launchers[SLURM];
+
     int32_t local_size = found->size;
     int32_t hosts = 1;
     ddp_status status = read_number(by->local_size, 1, INT32_MAX, &local_size);
     if (status == DDP_OK) status = read_number(by->host_count, 1, INT32_MAX, &hosts);
-    if (status != DDP_OK || (local_size >= found->size && hosts == 1)) return status;
-    const char *evidence = hosts > 1 ? by->host_count : by->local_size;
-    return fail_several_hosts(evidence, value_of(evidence), found->size);
-}
-
-ddp_status launcher_require_master_here(const launch *found, int32_t size) {
-    const launcher *torchrun = &launchers[TORCHRUN];
-    bool by_hand = !found->by || (found->by == torchrun && !value_of(torchrun->local_size));
-    const char *master = value_of("MASTER_ADDR");
-    if (!by_hand || !master || !address_is_elsewhere(master)) return DDP_OK;
-    return fail_several_hosts("MASTER_ADDR, not an address of this host,", master, size);
+    found->evidence = by->host_count ? by->host_count : by->local_size;
+    if (value_of(found->evidence)) {
+        found->spread = local_size < found->size || hosts > 1 ? SPREAD_HOSTS : SPREAD_ONE_HOST;
+    }
+    return status;
 }
 
 static void add_key(job_identity *identity, const char *name, const char *value) {
@@ -238,9 +229,12 @@ static bool add_hydra_key(job_identity *identity) {
 }
 
 /* False if the essential one is missing. */
-static bool add_keys(job_identity *identity, const launcher *by) {
-    if (by == &launchers[HYDRA]) return add_hydra_key(identity);
-    for (const char *const *key = by->job_keys; *key; key++) add_key(identity, *key, getenv(*key));
+static bool add_keys(job_identity *identity, const launcher *by, job_spread spread) {
+    if (by == &launchers[HYDRA]) return spread != SPREAD_HOSTS && add_hydra_key(identity);
+    for (const char *const *key = by->job_keys; *key; key++) {
+        bool may_differ = spread == SPREAD_HOSTS && by->host_key && strcmp(*key, by->host_key) == 0;
+        if (!may_differ) add_key(identity, *key, getenv(*key));
+    }
     return value_of(by->job_keys[0]) != NULL;
 }
 
@@ -265,12 +259,15 @@ ddp_status launcher_identify(const launch *found, const char *job_name, bool req
     *identity = (job_identity){.hash = HASH_START, .distinctive = true};
     /* The name alone is not enough: two jobs may have inherited it from an outer launcher. */
     add_key(identity, "LIBDDP_JOB", job_name);
-    if (by != torchrun && add_keys(identity, by)) return DDP_OK;
+    if (by != torchrun && add_keys(identity, by, found->spread)) return DDP_OK;
 
-    add_keys(identity, torchrun);
+    add_keys(identity, torchrun, found->spread);
     identity->distinctive = *job_name || value_of("TORCHELASTIC_RUN_ID");
     if (!identity->distinctive) add_key(identity, "SLURM_JOB_ID", getenv("SLURM_JOB_ID"));
     const launcher *outer = copied_from(found);
-    if (outer) add_keys(identity, outer);
-    return check_master(by, required && !*job_name);
+    if (outer) add_keys(identity, outer, found->spread);
+    /* On several hosts, the master's address is what hydra's ranks have to go by. */
+    bool goes_by_master = by == &launchers[HYDRA] && found->spread == SPREAD_HOSTS;
+    if (!identity->shown[0]) text_copy(identity->shown, sizeof identity->shown, by->name);
+    return check_master(by, required && !*job_name && !goes_by_master);
 }

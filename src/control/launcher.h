@@ -8,10 +8,16 @@
 
 typedef struct launcher launcher;
 
+typedef enum job_spread { SPREAD_UNKNOWN, SPREAD_ONE_HOST, SPREAD_HOSTS } job_spread;
+
 typedef struct launch {
     const launcher *by; /* null if there is no launcher: rank 0 of 1 */
     int32_t rank;
     int32_t size;
+    job_spread spread;
+    const char *evidence; /* the variable that shows several hosts */
+    bool is_slurm_step;   /* and its tasks are the ranks */
+    bool has_agent_store;
 } launch;
 
 typedef struct job_identity {
@@ -23,11 +29,8 @@ typedef struct job_identity {
 /* Reads the innermost launcher's variables. */
 ddp_status launcher_read(launch *found);
 
-/* Fails with DDP_ERROR_UNSUPPORTED if the variables show that the job spans hosts. */
-ddp_status launcher_require_one_host(const launch *found);
-
-/* Likewise for ranks started by hand, if MASTER_ADDR is another host's IP address. */
-ddp_status launcher_require_master_here(const launch *found, int32_t size);
+/* Fills in what the variables show of the job's hosts. */
+ddp_status launcher_read_spread(launch *found);
 
 /* `job_name` is LIBDDP_JOB. If `required`, fails unless some variable names the job. */
 ddp_status launcher_identify(const launch *found, const char *job_name, bool required,

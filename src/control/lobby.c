@@ -5,97 +5,51 @@
 #include <sys/eventfd.h>
 #include <unistd.h>
 
-#include "base/clock.h"
 #include "base/status.h"
-#include "control/search.h"
-#include "control/store.h"
 
 enum {
     SPARE_GUESTS = 64,
     ACCEPTS_PER_ROUND = 16, /* below SPARE_GUESTS: a rank is heard before a flood pushes it out */
 };
 
-/* A child that has not reached exec yet holds on to the previous join's listener. */
-#define SECONDS_FOR_PLACE_TO_CLEAR 1.0
-
 static void close_listeners(lobby *room) {
     /* TCP goes first, so that it never names a Unix socket that is closed. */
     while (room->listener_count > 0) socket_close(room->listeners[--room->listener_count]);
 }
 
-/* Returns 0 or a negated errno. */
-static int open_listeners(lobby *room, const meeting *plan) {
-    endpoint local = endpoint_local(plan->location);
-    int fd = socket_listen(&local);
-    if (fd < 0) return fd;
-    room->listeners[room->listener_count++] = fd;
-
-    /* A name may have addresses that are not this host's, or of a family that is switched off. */
-    int skipped = 0;
-    for (int i = 0; i < plan->endpoints.count; i++) {
-        fd = socket_listen(&plan->endpoints.at[i]);
-        if (fd >= 0) {
-            room->listeners[room->listener_count++] = fd;
-        } else if (fd == -EADDRNOTAVAIL || fd == -EAFNOSUPPORT) {
-            skipped = fd;
-        } else {
-            return fd;
-        }
-    }
-    return room->listener_count > 1 ? 0 : skipped;
-}
-
-static ddp_status fail_to_listen(const meeting *plan, int error) {
-    if (error == -EADDRINUSE) {
-        return status_fail(DDP_ERROR_SYSTEM,
-                           "Rank 0 cannot listen: %s is taken, already in use by another program "
-                           "or job. %s",
-                           plan->place, plan->remedy);
-    }
-    if (error == -EADDRNOTAVAIL) {
-        return status_fail(DDP_ERROR_SYSTEM,
-                           "Rank 0 cannot listen: %s does not belong to its host, %s. Give an "
-                           "address of that host, such as 127.0.0.1.",
-                           plan->place, plan->self.host);
-    }
-    return status_fail_errno(-error, "Rank 0 cannot listen on %s", plan->place);
-}
-
-static ddp_status take_place(lobby *room, const meeting *plan, waiter *wait) {
-    double give_up_at = clock_now() + SECONDS_FOR_PLACE_TO_CLEAR;
-    while (true) {
-        int error = open_listeners(room, plan);
-        if (!error) return DDP_OK;
-        close_listeners(room);
-        if (error != -EADDRINUSE || clock_now() >= give_up_at || waiter_expired(wait)) {
-            return fail_to_listen(plan, error);
-        }
-        bool busy = false;
-        ddp_status status = search_for_rival(plan, wait, &busy);
-        if (busy) give_up_at = clock_now() + SECONDS_FOR_PLACE_TO_CLEAR;
-        if (status == DDP_OK) status = waiter_pause(wait);
-        if (status != DDP_OK) return status;
-    }
-}
-
-static ddp_status publish(const meeting *plan, waiter *wait) {
-    bool busy = false;
-    ddp_status status = search_for_rival(plan, wait, &busy);
-    if (status != DDP_OK) return status;
-    wire_message message;
-    wire_write_location(&message, plan->location);
-    return store_put(plan->store, STORE_LOCATION, 0, &message);
-}
-
-ddp_status lobby_open(lobby *room, const meeting *plan, waiter *wait) {
+ddp_status lobby_open(lobby *room, int ranks) {
     *room = (lobby){0};
-    size_t capacity = (size_t)plan->self.size + SPARE_GUESTS;
+    size_t capacity = (size_t)ranks + SPARE_GUESTS;
     room->guests = (guest **)calloc(capacity, sizeof(guest *));
-    room->watched = calloc(capacity + 1 + ADDRESS_MOST_ENDPOINTS, sizeof *room->watched);
+    room->watched =
+        calloc(capacity + LOBBY_MOST_LISTENERS + LOBBY_MOST_OTHERS, sizeof *room->watched);
     if (!room->guests || !room->watched) return status_fail_errno(ENOMEM, "Cannot join");
     room->capacity = (int)capacity;
-    ddp_status status = take_place(room, plan, wait);
-    return status == DDP_OK && plan->way == MEET_IN_STORE ? publish(plan, wait) : status;
+    return DDP_OK;
+}
+
+int lobby_listen(lobby *room, const endpoint *at) {
+    if (room->listener_count == LOBBY_MOST_LISTENERS) return -ENOSPC;
+    int fd = socket_listen(at);
+    if (fd < 0) return fd;
+    room->listeners[room->listener_count++] = fd;
+    endpoint bound = socket_own_end(fd);
+    return at->address.ss_family == AF_UNIX ? 0 : endpoint_port(&bound);
+}
+
+int lobby_listen_in_range(lobby *room, ip_address ip, port_range ports) {
+    static const ip_address any_ipv4 = {{[10] = 0xFF, [11] = 0xFF}};
+    int result = -EADDRINUSE;
+    /* From the top, since UCX takes its ports from the bottom. */
+    for (int port = ports.last; port >= ports.first && result == -EADDRINUSE; port--) {
+        endpoint at = endpoint_make(ip, port);
+        result = lobby_listen(room, &at);
+        bool lacks_ipv6 = result == -EAFNOSUPPORT || result == -EADDRNOTAVAIL;
+        if (!lacks_ipv6 || !ip_equal(ip, (ip_address){{0}})) continue;
+        at = endpoint_make(any_ipv4, port);
+        result = lobby_listen(room, &at);
+    }
+    return result;
 }
 
 static void clear_slot(guest **slot) {
@@ -161,7 +115,8 @@ static ddp_status accept_guests(lobby *room, int listener) {
     return DDP_OK;
 }
 
-ddp_status lobby_wait(lobby *room, waiter *wait, double seconds) {
+ddp_status lobby_wait(lobby *room, waiter *wait, double seconds, const struct pollfd *others,
+                      int other_count) {
     /* Packed, because poll refuses more entries than the limit on open files. */
     size_t count = 0;
     for (int i = 0; i < room->listener_count; i++) {
@@ -171,6 +126,7 @@ ddp_status lobby_wait(lobby *room, waiter *wait, double seconds) {
         if (!room->guests[i]) continue;
         room->watched[count++] = (struct pollfd){.fd = room->guests[i]->link.fd, .events = POLLIN};
     }
+    for (int i = 0; i < other_count; i++) room->watched[count++] = others[i];
     ddp_status status = waiter_poll(wait, room->watched, count, seconds);
 
     const struct pollfd *next = room->watched + room->listener_count;

@@ -1,10 +1,20 @@
-/* Rank 0's listeners and connections. Anyone may connect, so no connection is ever waited for, and
- * one that is not a rank's makes way when room runs out. */
+/* The listeners and connections of rank 0 or a porter. Anyone may connect, so no connection is ever
+ * waited for, and one that is not a rank's makes way when room runs out. */
 #ifndef DDP_CONTROL_LOBBY_H
 #define DDP_CONTROL_LOBBY_H
 
 #include "control/connection.h"
-#include "control/meeting.h"
+
+enum { LOBBY_MOST_LISTENERS = 1 + IP_MOST_ENDPOINTS, LOBBY_MOST_OTHERS = 2 };
+
+/* How far handout.h has come with a guest. */
+typedef struct delivery {
+    bool is_wanted;
+    bool is_awaited; /* the last message is not yet confirmed */
+    int in_flight;   /* descriptors in that message */
+    int listed;      /* members sent */
+    int next_mate;   /* the first rank whose memory may still have to be sent */
+} delivery;
 
 typedef struct guest {
     connection link;
@@ -13,10 +23,11 @@ typedef struct guest {
     bool ready;     /* has something to read */
     uint64_t order; /* of arrival */
     greeting hello;
+    delivery parcel;
 } guest;
 
 typedef struct lobby {
-    int listeners[1 + ADDRESS_MOST_ENDPOINTS]; /* the Unix socket comes first */
+    int listeners[LOBBY_MOST_LISTENERS]; /* the Unix socket comes first */
     int listener_count;
     guest **guests; /* null where there is none */
     int capacity;
@@ -24,11 +35,19 @@ typedef struct lobby {
     struct pollfd *watched;
 } lobby;
 
-/* Takes the meeting's place and makes it known. Call lobby_close whatever the outcome. */
-ddp_status lobby_open(lobby *room, const meeting *plan, waiter *wait);
+/* With room for that many ranks, and no listener yet. Call lobby_close whatever the outcome. */
+ddp_status lobby_open(lobby *room, int ranks);
 
-/* Sleeps for up to `seconds`, lets newcomers in, and sets each guest's `ready`. */
-ddp_status lobby_wait(lobby *room, waiter *wait, double seconds);
+/* Returns the port, 0 for a Unix socket, or a negated errno. */
+int lobby_listen(lobby *room, const endpoint *at);
+
+/* Likewise, on a free port of the range. An address of zeros stands for all of both families. */
+int lobby_listen_in_range(lobby *room, ip_address ip, port_range ports);
+
+/* Sleeps for up to `seconds` or until one of the others is ready, lets newcomers in, and sets each
+ * guest's `ready`. */
+ddp_status lobby_wait(lobby *room, waiter *wait, double seconds, const struct pollfd *others,
+                      int other_count);
 
 void lobby_dismiss(lobby *room, guest *visitor);
 

@@ -11,7 +11,7 @@
 #include "base/status.h"
 #include "base/text.h"
 #include "control/ancestry.h"
-#include "control/launcher.h"
+#include "control/master.h"
 
 /* Never 0. It only has to differ from those of other joins, so the time will do at a pinch. */
 static uint64_t fresh_number(void) {
@@ -89,6 +89,7 @@ static ddp_status choose_way(const ddp_comm_options *options, const settings *co
                            options->address ? "The address" : "LIBDDP_ADDRESS", shown);
     }
     plan->way = MEET_AT_ADDRESS;
+    plan->ports[plan->port_count++] = plan->address.port;
     plan->remedy = "Give each job a port of its own.";
     snprintf(plan->place, sizeof plan->place, "the address %s", shown);
     return DDP_OK;
@@ -102,10 +103,10 @@ static ddp_status ask_launcher(const ddp_comm_options *options, const meeting *p
     if (given) {
         /* The options win, so the variables matter only if they describe the same job. */
         if (status != DDP_OK || found->size != options->size) *found = (launch){.size = 1};
-        return launcher_require_one_host(found);
+        return launcher_read_spread(found);
     }
     if (status != DDP_OK) return status;
-    if (found->by || plan->way == MEET_BY_LAUNCHER) return launcher_require_one_host(found);
+    if (found->by || plan->way == MEET_BY_LAUNCHER) return launcher_read_spread(found);
     bool by_option = options->store || options->address;
     return status_fail(by_option ? DDP_ERROR_ARGUMENT : DDP_ERROR_SETTING,
                        "The ranks are to meet through %s%s, but no launcher says which rank this "
@@ -115,7 +116,9 @@ static ddp_status ask_launcher(const ddp_comm_options *options, const meeting *p
 
 static ddp_status identify_job(const launch *found, const settings *config, meeting *plan) {
     plan->location = fresh_number();
-    if (plan->way == MEET_IN_STORE) return DDP_OK; /* to share a store is to be one job */
+    /* To share a store is to be one job. The ranks learn its number there. */
+    plan->self.job = plan->location;
+    if (plan->way == MEET_IN_STORE) return DDP_OK;
 
     job_identity identity = {.hash = hash_text(HASH_START, config->job),
                              .distinctive = *config->job != '\0'};
@@ -126,18 +129,20 @@ static ddp_status identify_job(const launch *found, const settings *config, meet
     }
     plan->self.job = identity.hash;
     if (!identity.distinctive) plan->self.spawner = ancestry_spawner();
-    if (by_launcher) {
-        ddp_status status = launcher_require_master_here(found, plan->self.size);
-        if (status != DDP_OK) return status;
-        uid_t user = geteuid();
-        plan->location = hash_bytes(identity.hash, &user, sizeof user);
-        snprintf(plan->place, sizeof plan->place, "the socket name for %s", identity.shown);
+    if (!by_launcher) return DDP_OK;
+    uid_t user = geteuid();
+    plan->location = hash_bytes(identity.hash, &user, sizeof user);
+    snprintf(plan->place, sizeof plan->place, "the socket name for %s", identity.shown);
+    ddp_status status = master_find(found, plan);
+    if (plan->uses_agent) {
+        plan->launcher_job = identity.hash;
+        plan->self.job = plan->location = fresh_number();
     }
-    return DDP_OK;
+    return status;
 }
 
 ddp_status meeting_plan(const ddp_comm_options *options, const settings *config, meeting *plan) {
-    *plan = (meeting){0};
+    *plan = (meeting){.config = config};
     launch found = {.size = 1};
     ddp_status status = check_rank_and_size(options);
     if (status == DDP_OK) status = choose_way(options, config, plan);
@@ -146,10 +151,11 @@ ddp_status meeting_plan(const ddp_comm_options *options, const settings *config,
 
     plan->self = options->size ? describe_self(options->rank, options->size)
                                : describe_self(found.rank, found.size);
-    if (plan->self.size > LIMIT_HOST_RANKS) {
+    plan->self.algorithm = config->algorithm;
+    if (plan->self.size > LIMIT_RANKS) {
         return status_fail(DDP_ERROR_UNSUPPORTED,
-                           "The job has %d ranks, and the limit on one host is %d. Start fewer.",
-                           plan->self.size, LIMIT_HOST_RANKS);
+                           "The job has %d ranks, and the limit is %d. Start fewer.",
+                           plan->self.size, LIMIT_RANKS);
     }
     return plan->self.size == 1 ? DDP_OK : identify_job(&found, config, plan);
 }

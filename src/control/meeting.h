@@ -3,11 +3,16 @@
 #define DDP_CONTROL_MEETING_H
 
 #include "control/address.h"
+#include "control/waiter.h"
 #include "control/wire.h"
+
+enum { MEETING_MOST_PORTS = 8 };
+
+typedef struct agent_store agent_store;
 
 /* How a rank learns the location: the name of rank 0's Unix socket. */
 typedef enum meeting_way {
-    MEET_BY_LAUNCHER, /* it follows from the user and the job */
+    MEET_BY_LAUNCHER, /* it follows from the user and the job; other hosts ask over TCP */
     MEET_AT_ADDRESS,  /* rank 0 tells it over TCP */
     MEET_IN_STORE,    /* rank 0 publishes it */
 } meeting_way;
@@ -18,11 +23,17 @@ typedef struct meeting {
      * from its own program. Ranks of different spawners are taken to be of different jobs. */
     greeting self;
     uint64_t location; /* where this rank listens if it is rank 0 */
+    const settings *config;
     address address;
-    endpoint_list endpoints; /* of the address, once looked up */
+    /* Rank 0 listens on the first that is free. None where no address is known or needed. */
+    int ports[MEETING_MOST_PORTS];
+    int port_count;
     const ddp_store *store;
-    char place[320];    /* for messages, such as "the address node:29500" */
-    const char *remedy; /* for two jobs that meet in one place */
+    bool uses_agent;       /* the store is torchrun's, at `address` */
+    uint64_t launcher_job; /* tells jobs in that store apart */
+    agent_store *agent;    /* once it is open */
+    char place[384];       /* for messages, such as "the address node:29500" */
+    const char *remedy;    /* for two jobs that meet in one place */
 } meeting;
 
 /* Checks the options. With a size of 1, only `self` is filled in. */

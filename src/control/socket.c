@@ -3,6 +3,7 @@
 #include <errno.h>
 #include <inttypes.h>
 #include <netinet/in.h>
+#include <netinet/tcp.h>
 #include <pthread.h>
 #include <stddef.h>
 #include <stdio.h>
@@ -82,8 +83,11 @@ static int open_socket(int family) {
     if (!begin_opening()) return -ENOMEM;
     int fd = end_opening(socket(family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
     if (fd < 0 || family == AF_UNIX) return fd;
-    /* Connections of the previous join may still be in TIME_WAIT on this port. */
     int on = 1;
+    int off = 0;
+    setsockopt(fd, IPPROTO_TCP, TCP_NODELAY, &on, sizeof on); /* accepted sockets inherit it */
+    if (family == AF_INET6) setsockopt(fd, IPPROTO_IPV6, IPV6_V6ONLY, &off, sizeof off);
+    /* Connections of the previous join may still be in TIME_WAIT on this port. */
     return setsockopt(fd, SOL_SOCKET, SO_REUSEADDR, &on, sizeof on) ? close_after_error(fd) : fd;
 }
 
@@ -123,6 +127,18 @@ int socket_error(int fd) {
     int error = 0;
     socklen_t length = sizeof error;
     return getsockopt(fd, SOL_SOCKET, SO_ERROR, &error, &length) ? -errno : -error;
+}
+
+endpoint socket_own_end(int fd) {
+    endpoint end = {.length = sizeof end.address};
+    getsockname(fd, (struct sockaddr *)&end.address, &end.length);
+    return end;
+}
+
+endpoint socket_other_end(int fd) {
+    endpoint end = {.length = sizeof end.address};
+    getpeername(fd, (struct sockaddr *)&end.address, &end.length);
+    return end;
 }
 
 bool socket_peer_is_same_user(int fd) {
@@ -196,5 +212,8 @@ ssize_t socket_receive(int fd, void *data, size_t capacity, fd_list *fds) {
 }
 
 void fd_list_close(fd_list *list) {
-    while (list->count > 0) close(list->fds[--list->count]);
+    while (list->count > 0) {
+        int fd = list->fds[--list->count];
+        if (fd >= 0) close(fd);
+    }
 }

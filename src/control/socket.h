@@ -30,6 +30,10 @@ int socket_accept(int listener);
 int socket_connect(const endpoint *to);
 int socket_error(int fd);
 
+/* Zeros if the socket has no such end. */
+endpoint socket_own_end(int fd);
+endpoint socket_other_end(int fd);
+
 /* Accepts a negative number. */
 void socket_close(int fd);
 
@@ -42,6 +46,7 @@ int socket_send(int fd, const void *data, size_t bytes, const fd_list *fds);
 /* Returns the number of bytes, 0 at the end, and adds the descriptors that came to `fds`. */
 ssize_t socket_receive(int fd, void *data, size_t capacity, fd_list *fds);
 
+/* Passes over negative numbers. */
 void fd_list_close(fd_list *list);
 
 #endif

@@ -3,19 +3,19 @@
 #ifndef DDP_CONTROL_STORE_H
 #define DDP_CONTROL_STORE_H
 
-#include "control/wire.h"
+#include "control/meeting.h"
 
 typedef enum store_topic {
     STORE_LOCATION, /* number 0: where rank 0 listens */
-    STORE_STRANDED, /* by rank: the greeting of one that cannot connect there */
-    STORE_ANSWER,   /* by that greeting's nonce: the failure that it caused */
+    STORE_CALL, /* by location: a GREETING from a rank that cannot connect there, or a FAILURE */
+    STORE_ENDPOINTS, /* by location: where that rank 0 listens for such ranks */
 } store_topic;
 
-ddp_status store_put(const ddp_store *store, store_topic topic, uint64_t number,
+ddp_status store_put(const meeting *plan, store_topic topic, uint64_t number,
                      const wire_message *message);
 
 /* An absent or oversized value gives DDP_OK and a message of kind WIRE_INVALID. */
-ddp_status store_get(const ddp_store *store, store_topic topic, uint64_t number,
+ddp_status store_get(const meeting *plan, store_topic topic, uint64_t number,
                      wire_message *message);
 
 #endif

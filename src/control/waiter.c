@@ -47,8 +47,12 @@ ddp_status waiter_poll(waiter *wait, struct pollfd *watched, size_t count, doubl
     return status_fail(DDP_ERROR_INTERRUPTED, "Interrupted while waiting for the other ranks.");
 }
 
-ddp_status waiter_pause(waiter *wait) {
+double waiter_interval(const waiter *wait, double most) {
     /* In proportion to the time waited: quick for a prompt peer, cheap for a late one. */
     double seconds = 0.0002 + (clock_now() - wait->started) / 16;
-    return waiter_poll(wait, NULL, 0, seconds < 0.02 ? seconds : 0.02);
+    return seconds < most ? seconds : most;
+}
+
+ddp_status waiter_pause(waiter *wait) {
+    return waiter_poll(wait, NULL, 0, waiter_interval(wait, 0.02));
 }

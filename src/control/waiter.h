@@ -33,7 +33,10 @@ void waiter_warn(waiter *wait, const char *awaited);
  * revents. Fails if the host interrupts; the deadline is for the caller to check. */
 ddp_status waiter_poll(waiter *wait, struct pollfd *watched, size_t count, double seconds);
 
-/* Sleeps between two tries of something that has no descriptor to wait on. */
+/* Seconds to leave between two tries of something that has no descriptor to wait on. */
+double waiter_interval(const waiter *wait, double most);
+
+/* Sleeps between two such tries. */
 ddp_status waiter_pause(waiter *wait);
 
 #endif

@@ -57,7 +57,7 @@ Outcome try_join(const ddp_comm_options &options, int tag) {
 
     job joined{};
     Outcome outcome;
-    outcome.status = job_join(&options, &config, memory, &joined);
+    outcome.status = job_join(&options, &config, memory, nullptr, &joined);
     EXPECT_TRUE(holds_record_lock(memory));
     if (outcome.status != DDP_OK) {
         outcome.message = status_message();

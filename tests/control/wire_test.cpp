@@ -17,7 +17,8 @@ std::string bytes_of(const wire_message &message) {
     return {reinterpret_cast<const char *>(message.bytes), message.length};
 }
 
-const greeting sample = {WIRE_VERSION, 0x0807060504030201, 3, 4, 0x1234, "node", 9, 5, 6};
+const greeting sample = {WIRE_VERSION,     0x0807060504030201, 3, 4, 0x1234, "node", 9, 5, 6,
+                         ALGORITHM_LATENCY};
 
 TEST(Wire, TheFixedPartsKeepTheirBytes) {
     wire_message message;
@@ -32,7 +33,7 @@ TEST(Wire, TheFixedPartsKeepTheirBytes) {
                                                 "\x09\0\0\0\0\0\0\0"s);
     wire_write_failure(&message, DDP_ERROR_MISMATCH, "no");
     EXPECT_EQ(bytes_of(message), "\x89libddp\n\2\0\0\0\x0a\0\0\0\x0b\0\0\0\2\0\0\0no"s);
-    wire_write_location(&message, 0x0102);
+    wire_write_number(&message, WIRE_LOCATION, 0x0102);
     EXPECT_EQ(bytes_of(message), "\x89libddp\n\3\0\0\0\x08\0\0\0\2\1\0\0\0\0\0\0"s);
 }
 
@@ -66,7 +67,7 @@ TEST(Wire, DamagedMessagesGiveOnlyPrintableBoundedText) {
     int accepted = 0;
     for (int round = 0; round < 20000; round++) {
         wire_message message;
-        job_member members[2] = {{1, "first", -1}, {2, "second", -1}};
+        job_member members[2] = {{1, "first", 0, -1, nullptr, 0}, {2, "second", 0, -1, nullptr, 0}};
         wire_write_members(&message, members, 2);
         if (round % 2) wire_write_failure(&message, 9, std::string(300, 'x').c_str());
         for (int i = 0; i < 2; i++) message.bytes[random() % message.length] = random();
