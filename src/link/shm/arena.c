@@ -119,12 +119,18 @@ static void destroy(arena *self) {
     free(self);
 }
 
+static bool is_limited(int resource) {
+    struct rlimit limit;
+    return getrlimit(resource, &limit) == 0 && limit.rlim_cur != RLIM_INFINITY;
+}
+
 static ddp_status open_file(arena *self) {
     self->fd = memfd_create("libddp", MFD_CLOEXEC | MFD_ALLOW_SEALING);
     if (self->fd < 0 || fcntl(self->fd, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_SEAL) != 0) {
         return status_fail_errno(errno, "Cannot create a shared memory file");
     }
-    int error = add_segment(self, ARENA_FIRST_SEGMENT);
+    bool is_tight = is_limited(RLIMIT_AS) || is_limited(RLIMIT_FSIZE);
+    int error = add_segment(self, is_tight ? ARENA_HUGE_PAGE : ARENA_FIRST_SEGMENT);
     if (error) return status_fail_errno(error, "Cannot map shared memory");
 
     arena_header *header = arena_get_header(self);
@@ -260,6 +266,13 @@ void arena_block_release(arena_block *block) {
     arena_release(self);
 }
 
+bool arena_block_is_unused(const arena_block *block) {
+    lock();
+    bool is_unused = block->references == 1;
+    unlock();
+    return is_unused;
+}
+
 void arena_block_forget(arena_block *block) { arena_release(block->owner); }
 
 /* The live block in which the address lies. */
@@ -293,9 +306,20 @@ arena_block *arena_find(arena *self, const void *data, size_t bytes) {
 void arena_block_detach(arena_block *block) {
     /* Under the lock throughout: a second failed operation on the block must not complete early. */
     lock();
-    if (!block->detached) pages_detach(block->data, block->bytes, block->owner->fd, block->offset);
+    /* Beyond its owner and the caller, another communicator may have shown it to its own ranks. */
+    bool is_read_by_others = block->references > 2;
+    if (!block->detached) {
+        pages_detach(block->data, block->bytes, block->owner->fd, block->offset, is_read_by_others);
+    }
     block->detached = true;
     unlock();
+}
+
+bool arena_block_is_detached(const arena_block *block) {
+    lock();
+    bool is_detached = block->detached;
+    unlock();
+    return is_detached;
 }
 
 ddp_status arena_allocate_for_user(arena *self, size_t bytes, void **data) {

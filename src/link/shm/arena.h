@@ -35,6 +35,9 @@ bool arena_is_inherited(const arena *self);
 ddp_status arena_allocate(arena *self, size_t bytes, arena_block **block);
 void arena_block_release(arena_block *block);
 
+/* Whether the caller's reference is the only one left, so that nobody has a use for the block. */
+bool arena_block_is_unused(const arena_block *block);
+
 /* In place of the last release: leaves the bytes as they are for as long as anyone has the file. */
 void arena_block_forget(arena_block *block);
 
@@ -48,5 +51,13 @@ arena_block *arena_find(arena *self, const void *data, size_t bytes);
 /* Makes the block a private copy at the same address, out of reach of a neighbour that stalled in
  * a failed operation and may yet write. Its place in the file is never used again. */
 void arena_block_detach(arena_block *block);
+
+/* If so, what neighbours have written to it may be lost. */
+bool arena_block_is_detached(const arena_block *block);
+
+/* How a neighbour names an address in the block. */
+static inline uint64_t arena_block_offset_of(const arena_block *block, const void *data) {
+    return block->offset + (uint64_t)((const char *)data - block->data);
+}
 
 #endif

@@ -29,7 +29,8 @@ struct neighbours {
     neighbours *next;
     bool is_destroyed;
     int size;
-    neighbour ranks[];
+    int *places;       /* by rank; they follow the neighbours in memory */
+    neighbour ranks[]; /* by place */
 };
 
 static pthread_mutex_t all_lock = PTHREAD_MUTEX_INITIALIZER;
@@ -44,7 +45,7 @@ static void close_file(neighbour *peer) {
 }
 
 static void close_files(neighbours *self) {
-    for (int rank = 0; rank < self->size; rank++) close_file(&self->ranks[rank]);
+    for (int place = 0; place < self->size; place++) close_file(&self->ranks[place]);
 }
 
 static void disown_in_child(void) {
@@ -72,7 +73,12 @@ static ddp_status map_next_segment(neighbour *peer, int rank) {
     int index = atomic_load(&peer->mapping_count);
     if (index == ARENA_SEGMENTS) return refuse_range(rank);
     uint64_t start = start_of(peer, index);
-    uint64_t end = index ? atomic_load(&peer->header->segment_ends[index]) : ARENA_FIRST_SEGMENT;
+    uint64_t end = 0;
+    if (index > 0) {
+        end = atomic_load(&peer->header->segment_ends[index]);
+    } else if (pread(peer->fd, &end, sizeof end, offsetof(arena_header, segment_ends)) < 0) {
+        return refuse_range(rank);
+    }
     /* The file cannot shrink, so what lies within it now can never fault. */
     struct stat file;
     if (end <= start || end % ARENA_HUGE_PAGE != 0 || fstat(peer->fd, &file) != 0 ||
@@ -98,27 +104,32 @@ static ddp_status map_header(neighbour *peer, int rank, const arena_header *own)
 }
 
 ddp_status neighbours_create(arena *own, const job *joined, neighbours **created) {
-    neighbours *self = calloc(1, sizeof *self + (size_t)joined->size * sizeof *self->ranks);
+    size_t count = 1;
+    for (int rank = 0; rank < joined->size; rank++) count += joined->members[rank].memory_fd >= 0;
+    neighbours *self = calloc(1, sizeof *self + count * sizeof *self->ranks +
+                                     (size_t)joined->size * sizeof *self->places);
     if (!self) {
         for (int rank = 0; rank < joined->size; rank++) {
-            if (rank != joined->rank) close(joined->members[rank].memory_fd);
+            if (joined->members[rank].memory_fd >= 0) close(joined->members[rank].memory_fd);
         }
         return status_fail_errno(ENOMEM, "Cannot list the other ranks' memory");
     }
-    self->size = joined->size;
-    for (int rank = 0; rank < self->size; rank++) {
-        self->ranks[rank].fd = joined->members[rank].memory_fd;
+    self->places = (int *)&self->ranks[count];
+    for (int rank = 0; rank < joined->size; rank++) {
+        int fd = joined->members[rank].memory_fd;
+        self->places[rank] = fd >= 0 || rank == joined->rank ? self->size++ : -1;
+        if (self->places[rank] >= 0) self->ranks[self->places[rank]].fd = fd;
     }
-    self->ranks[joined->rank].header = arena_get_header(own);
-    self->ranks[joined->rank].in_this_process = true;
+    self->ranks[self->places[joined->rank]].header = arena_get_header(own);
+    self->ranks[self->places[joined->rank]].in_this_process = true;
 
     lock();
     self->next = all;
     all = self;
     ddp_status status = DDP_OK;
-    for (int rank = 0; rank < self->size && status == DDP_OK; rank++) {
-        if (rank == joined->rank) continue;
-        status = map_header(&self->ranks[rank], rank, arena_get_header(own));
+    for (int rank = 0; rank < joined->size && status == DDP_OK; rank++) {
+        if (rank == joined->rank || self->places[rank] < 0) continue;
+        status = map_header(&self->ranks[self->places[rank]], rank, arena_get_header(own));
     }
     unlock();
     if (status == DDP_OK) {
@@ -137,7 +148,7 @@ static void free_destroyed(void) {
     for (neighbours **link = &all; *link;) {
         neighbours *self = *link;
         bool holds_files = false;
-        for (int rank = 0; rank < self->size; rank++) holds_files |= self->ranks[rank].fd >= 0;
+        for (int place = 0; place < self->size; place++) holds_files |= self->ranks[place].fd >= 0;
         if (!self->is_destroyed || (any_lives && holds_files)) {
             link = &self->next;
             continue;
@@ -150,8 +161,8 @@ static void free_destroyed(void) {
 
 void neighbours_destroy(neighbours *self) {
     lock();
-    for (int rank = 0; rank < self->size; rank++) {
-        neighbour *peer = &self->ranks[rank];
+    for (int place = 0; place < self->size; place++) {
+        neighbour *peer = &self->ranks[place];
         for (int i = 0; i < peer->mapping_count; i++) {
             munmap(peer->mappings[i].base, peer->mappings[i].end - start_of(peer, i));
         }
@@ -162,13 +173,16 @@ void neighbours_destroy(neighbours *self) {
     unlock();
 }
 
-doorbell *neighbours_bell(const neighbours *self, int rank) {
-    return &self->ranks[rank].header->bell;
+int neighbours_count(const neighbours *self) { return self->size; }
+int neighbours_place(const neighbours *self, int rank) { return self->places[rank]; }
+
+arena_header *neighbours_header(const neighbours *self, int rank) {
+    return self->ranks[self->places[rank]].header;
 }
 
 ddp_status neighbours_resolve(neighbours *self, int rank, uint64_t offset, size_t bytes,
                               char **data) {
-    neighbour *peer = &self->ranks[rank];
+    neighbour *peer = &self->ranks[self->places[rank]];
     for (int index = 0;; index++) {
         if (index == atomic_load(&peer->mapping_count)) {
             lock();
@@ -186,15 +200,15 @@ ddp_status neighbours_resolve(neighbours *self, int rank, uint64_t offset, size_
 }
 
 bool neighbours_has_exited(const neighbours *self, int rank) {
-    const neighbour *peer = &self->ranks[rank];
+    const neighbour *peer = &self->ranks[self->places[rank]];
     return !peer->in_this_process && liveness_has_exited(peer->fd);
 }
 
 bool neighbours_are_crowded(const neighbours *self) {
     cpu_set_t any;
     CPU_ZERO(&any);
-    for (int rank = 0; rank < self->size; rank++) {
-        CPU_OR(&any, &any, &self->ranks[rank].header->cpus);
+    for (int place = 0; place < self->size; place++) {
+        CPU_OR(&any, &any, &self->ranks[place].header->cpus);
     }
     return self->size > CPU_COUNT(&any) || self->size > machine_cpu_quota();
 }

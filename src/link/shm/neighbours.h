@@ -1,4 +1,5 @@
-/* This rank's view of the arenas of the ranks on its host, its own included. Thread-safe. */
+/* This rank's view of the arenas of the ranks on its host, its own included. Ranks are those of
+ * the job. Thread-safe. */
 #ifndef DDP_LINK_SHM_NEIGHBOURS_H
 #define DDP_LINK_SHM_NEIGHBOURS_H
 
@@ -11,7 +12,17 @@ typedef struct neighbours neighbours;
 ddp_status neighbours_create(arena *own, const job *joined, neighbours **created);
 void neighbours_destroy(neighbours *self);
 
-doorbell *neighbours_bell(const neighbours *self, int rank);
+int neighbours_count(const neighbours *self);
+
+/* A rank's place on this host, counted from 0 in rank order, or -1 for one on another host. The
+ * functions below take only ranks that have one. */
+int neighbours_place(const neighbours *self, int rank);
+
+arena_header *neighbours_header(const neighbours *self, int rank);
+
+static inline doorbell *neighbours_bell(const neighbours *self, int rank) {
+    return &neighbours_header(self, rank)->bell;
+}
 
 /* The address here of a range of another rank's file, which is checked and mapped if need be. */
 ddp_status neighbours_resolve(neighbours *self, int rank, uint64_t offset, size_t bytes,

@@ -67,13 +67,13 @@ static void punch(int fd, uint64_t offset, size_t bytes) {
     fallocate(fd, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, (off_t)offset, (off_t)bytes);
 }
 
-void pages_detach(char *data, size_t bytes, int fd, uint64_t offset) {
+void pages_detach(char *data, size_t bytes, int fd, uint64_t offset, bool keeps_file) {
     if (!pages_map_privately(data, bytes, fd, offset)) return;
     /* Piece by piece, so that a failure for lack of memory does not need twice as much. */
     const size_t piece = 16 * MIB;
     for (size_t at = 0; at < bytes; at += piece) {
         size_t length = size_min(piece, bytes - at);
-        if (fault_in(data + at, length) == 0) punch(fd, offset + at, length);
+        if (fault_in(data + at, length) == 0 && !keeps_file) punch(fd, offset + at, length);
     }
 }
 

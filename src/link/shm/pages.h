@@ -19,8 +19,9 @@ void pages_discard(char *data, size_t bytes);
 /* From here on this process's writes to the range stay its own. */
 bool pages_map_privately(char *data, size_t bytes, int fd, uint64_t offset);
 
-/* Also stops other processes' writes from showing, and loses none of this one's meanwhile. */
-void pages_detach(char *data, size_t bytes, int fd, uint64_t offset);
+/* Also stops other processes' writes from showing, and loses none of this one's meanwhile. The
+ * file's copy is given back, unless it is to be kept. */
+void pages_detach(char *data, size_t bytes, int fd, uint64_t offset, bool keeps_file);
 
 /* Gives back the pages of a detached range, which must not be used again. */
 void pages_discard_detached(char *data, size_t bytes, int fd, uint64_t offset);
