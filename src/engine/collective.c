@@ -6,16 +6,33 @@
 
 #include "base/dtype.h"
 #include "base/hash.h"
+#include "base/numbers.h"
 #include "base/text.h"
 
 _Static_assert(sizeof(signature) == 24, "a signature has no padding");
 
-static uint64_t hash_label(const char *label) { return hash_text(HASH_START, label) | 1; }
+const collective_shape collective_shapes[COLLECTIVE_KINDS] = {
+    [COLLECTIVE_ALLREDUCE] = {"allreduce", .reduces = true},
+    [COLLECTIVE_REDUCE] = {"reduce", .reduces = true, .root_receives = true},
+    [COLLECTIVE_REDUCE_SCATTER] = {"reduce_scatter", "reduce_scatterv", .reduces = true,
+                                   .deals = true},
+    [COLLECTIVE_BROADCAST] = {"broadcast", .root_sends = true},
+    [COLLECTIVE_ALLGATHER] = {"allgather", "allgatherv", .collects = true},
+    [COLLECTIVE_GATHER] = {"gather", "gatherv", .collects = true, .root_receives = true},
+    [COLLECTIVE_SCATTER] = {"scatter", "scatterv", .deals = true, .root_sends = true},
+    [COLLECTIVE_ALLTOALL] = {"alltoall", "alltoallv", .deals = true, .collects = true},
+    [COLLECTIVE_BARRIER] = {.name = "barrier"},
+    [COLLECTIVE_SEND] = {.name = "send"},
+    [COLLECTIVE_RECEIVE] = {.name = "recv"},
+};
+
+static uint32_t hash_label(const char *label) {
+    return hash_fold(hash_text(HASH_START, label)) | 1;
+}
 
 void collective_set_label(collective *call, const char *label) {
-    enum { SHOWN = 64 };
     if (!label || !*label) return;
-    text_copy_printable(call->label, SHOWN, label);
+    text_copy_printable(call->label, LABEL_SHOWN, label);
     call->signature.label_hash = hash_label(label);
 }
 
@@ -24,24 +41,35 @@ void collective_set_purpose(collective *call, const char *format, ...) {
     va_start(arguments, format);
     vsnprintf(call->label, sizeof call->label, format, arguments);
     va_end(arguments);
-    call->signature.is_internal = 1;
+    call->signature.flags |= SIGNATURE_INTERNAL;
     call->signature.label_hash = hash_label(call->label);
 }
 
-const char *signature_name(const signature *agreed) {
-    if (agreed->is_internal) return "buckets";
-    switch (agreed->kind) {
-    case COLLECTIVE_ALLREDUCE:
-        return "allreduce";
-    case COLLECTIVE_BROADCAST:
-        return "broadcast";
-    case COLLECTIVE_ALLGATHER:
-        return "allgather";
-    case COLLECTIVE_BARRIER:
-        return "barrier";
-    default:
-        return "collective";
+size_t collective_extent(const span *blocks, int size) {
+    size_t end = 0;
+    for (int rank = 0; rank < size; rank++) {
+        if (blocks[rank].bytes) end = size_max(end, blocks[rank].offset + blocks[rank].bytes);
     }
+    return end;
+}
+
+size_t collective_longest(const span *blocks, int size) {
+    size_t longest = 0;
+    for (int rank = 0; rank < size; rank++) longest = size_max(longest, blocks[rank].bytes);
+    return longest;
+}
+
+static const collective_shape *shape_of_untrusted(const signature *agreed) {
+    return &collective_shapes[agreed->kind < COLLECTIVE_KINDS ? agreed->kind : 0];
+}
+
+const char *signature_name(const signature *agreed) {
+    if (agreed->flags & SIGNATURE_INTERNAL) {
+        return agreed->flags & SIGNATURE_DERIVES ? "split" : "buckets";
+    }
+    const collective_shape *shape = shape_of_untrusted(agreed);
+    const char *name = agreed->flags & SIGNATURE_VARIED ? shape->varied_name : shape->name;
+    return name ? name : "collective";
 }
 
 void signature_append_call(char *text, size_t capacity, const signature *agreed,
@@ -52,17 +80,22 @@ void signature_append_call(char *text, size_t capacity, const signature *agreed,
         text_append(text, capacity, "made a call that was refused (%s)", shown);
         return;
     }
-    if (agreed->is_internal) {
+    if (agreed->flags & SIGNATURE_INTERNAL) {
         text_append(text, capacity, "is at the %s", shown);
         return;
     }
-    text_append(text, capacity, "called %s", signature_name(agreed));
+    const collective_shape *shape = shape_of_untrusted(agreed);
+    text_append(text, capacity, "called %s%s", agreed->flags & SIGNATURE_GROUP ? "a grouped " : "",
+                signature_name(agreed));
     const char *dtype = dtype_name(agreed->dtype);
     const char *reduction = reduction_name(agreed->op);
-    if (dtype) text_append(text, capacity, " of %" PRIu64 " %s values", agreed->count, dtype);
-    if (reduction) text_append(text, capacity, " with %s", reduction);
-    if (agreed->kind == COLLECTIVE_BROADCAST) {
-        text_append(text, capacity, " from root %" PRId32, agreed->root);
+    if (dtype && agreed->flags & SIGNATURE_VARIED && agreed->count == 0) {
+        text_append(text, capacity, " of %s values", dtype);
+    } else if (dtype) {
+        text_append(text, capacity, " of %" PRIu64 " %s values", agreed->count, dtype);
     }
+    if (reduction) text_append(text, capacity, " with %s", reduction);
+    if (shape->root_sends) text_append(text, capacity, " from root %" PRId32, agreed->root);
+    if (shape->root_receives) text_append(text, capacity, " to root %" PRId32, agreed->root);
     if (agreed->label_hash) text_append(text, capacity, ", labelled \"%s\"", shown);
 }

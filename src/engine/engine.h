@@ -4,6 +4,7 @@
 #define DDP_ENGINE_ENGINE_H
 
 #include "engine/failure.h"
+#include "engine/reducer.h"
 
 typedef struct engine engine;
 typedef struct channel channel;
@@ -13,14 +14,11 @@ typedef uint64_t channel_address;
 
 typedef enum { STEP_BLOCKED, STEP_MOVED, STEP_DONE, STEP_FAILED } engine_step;
 
-typedef struct traffic {
-    uint64_t bytes_read, bytes_written;
-} traffic;
-
 typedef struct engine_functions {
-    /* Opens this rank's end. All ranks give the same id, and never give one twice. Channel 0 is
-     * connected from the start. */
-    ddp_status (*open)(engine *self, uint64_t id, channel **opened, channel_address *address);
+    /* Opens this rank's end. All ranks of the team give the same id, and never give one twice.
+     * Channel 0 is the whole job's, and is connected from the start. The team stays until close. */
+    ddp_status (*open)(engine *self, uint64_t id, const team *ranks, channel **opened,
+                       channel_address *address);
     ddp_status (*connect)(channel *self, const channel_address *by_rank);
 
     /* The call stays in use until it is done or abandoned. Numbers count from 1, without gaps. */
@@ -41,7 +39,7 @@ typedef struct engine_functions {
     /* True if another rank has left with a cause. */
     bool (*find_failure)(channel *self, failure *cause);
 
-    /* After leave, or on a channel that was never connected. */
+    /* Leaves first, unless that is done. */
     void (*close)(channel *self);
     /* After every channel is closed. */
     void (*destroy)(engine *self);

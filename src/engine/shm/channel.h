@@ -16,19 +16,18 @@ typedef struct ring {
 
 typedef struct shm_engine {
     engine base;
-    const job *job;
     arena *arena;
     neighbours *neighbours;
     const kernel_set *kernels;
-    size_t inline_bytes; /* the most that travels in a slot */
-    size_t ring_chunk;   /* bytes */
+    size_t ring_chunk; /* bytes, for a team of all the ranks of the host */
 
     pthread_mutex_t lock;
     ring *idle_rings;
     channel *closed; /* their mailboxes may still be read, until every rank has left them */
 } shm_engine;
 
-/* Where one rank's buffers are mapped here. A NULL buffer is private, and uses the ring. */
+/* Where one rank's block for this one, and its output, are mapped here. A NULL buffer is private,
+ * and uses the ring. */
 typedef struct rank_buffers {
     char *in, *out, *ring;
 } rank_buffers;
@@ -36,10 +35,8 @@ typedef struct rank_buffers {
 /* Moves data chunk by chunk, with a meeting after each. */
 typedef struct algorithm {
     bool writes_to_peers;
-    /* Whether other ranks read this rank's input. */
-    bool (*is_source)(const channel *self, int rank);
-    /* The whole operation, from the payloads in the slots. */
-    void (*run_inline)(channel *self);
+    /* How much of a block moves in one round, if any rank uses its ring. */
+    size_t (*ring_step)(const channel *self);
     /* Copies a chunk of a private input into the ring, a meeting before it is read. */
     void (*stage)(channel *self, size_t chunk);
     void (*run)(channel *self, size_t chunk);
@@ -48,14 +45,17 @@ typedef struct algorithm {
     void (*unstage)(channel *self, size_t chunk);
 } algorithm;
 
-extern const algorithm shm_reduce_algorithm; /* allreduce */
-extern const algorithm shm_pull_algorithm;   /* broadcast and allgather */
+extern const algorithm shm_reduce_algorithm; /* allreduce and reduce */
+extern const algorithm shm_pull_algorithm;   /* all others */
 
 typedef enum { PHASE_UNPUBLISHED, PHASE_SIGNATURE, PHASE_ROUNDS } operation_phase;
 
 struct channel {
     shm_engine *engine;
+    const team *team;
     int rank, size;
+    size_t inline_bytes; /* the largest block that travels in a slot */
+    size_t ring_chunk;
     uint64_t id;
     mailbox **mailboxes; /* by rank */
     arena_block *block;  /* of our own; NULL for the one in the arena's root */
@@ -67,19 +67,16 @@ struct channel {
     collective *call;
     uint64_t number;
     const algorithm *algorithm; /* NULL if there is no data */
-    size_t element_bytes, bytes;
+    size_t in_bytes;            /* of a sender's whole input; if varied, only of this rank's */
+    bool is_inline;
     operation_phase phase;
     int arrived; /* the ranks below this one are known to be at the meeting */
     size_t chunk_bytes, chunk_count, next_chunk;
     arena_block *shared_in, *shared_out;
     ring *ring;
-    traffic *traffic;
+    bool stages, unstages; /* its input and its output pass through that */
     rank_buffers *buffers; /* by rank */
-
-    /* Room for a kernel's arguments, one entry a rank. */
-    const void **sources;
-    void **targets;
-    double *multipliers;
+    reducer reducer;
 };
 
 /* shm_engine.c */
@@ -91,6 +88,12 @@ void ring_destroy(ring *self);
 void operation_start(channel *self, collective *call, uint64_t number);
 engine_step operation_advance(channel *self, traffic *moved, failure *cause);
 void operation_abandon(channel *self);
+
+/* exposure.c: the buffers of an operation that is not inline. */
+ddp_status exposure_offer(channel *self, slot *own);
+bool exposure_find_wrong_count(const channel *self, failure *cause);
+ddp_status exposure_map(channel *self);
+void exposure_release(channel *self);
 
 /* diagnose.c: true means that a cause was found. */
 bool diagnose_mismatch(const channel *self, failure *cause);
@@ -105,7 +108,7 @@ static inline slot *slot_of(const channel *self, int rank) {
 
 static inline char *payload_of(const channel *self, int rank) {
     slot *posted = slot_of(self, rank);
-    return self->bytes <= sizeof posted->tiny_payload ? posted->tiny_payload : posted->payload;
+    return self->in_bytes <= sizeof posted->tiny_payload ? posted->tiny_payload : posted->payload;
 }
 
 static inline bool has_published_signature(const channel *self, int rank) {
@@ -126,21 +129,8 @@ static inline int find_departed(const channel *self) {
     return -1;
 }
 
-static inline size_t chunk_length(const channel *self, size_t chunk) {
-    return size_min(self->chunk_bytes, self->bytes - chunk * self->chunk_bytes);
-}
-
-/* Where a chunk of one of a rank's buffers can be reached: in the buffer, or else in the ring. */
-static inline char *chunk_in(const channel *self, int rank, char *buffer, size_t chunk) {
-    if (buffer) return buffer + chunk * self->chunk_bytes;
-    return self->buffers[rank].ring + (chunk & 1) * self->chunk_bytes;
-}
-
-static inline void counted_copy(channel *self, void *target, const void *source, size_t bytes) {
-    if (target == source) return;
-    memcpy(target, source, bytes);
-    self->traffic->bytes_read += bytes;
-    self->traffic->bytes_written += bytes;
+static inline doorbell *bell_of(const channel *self, int rank) {
+    return neighbours_bell(self->engine->neighbours, self->team->job_ranks[rank]);
 }
 
 #endif

@@ -5,8 +5,7 @@
 #include "engine/shm/channel.h"
 
 static bool agree(const channel *self, int rank, int other) {
-    return memcmp(&slot_of(self, rank)->signature, &slot_of(self, other)->signature,
-                  sizeof(signature)) == 0;
+    return signature_equals(&slot_of(self, rank)->signature, &slot_of(self, other)->signature);
 }
 
 /* The first rank that has arrived with another signature than the given rank's, or -1. */
@@ -36,24 +35,8 @@ static int find_majority(const channel *self, int *members) {
     return best;
 }
 
-static void append_call(const channel *self, int rank, failure *cause) {
-    const slot *posted = slot_of(self, rank);
-    failure_append_rank(cause, self->engine->job, rank);
-    failure_append(cause, " ");
-    signature_append_call(cause->message, sizeof cause->message, &posted->signature, posted->label);
-}
-
 static bool adopt_cause(const channel *self, int rank, failure *cause) {
-    const failure *theirs = &self->mailboxes[rank]->cause;
-    ddp_status status = theirs->status;
-    int32_t culprit = theirs->rank;
-    if (status < DDP_ERROR_ARGUMENT) return false;
-    *cause = (failure){.status = status,
-                       .rank = culprit >= 0 && culprit < self->size ? culprit : -1,
-                       .number = theirs->number};
-    text_copy_printable(cause->operation, sizeof cause->operation, theirs->operation);
-    text_copy_printable(cause->message, sizeof cause->message, theirs->message);
-    return true;
+    return failure_adopt(cause, &self->mailboxes[rank]->cause, self->team);
 }
 
 bool diagnose_mismatch(const channel *self, failure *cause) {
@@ -67,26 +50,23 @@ bool diagnose_mismatch(const channel *self, failure *cause) {
     int members = 0;
     int usual = find_majority(self, &members);
     int odd = find_disagreeing(self, usual);
-    failure_begin(cause, DDP_ERROR_MISMATCH, odd, self->call, self->number);
-    append_call(self, odd, cause);
-    failure_append(cause, ", but ");
-    append_call(self, usual, cause);
-    if (members > 1) failure_append(cause, ", as did %d more", members - 1);
-    failure_append(cause, ". All ranks must call the same collectives in the same order.");
+    failure_describe_mismatch(
+        cause, self->team, self->call, self->number,
+        &(witness){slot_of(self, odd)->signature, odd, 1}, slot_of(self, odd)->label,
+        &(witness){slot_of(self, usual)->signature, usual, members}, slot_of(self, usual)->label);
     return true;
 }
 
 void diagnose_departure(const channel *self, int rank, failure *cause) {
     if (diagnose_mismatch(self, cause) || adopt_cause(self, rank, cause)) return;
-    failure_begin(cause, DDP_ERROR_PEER_LOST, rank, self->call, self->number);
-    failure_append_rank(cause, self->engine->job, rank);
-    if (self->id == 0) {
-        failure_append(cause, " has left: it destroyed its communicator after %" PRIu64 " calls.",
-                       atomic_load(&self->mailboxes[rank]->first_unserved) - 1);
+    char how[128] = "has left: it destroyed ";
+    if (self->call->signature.flags & SIGNATURE_INTERNAL) {
+        text_append(how, sizeof how, "this bucket set or its communicator");
     } else {
-        failure_append(cause, " has left: it destroyed this bucket set or its communicator.");
+        text_append(how, sizeof how, "its communicator after %" PRIu64 " calls",
+                    atomic_load(&self->mailboxes[rank]->first_unserved) - 1);
     }
-    failure_append(cause, " Look for an error on that rank, or for data that ran out early.");
+    failure_describe_loss(cause, self->team, self->call, self->number, rank, how, true);
 }
 
 static bool is_meeting_complete(const channel *self) {
@@ -99,13 +79,11 @@ static bool is_meeting_complete(const channel *self) {
 bool diagnose_blocked(channel *self, failure *cause) {
     if (diagnose_mismatch(self, cause)) return true;
     for (int rank = 0; rank < self->size; rank++) {
-        if (!neighbours_has_exited(self->engine->neighbours, rank)) continue;
+        if (!neighbours_has_exited(self->engine->neighbours, self->team->job_ranks[rank])) continue;
         /* Look again: it may have completed the operation, or said why not, just before it went. */
         if (is_meeting_complete(self) || find_departed(self) >= 0) return false;
-        failure_begin(cause, DDP_ERROR_PEER_LOST, rank, self->call, self->number);
-        failure_append_rank(cause, self->engine->job, rank);
-        failure_append(cause, " has exited or was killed. See its own output, or the kernel's log "
-                              "for a kill for lack of memory.");
+        failure_describe_loss(cause, self->team, self->call, self->number, rank,
+                              "has exited or was killed", false);
         return true;
     }
     return false;

@@ -9,7 +9,8 @@
 #include "engine/failure.h"
 #include "link/shm/arena_file.h"
 
-#define MAILBOX_INLINE_BYTES (16 * KIB)
+/* For a small operation's input, or for a varied one's table of blocks by receiver. */
+#define MAILBOX_PAYLOAD_BYTES (LIMIT_HOST_RANKS * sizeof(span))
 
 /* Offsets in the rank's file. 0 for a buffer that is private, or a ring that is not used. */
 typedef struct buffer_places {
@@ -26,7 +27,8 @@ typedef struct slot {
         char tiny_payload[sizeof(buffer_places)];
     };
 
-    alignas(CACHE_LINE) char payload[MAILBOX_INLINE_BYTES];
+    alignas(CACHE_LINE) char payload[MAILBOX_PAYLOAD_BYTES];
+    uint64_t longest; /* of the blocks in the table */
     char label[LABEL_CAPACITY];
 } slot;
 

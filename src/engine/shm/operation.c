@@ -1,34 +1,17 @@
 /* Takes one operation through its meetings. The algorithms move the data between them. */
-#include "base/dtype.h"
 #include "base/text.h"
 #include "engine/shm/channel.h"
 
-/* Shared buffers need no chunks to be fast. These bound the time between signs of progress. */
-#define SHARED_CHUNK (32 * MIB)
-
-static bool is_inline(const channel *self) { return self->bytes <= self->engine->inline_bytes; }
-
 void operation_start(channel *self, collective *call, uint64_t number) {
+    const collective_shape *shape = collective_shape_of(call);
     self->call = call;
     self->number = number;
     self->phase = PHASE_UNPUBLISHED;
-    self->element_bytes = dtype_size(call->signature.dtype);
-    self->bytes = call->signature.count * self->element_bytes;
-    if (self->bytes == 0 || call->is_withdrawn) {
-        self->algorithm = NULL;
-    } else if (call->signature.kind == COLLECTIVE_ALLREDUCE) {
-        self->algorithm = &shm_reduce_algorithm;
-    } else {
-        self->algorithm = &shm_pull_algorithm;
-    }
-}
-
-static void release_buffers(channel *self) {
-    if (self->shared_in) arena_block_release(self->shared_in);
-    if (self->shared_out) arena_block_release(self->shared_out);
-    if (self->ring) ring_return(self->engine, self->ring);
-    self->shared_in = self->shared_out = NULL;
-    self->ring = NULL;
+    self->in_bytes = collective_in_bytes(call, self->size);
+    self->is_inline = !collective_is_varied(call) && call->bytes <= self->inline_bytes &&
+                      self->in_bytes <= MAILBOX_PAYLOAD_BYTES;
+    self->algorithm = shape->reduces && !shape->deals ? &shm_reduce_algorithm : &shm_pull_algorithm;
+    if (!collective_has_data(call)) self->algorithm = NULL;
 }
 
 void operation_abandon(channel *self) {
@@ -38,7 +21,7 @@ void operation_abandon(channel *self) {
         ring_destroy(self->ring);
         self->ring = NULL;
     }
-    release_buffers(self);
+    exposure_release(self);
 }
 
 static bool all_have_arrived(channel *self) {
@@ -54,43 +37,13 @@ static engine_step arrive(channel *self, _Atomic uint64_t *word, uint64_t value)
     self->arrived = 0;
     if (!all_have_arrived(self)) return STEP_MOVED;
     for (int rank = 0; rank < self->size; rank++) {
-        if (rank != self->rank) doorbell_ring(neighbours_bell(self->engine->neighbours, rank));
+        if (rank != self->rank) doorbell_ring(bell_of(self, rank));
     }
     return STEP_MOVED;
 }
 
-static uint64_t offset_of(const arena_block *block, const void *data) {
-    return block ? block->offset + (uint64_t)((const char *)data - block->data) : 0;
-}
-
-/* Shows the other ranks this rank's shared buffers, and stages the start of a private one. */
-static ddp_status expose_buffers(channel *self, buffer_places *places) {
-    const collective *call = self->call;
-    arena *own = self->engine->arena;
-    bool is_read = self->algorithm->is_source(self, self->rank);
-    bool is_written = self->algorithm->writes_to_peers;
-    if (is_read) self->shared_in = arena_find(own, call->in, self->bytes);
-    if (is_written) self->shared_out = arena_find(own, call->out, self->bytes);
-    bool stages = is_read && !self->shared_in;
-    if (stages || (is_written && !self->shared_out)) {
-        ddp_status status = ring_borrow(self->engine, &self->ring);
-        if (status != DDP_OK) return status;
-    }
-    self->buffers[self->rank] = (rank_buffers){.in = self->shared_in ? (char *)call->in : NULL,
-                                               .out = self->shared_out ? call->out : NULL,
-                                               .ring = self->ring ? self->ring->block->data : NULL};
-    self->chunk_bytes = self->engine->ring_chunk;
-    if (stages) self->algorithm->stage(self, 0);
-    *places = (buffer_places){.in = offset_of(self->shared_in, call->in),
-                              .out = offset_of(self->shared_out, call->out),
-                              .ring = self->ring ? self->ring->block->offset : 0};
-    return DDP_OK;
-}
-
 static engine_step fail_here(channel *self, ddp_status status, failure *cause) {
-    failure_begin(cause, status, self->rank, self->call, self->number);
-    failure_append_rank(cause, self->engine->job, self->rank);
-    failure_append(cause, " failed: %s", status_message());
+    failure_describe_local(cause, status, self->team, self->call, self->number);
     return STEP_FAILED;
 }
 
@@ -98,11 +51,11 @@ static engine_step publish_signature(channel *self, failure *cause) {
     const collective *call = self->call;
     slot *own = slot_of(self, self->rank);
     if (call->label[0]) text_copy(own->label, sizeof own->label, call->label);
-    if (self->algorithm && !is_inline(self)) {
-        ddp_status status = expose_buffers(self, &own->places);
+    if (self->algorithm && !self->is_inline) {
+        ddp_status status = exposure_offer(self, own);
         if (status != DDP_OK) return fail_here(self, status, cause);
-    } else if (self->algorithm && self->algorithm->is_source(self, self->rank)) {
-        counted_copy(self, payload_of(self, self->rank), call->in, self->bytes);
+    } else if (self->algorithm && collective_sends(call, self->rank)) {
+        reducer_copy(&self->reducer, payload_of(self, self->rank), call->in, self->in_bytes);
     }
     own->signature = call->signature;
     own->is_withdrawn = call->is_withdrawn;
@@ -110,37 +63,17 @@ static engine_step publish_signature(channel *self, failure *cause) {
     return arrive(self, &own->number, self->number);
 }
 
-static ddp_status resolve_if(channel *self, bool is_needed, int rank, uint64_t offset, size_t bytes,
-                             char **data) {
-    if (!is_needed) return DDP_OK;
-    return neighbours_resolve(self->engine->neighbours, rank, offset, bytes, data);
-}
-
-/* Maps what the others exposed. From the same slots every rank chooses the same chunks. */
-static ddp_status plan_chunks(channel *self) {
-    bool any_ring = self->ring != NULL;
+static void run_inline(channel *self) {
+    const collective *call = self->call;
+    if (!collective_receives(call, self->rank)) return;
+    size_t offset = collective_outgoing(call, self->rank).offset;
     for (int rank = 0; rank < self->size; rank++) {
-        if (rank == self->rank) continue;
-        buffer_places places = slot_of(self, rank)->places;
-        bool uses_ring = (!places.in && self->algorithm->is_source(self, rank)) ||
-                         (!places.out && self->algorithm->writes_to_peers);
-        any_ring |= uses_ring;
-        rank_buffers *theirs = &self->buffers[rank];
-        *theirs = (rank_buffers){0};
-        ddp_status status = resolve_if(self, places.in, rank, places.in, self->bytes, &theirs->in);
-        if (status == DDP_OK) {
-            status = resolve_if(self, places.out, rank, places.out, self->bytes, &theirs->out);
-        }
-        if (status == DDP_OK) {
-            status = resolve_if(self, uses_ring, rank, places.ring, 2 * self->engine->ring_chunk,
-                                &theirs->ring);
-        }
-        if (status != DDP_OK) return status;
+        self->reducer.sources[rank] = payload_of(self, rank) + offset;
     }
-    self->chunk_bytes = any_ring ? self->engine->ring_chunk : SHARED_CHUNK;
-    self->chunk_count = size_divide_up(self->bytes, self->chunk_bytes);
-    self->next_chunk = 0;
-    return DDP_OK;
+    if (collective_sends(call, self->rank)) {
+        self->reducer.sources[self->rank] = (const char *)call->in + offset;
+    }
+    reducer_assemble(&self->reducer, call, self->rank, self->size);
 }
 
 /* A rank that failed may have changed its buffers under us, so this check follows the last read. */
@@ -150,20 +83,22 @@ static engine_step complete(channel *self, failure *cause) {
         diagnose_departure(self, departed, cause);
         return STEP_FAILED;
     }
-    release_buffers(self);
+    if (self->shared_out && arena_block_is_detached(self->shared_out)) {
+        status_set_message("its output lies in memory that another, failed communicator was using. "
+                           "Give each communicator memory of its own.");
+        return fail_here(self, DDP_ERROR_ABORTED, cause);
+    }
+    exposure_release(self);
     return STEP_DONE;
 }
 
 static engine_step run_round(channel *self, failure *cause) {
     const algorithm *steps = self->algorithm;
-    const rank_buffers *own = &self->buffers[self->rank];
     size_t chunk = self->next_chunk++;
     if (chunk < self->chunk_count) steps->run(self, chunk);
     /* These two use the same half of the ring, which no other rank touches in this round. */
-    if (chunk > 0 && steps->unstage && !own->out) steps->unstage(self, chunk - 1);
-    if (chunk + 1 < self->chunk_count && steps->is_source(self, self->rank) && !own->in) {
-        steps->stage(self, chunk + 1);
-    }
+    if (chunk > 0 && self->unstages) steps->unstage(self, chunk - 1);
+    if (chunk + 1 < self->chunk_count && self->stages) steps->stage(self, chunk + 1);
     if (chunk == self->chunk_count) return complete(self, cause);
     self->phase = PHASE_ROUNDS;
     return arrive(self, &self->mailboxes[self->rank]->round, ++self->round);
@@ -174,23 +109,24 @@ static engine_step accept_signatures(channel *self, failure *cause) {
     for (int rank = 0; rank < self->size; rank++) {
         if (rank == self->rank) continue;
         const slot *theirs = slot_of(self, rank);
-        if (memcmp(&theirs->signature, &call->signature, sizeof call->signature) != 0) {
+        if (!signature_equals(&theirs->signature, &call->signature)) {
             diagnose_mismatch(self, cause);
             return STEP_FAILED;
         }
         if (theirs->is_withdrawn) call->is_withdrawn = true;
     }
     if (!self->algorithm || call->is_withdrawn) return complete(self, cause);
-    if (is_inline(self)) {
-        self->algorithm->run_inline(self);
+    if (self->is_inline) {
+        run_inline(self);
         return complete(self, cause);
     }
-    ddp_status status = plan_chunks(self);
+    if (exposure_find_wrong_count(self, cause)) return STEP_FAILED;
+    ddp_status status = exposure_map(self);
     return status == DDP_OK ? run_round(self, cause) : fail_here(self, status, cause);
 }
 
 engine_step operation_advance(channel *self, traffic *moved, failure *cause) {
-    self->traffic = moved;
+    self->reducer.traffic = moved;
     if (self->phase == PHASE_UNPUBLISHED) return publish_signature(self, cause);
     if (all_have_arrived(self)) {
         return self->phase == PHASE_ROUNDS ? run_round(self, cause)

@@ -1,4 +1,5 @@
-/* Allreduce: rank r reduces slice r of every rank's chunk, and writes it to every rank's. */
+/* Allreduce and reduce: rank r reduces slice r of every rank's chunk, and writes it to every
+ * receiver's. */
 #include "engine/shm/channel.h"
 
 typedef struct {
@@ -14,55 +15,24 @@ static slice own_slice(const channel *self, size_t length) {
     return (slice){begin, size_min(begin + each, length)};
 }
 
-/* Reduces self->sources, one for each rank, into the first entries of self->targets. */
-static void reduce(channel *self, size_t bytes, int target_count, bool counts_stats) {
-    const collective *call = self->call;
-    reduce_task task = {.dtype = call->signature.dtype,
-                        .op = call->signature.op,
-                        .count = bytes >> __builtin_ctzl(self->element_bytes),
-                        .source_count = self->size,
-                        .target_count = target_count,
-                        .sources = self->sources,
-                        .targets = self->targets};
-    reduce_stats ignored = {0};
-    if (call->fused) {
-        task.multipliers = self->multipliers;
-        task.stats = counts_stats ? &call->fused->stats : &ignored;
-        task.source_count = 0;
-        for (int rank = 0; rank < self->size; rank++) {
-            if (call->fused->multipliers[rank] == 0) continue;
-            self->multipliers[task.source_count] = call->fused->multipliers[rank];
-            self->sources[task.source_count++] = self->sources[rank];
-        }
-    }
-    if (task.source_count > 0) {
-        kernels_reduce(self->engine->kernels, &task);
-    } else {
-        for (int i = 0; i < target_count; i++) memset(self->targets[i], 0, bytes);
-    }
-    self->traffic->bytes_read += bytes * (size_t)task.source_count;
-    self->traffic->bytes_written += bytes * (size_t)target_count;
+static size_t ring_step(const channel *self) { return self->ring_chunk; }
+
+static size_t chunk_length(const channel *self, size_t chunk) {
+    return size_min(self->chunk_bytes, self->call->bytes - chunk * self->chunk_bytes);
 }
 
-static bool is_source(const channel *self, int rank) {
-    (void)self;
-    (void)rank;
-    return true;
-}
-
-static void run_inline(channel *self) {
-    for (int rank = 0; rank < self->size; rank++) self->sources[rank] = payload_of(self, rank);
-    self->sources[self->rank] = self->call->in;
-    self->targets[0] = self->call->out;
-    reduce(self, self->bytes, 1, self->rank == 0);
+/* Where a chunk of one of a rank's buffers can be reached: in the buffer, or else in the ring. */
+static char *chunk_in(const channel *self, int rank, char *buffer, size_t chunk) {
+    if (buffer) return buffer + chunk * self->chunk_bytes;
+    return self->buffers[rank].ring + (chunk & 1) * self->chunk_bytes;
 }
 
 /* This rank reduces its own slice straight from and to its buffers, so that skips the ring. */
 static void copy_other_slices(channel *self, char *target, const char *source, size_t chunk) {
     size_t length = chunk_length(self, chunk);
     slice own = own_slice(self, length);
-    counted_copy(self, target, source, own.begin);
-    counted_copy(self, target + own.end, source + own.end, length - own.end);
+    reducer_copy(&self->reducer, target, source, own.begin);
+    reducer_copy(&self->reducer, target + own.end, source + own.end, length - own.end);
 }
 
 static void stage(channel *self, size_t chunk) {
@@ -78,18 +48,19 @@ static void unstage(channel *self, size_t chunk) {
 static void run(channel *self, size_t chunk) {
     slice own = own_slice(self, chunk_length(self, chunk));
     if (own.begin == own.end) return;
+    int targets = 0;
     for (int rank = 0; rank < self->size; rank++) {
         char *in = rank == self->rank ? (char *)self->call->in : self->buffers[rank].in;
         char *out = rank == self->rank ? self->call->out : self->buffers[rank].out;
-        self->sources[rank] = chunk_in(self, rank, in, chunk) + own.begin;
-        self->targets[rank] = chunk_in(self, rank, out, chunk) + own.begin;
+        self->reducer.sources[rank] = chunk_in(self, rank, in, chunk) + own.begin;
+        if (!collective_receives(self->call, rank)) continue;
+        self->reducer.targets[targets++] = chunk_in(self, rank, out, chunk) + own.begin;
     }
-    reduce(self, own.end - own.begin, self->size, true);
+    reducer_run_all(&self->reducer, self->call, self->size, own.end - own.begin, targets, true);
 }
 
 const algorithm shm_reduce_algorithm = {.writes_to_peers = true,
-                                        .is_source = is_source,
-                                        .run_inline = run_inline,
+                                        .ring_step = ring_step,
                                         .stage = stage,
                                         .run = run,
                                         .unstage = unstage};

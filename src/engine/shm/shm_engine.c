@@ -38,32 +38,37 @@ static void free_channel(channel *self) {
     if (self->block) arena_block_release(self->block);
     free((void *)self->mailboxes);
     free(self->buffers);
-    free((void *)self->sources);
-    free((void *)self->targets);
-    free(self->multipliers);
+    reducer_free(&self->reducer);
     free(self);
 }
 
-static channel *allocate_channel(shm_engine *owner) {
-    channel *self = calloc(1, sizeof *self);
+static size_t ring_chunk_for(int ranks) { return size_max(128 * KIB, (size_t)ranks * 16 * KIB); }
+
+static channel *allocate_channel(shm_engine *owner, uint64_t id, const team *ranks) {
+    channel *self = malloc(sizeof *self);
     if (!self) return NULL;
-    size_t size = (size_t)owner->job->size;
-    self->engine = owner;
-    self->rank = owner->job->rank;
-    self->size = owner->job->size;
-    self->mailboxes = (mailbox **)calloc(size, sizeof *self->mailboxes);
-    self->buffers = calloc(size, sizeof *self->buffers);
-    self->sources = (const void **)calloc(size, sizeof *self->sources);
-    self->targets = (void **)calloc(size, sizeof *self->targets);
-    self->multipliers = calloc(size, sizeof *self->multipliers);
-    if (self->mailboxes && self->buffers && self->sources && self->targets && self->multipliers) {
+    size_t size = (size_t)ranks->size;
+    *self = (channel){.engine = owner,
+                      .team = ranks,
+                      .rank = ranks->rank,
+                      .size = ranks->size,
+                      /* Inline, every rank reads every payload: one meeting, but `size` times the
+                       * reading. With two ranks the ring is already faster at 4 KiB. */
+                      .inline_bytes = size_min(2 * KIB, size_max(32 * KIB / size, 256)),
+                      .ring_chunk = ring_chunk_for(ranks->size),
+                      .id = id,
+                      .mailboxes = (mailbox **)calloc(size, sizeof *self->mailboxes),
+                      .buffers = calloc(size, sizeof *self->buffers)};
+    if (reducer_init(&self->reducer, owner->kernels, self->size) && self->mailboxes &&
+        self->buffers) {
         return self;
     }
     free_channel(self);
     return NULL;
 }
 
-/* A mailbox is only ever reused as a mailbox, so another id there means that its owner has left. */
+/* A mailbox is only ever reused as a mailbox, so another id there means that its owner has left.
+ * Of a channel that never connected, nobody knows who may still look. */
 static bool all_have_left(const channel *self) {
     for (int rank = 0; self->is_connected && rank < self->size; rank++) {
         const mailbox *box = self->mailboxes[rank];
@@ -71,23 +76,27 @@ static bool all_have_left(const channel *self) {
             return false;
         }
     }
-    return true;
+    return self->is_connected;
 }
 
-static channel *reuse_channel(shm_engine *owner) {
+static arena_block *reuse_mailbox(shm_engine *owner) {
     pthread_mutex_lock(&owner->lock);
     channel **link = &owner->closed;
     while (*link && !((*link)->block && all_have_left(*link))) link = &(*link)->next_closed;
-    channel *self = *link;
-    if (self) *link = self->next_closed;
+    channel *closed = *link;
+    if (closed) *link = closed->next_closed;
     pthread_mutex_unlock(&owner->lock);
-    return self;
+    if (!closed) return NULL;
+    arena_block *block = closed->block;
+    closed->block = NULL;
+    free_channel(closed);
+    return block;
 }
 
 static ddp_status map_mailbox(channel *self, int rank, channel_address address) {
     char *data = NULL;
-    ddp_status status =
-        neighbours_resolve(self->engine->neighbours, rank, address, sizeof(mailbox), &data);
+    ddp_status status = neighbours_resolve(self->engine->neighbours, self->team->job_ranks[rank],
+                                           address, sizeof(mailbox), &data);
     self->mailboxes[rank] = (void *)data;
     return status;
 }
@@ -108,6 +117,7 @@ static ddp_status give_mailbox(channel *self, uint64_t id) {
         self->mailboxes[self->rank] = (void *)((char *)arena_get_header(own) + ARENA_ROOT_OFFSET);
         return connect_channel(self, NULL);
     }
+    self->block = reuse_mailbox(self->engine);
     if (!self->block) {
         ddp_status status = arena_allocate(own, sizeof(mailbox), &self->block);
         if (status != DDP_OK) return status;
@@ -119,23 +129,19 @@ static ddp_status give_mailbox(channel *self, uint64_t id) {
     atomic_store(&box->slots[0].number, 0);
     atomic_store(&box->slots[1].number, 0);
     self->mailboxes[self->rank] = box;
-    self->is_connected = false;
     return DDP_OK;
 }
 
-static ddp_status open_channel(engine *base, uint64_t id, channel **opened,
+static ddp_status open_channel(engine *base, uint64_t id, const team *ranks, channel **opened,
                                channel_address *address) {
     shm_engine *owner = (shm_engine *)base;
-    channel *self = reuse_channel(owner);
-    if (!self) self = allocate_channel(owner);
+    channel *self = allocate_channel(owner, id, ranks);
     if (!self) return status_fail_errno(ENOMEM, "Cannot open a channel");
     ddp_status status = give_mailbox(self, id);
     if (status != DDP_OK) {
         free_channel(self);
         return status;
     }
-    self->id = id;
-    self->round = 0;
     *address = self->block ? self->block->offset : ARENA_ROOT_OFFSET;
     *opened = self;
     return DDP_OK;
@@ -147,12 +153,14 @@ static void leave_channel(channel *self, uint64_t completed, const failure *caus
     own->cause = cause ? *cause : (failure){.status = DDP_OK};
     atomic_store(&own->first_unserved, completed + 1);
     for (int rank = 0; rank < self->size; rank++) {
-        doorbell_ring(neighbours_bell(self->engine->neighbours, rank));
+        doorbell_ring(bell_of(self, rank));
     }
 }
 
 static void close_channel(channel *self) {
     shm_engine *owner = self->engine;
+    leave_channel(self, 0, NULL);
+    self->team = NULL;
     pthread_mutex_lock(&owner->lock);
     self->next_closed = owner->closed;
     owner->closed = self;
@@ -192,21 +200,16 @@ static const engine_functions functions = {
     .destroy = destroy_engine,
 };
 
-ddp_status shm_engine_create(const job *joined, arena *own, neighbours *others,
-                             const kernel_set *kernels, engine **created) {
+ddp_status shm_engine_create(arena *own, neighbours *others, const kernel_set *kernels,
+                             engine **created) {
     shm_engine *self = malloc(sizeof *self);
     if (!self) return status_fail_errno(ENOMEM, "Cannot create an engine");
-    size_t size = (size_t)joined->size;
     *self = (shm_engine){
         .base = {&functions},
-        .job = joined,
         .arena = own,
         .neighbours = others,
         .kernels = kernels,
-        /* Inline, every rank reads every payload: one meeting, but `size` times the reading. With
-         * two ranks the ring is already faster at 4 KiB. */
-        .inline_bytes = size_min(2 * KIB, size_max(32 * KIB / size, 256)),
-        .ring_chunk = size_max(128 * KIB, size * 16 * KIB),
+        .ring_chunk = ring_chunk_for(neighbours_count(others)),
     };
     pthread_mutex_init(&self->lock, NULL);
     *created = &self->base;

@@ -6,7 +6,7 @@
 #include "link/shm/neighbours.h"
 
 /* The arguments must outlive the engine. */
-ddp_status shm_engine_create(const job *joined, arena *own, neighbours *others,
-                             const kernel_set *kernels, engine **created);
+ddp_status shm_engine_create(arena *own, neighbours *others, const kernel_set *kernels,
+                             engine **created);
 
 #endif

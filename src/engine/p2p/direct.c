@@ -1,0 +1,70 @@
+/* Gather, scatter and all-to-all. In task d a rank sends to the rank d ahead of it, and receives
+ * from the one d behind, so that no rank is everyone's first. */
+#include "engine/p2p/channel.h"
+
+static int receiver_in(const channel *self, const task *each) {
+    int to = (self->team->rank + (int)each->index) % self->team->size;
+    return collective_sends(self->call, self->team->rank) && collective_receives(self->call, to)
+               ? to
+               : -1;
+}
+
+static int sender_in(const channel *self, const task *each) {
+    int from = (self->team->rank + self->team->size - (int)each->index) % self->team->size;
+    return collective_sends(self->call, from) && collective_receives(self->call, self->team->rank)
+               ? from
+               : -1;
+}
+
+static bool describe(channel *self, task *next, size_t *scratch_bytes) {
+    *scratch_bytes = 0;
+    return next->index < (uint64_t)self->team->size;
+}
+
+/* The opening has shown that the counts agree, so an empty block needs no message. */
+static void start_blocks(channel *self, task *started) {
+    const collective *call = self->call;
+    int to = receiver_in(self, started);
+    int from = sender_in(self, started);
+    span given = to < 0 ? (span){0} : collective_outgoing(call, to);
+    span taken = from < 0 ? (span){0} : collective_incoming(call, from);
+    const char *in = given.bytes ? (const char *)call->in + given.offset : NULL;
+    char *out = taken.bytes ? (char *)call->out + taken.offset : NULL;
+    if (started->index == 0) {
+        reducer_copy(&self->reducer, out, in, size_min(given.bytes, taken.bytes));
+        return;
+    }
+    uint64_t tag = tag_of(self, TAG_SPREAD, 0);
+    if (out) line_receive(self->line, &started->spread, from, tag, out, taken.bytes, NULL);
+    if (in)
+        line_send(self->line, &started->sent, to, tag, (letter){.data = in, .bytes = given.bytes});
+}
+
+const task_functions direct_tasks = {.describe = describe, .start = start_blocks};
+
+/* Once the opening has shown that some counts differ, the sizes travel in place of the blocks. */
+static void start_sizes(channel *self, task *started) {
+    int to = receiver_in(self, started);
+    int from = sender_in(self, started);
+    uint64_t tag = tag_of(self, TAG_COLLECT, 0);
+    size_t bytes = sizeof *started->sizes;
+    if (from >= 0)
+        line_receive(self->line, &started->spread, from, tag, &started->sizes[1], bytes, NULL);
+    if (to < 0) return;
+    started->sizes[0] = collective_outgoing(self->call, to).bytes;
+    line_send(self->line, &started->sent, to, tag,
+              (letter){.data = started->sizes, .bytes = bytes});
+}
+
+static bool find_wrong_size(const channel *self, const task *finished, failure *cause) {
+    int from = sender_in(self, finished);
+    if (from < 0) return false;
+    size_t expected = collective_incoming(self->call, from).bytes;
+    if (finished->sizes[1] == expected) return false;
+    failure_describe_counts(cause, self->team, self->call, self->number, from, finished->sizes[1],
+                            expected);
+    return true;
+}
+
+const task_functions count_check_tasks = {
+    .describe = describe, .start = start_sizes, .find_fault = find_wrong_size};

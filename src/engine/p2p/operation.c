@@ -1,0 +1,122 @@
+/* Takes one operation through its phases, and says why it cannot complete. */
+#include "base/clock.h"
+#include "engine/p2p/channel.h"
+
+/* A rank that exits because of a failure is not its cause, but may be the first that is missed. */
+#define SECONDS_FOR_NEWS_OF_A_LOSS 0.2
+
+/* The rank that finds the wrong count tells at once, unless it dies first. */
+#define SECONDS_FOR_NEWS_OF_COUNTS 5.0
+
+void p2p_start(channel *self, collective *call, uint64_t number) {
+    self->call = call;
+    self->number = number;
+    self->phase = PHASE_NEW;
+    self->plan = plan_make(call, self->team, self->engine->choice);
+    plan_log(&self->plan, call, number, self->team, self->engine->choice);
+}
+
+void p2p_abandon(channel *self) {
+    line_cancel(self->line);
+    workbench_return(self);
+}
+
+bool p2p_find_failure(channel *self, failure *cause) {
+    failure theirs;
+    return line_find_cause(self->line, &theirs, sizeof theirs) &&
+           failure_adopt(cause, &theirs, self->team);
+}
+
+static engine_step await_news(channel *self, const failure *suspected, double seconds) {
+    self->suspicion = *suspected;
+    self->news_due = clock_now() + seconds;
+    self->phase = PHASE_AWAITING_NEWS;
+    return STEP_MOVED;
+}
+
+static bool find_mismatch(channel *self, failure *cause) {
+    const testimony *known = &self->opening.own;
+    if (!known->is_divided) return false;
+    /* A rank that has failed for another reason explains why the calls no longer pair up. */
+    if (p2p_find_failure(self, cause) && cause->status != DDP_ERROR_MISMATCH) return true;
+    failure_describe_mismatch(cause, self->team, self->call, self->number, &known->odd,
+                              known->odd_label, &known->usual, known->usual_label);
+    return true;
+}
+
+engine_step p2p_fail_for(channel *self, int rank, failure *cause) {
+    if (p2p_find_failure(self, cause) || find_mismatch(self, cause)) return STEP_FAILED;
+    char how[256];
+    bool is_silent = line_explain(self->line, rank, how, sizeof how);
+    failure_describe_loss(cause, self->team, self->call, self->number, rank, how, !is_silent);
+    bool has_witnesses = is_silent && self->team->size > 2;
+    return has_witnesses ? await_news(self, cause, SECONDS_FOR_NEWS_OF_A_LOSS) : STEP_FAILED;
+}
+
+static engine_step fail_here(channel *self, ddp_status status, failure *cause) {
+    failure_describe_local(cause, status, self->team, self->call, self->number);
+    return STEP_FAILED;
+}
+
+static engine_step conclude_opening(channel *self, failure *cause) {
+    if (find_mismatch(self, cause)) return STEP_FAILED;
+    const testimony *all = &self->opening.own;
+    self->call->is_withdrawn = all->is_withdrawn;
+    if (all->is_withdrawn || self->plan.method == METHOD_NONE) return STEP_DONE;
+    if (self->plan.method == METHOD_GATHER || self->plan.method == METHOD_COMBINE) {
+        opening_deliver(self);
+        return STEP_DONE;
+    }
+    const task_functions *tasks =
+        self->plan.method == METHOD_DIRECT ? &direct_tasks : &pipeline_tasks;
+    ddp_status status = tasks_start(self, all->balance == 0 ? tasks : &count_check_tasks);
+    if (status != DDP_OK) return fail_here(self, status, cause);
+    self->phase = PHASE_TASKS;
+    return STEP_MOVED;
+}
+
+static engine_step conclude_tasks(channel *self, failure *cause) {
+    if (self->window.functions != &count_check_tasks) return STEP_DONE;
+    failure_begin(cause, DDP_ERROR_MISMATCH, -1, self->call, self->number);
+    failure_append(cause, "a rank expects another count than it is sent. Give both ends the same.");
+    return await_news(self, cause, SECONDS_FOR_NEWS_OF_COUNTS);
+}
+
+static engine_step run_phase(channel *self, failure *cause) {
+    if (self->phase == PHASE_AWAITING_NEWS) {
+        return p2p_find_failure(self, cause) ? STEP_FAILED : STEP_BLOCKED;
+    }
+    if (self->phase == PHASE_TASKS) {
+        engine_step step = tasks_advance(self, cause);
+        return step == STEP_DONE ? conclude_tasks(self, cause) : step;
+    }
+    if (self->phase == PHASE_NEW) {
+        ddp_status status = opening_start(self);
+        if (status != DDP_OK) return fail_here(self, status, cause);
+        self->phase = PHASE_OPENING;
+    }
+    engine_step step = opening_advance(self, cause);
+    return step == STEP_DONE ? conclude_opening(self, cause) : step;
+}
+
+engine_step p2p_advance(channel *self, traffic *moved, failure *cause) {
+    self->reducer.traffic = moved;
+    /* Receives go first, so that what has come meanwhile lands in its place, without a copy. */
+    if (self->phase != PHASE_NEW) post_progress(self->engine->office);
+    engine_step step = run_phase(self, cause);
+    if (step == STEP_DONE) workbench_return(self);
+    if (step != STEP_BLOCKED || self->phase == PHASE_AWAITING_NEWS) return step;
+    uint64_t unserved = line_first_unserved(self->line);
+    if (unserved == 0 || unserved > self->number) return STEP_BLOCKED;
+    return p2p_fail_for(self, line_first_leaver(self->line), cause);
+}
+
+bool p2p_inspect(channel *self, failure *cause) {
+    if (self->phase == PHASE_AWAITING_NEWS) {
+        *cause = self->suspicion;
+        return clock_now() >= self->news_due;
+    }
+    if (find_mismatch(self, cause)) return true;
+    line_inquire(self->line);
+    return false;
+}

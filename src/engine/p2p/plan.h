@@ -1,0 +1,35 @@
+/* The cost model. A plan depends only on what all ranks agree on, so they all make the same. */
+#ifndef DDP_ENGINE_P2P_PLAN_H
+#define DDP_ENGINE_P2P_PLAN_H
+
+#include "base/numbers.h"
+#include "base/settings.h"
+#include "engine/collective.h"
+#include "link/team.h"
+
+/* For one running operation. */
+#define PLAN_MOST_SCRATCH (16 * MIB)
+
+typedef enum method {
+    METHOD_NONE,     /* there is no data */
+    METHOD_GATHER,   /* the opening brings every input to every rank */
+    METHOD_COMBINE,  /* the opening reduces the inputs on its way */
+    METHOD_PIPELINE, /* after it, chunks go to an owner, which spreads the result */
+    METHOD_DIRECT,   /* after it, each block goes straight to its receiver */
+    METHOD_COUNT
+} method;
+
+typedef struct plan {
+    method method;
+    const topology *hosts;        /* for a pipeline */
+    size_t chunk_bytes;           /* likewise */
+    double seconds[METHOD_COUNT]; /* estimates; 0 for a method that cannot serve the call */
+} plan;
+
+plan plan_make(const collective *call, const team *ranks, algorithm_choice choice);
+
+/* Says which method was chosen, and why, in the debug log. */
+void plan_log(const plan *self, const collective *call, uint64_t number, const team *ranks,
+              algorithm_choice choice);
+
+#endif
