@@ -63,7 +63,10 @@ enum { DDP_VERSION_MAJOR = 1, DDP_VERSION_MINOR = 0, DDP_VERSION_PATCH = 0 };
 /* The loaded library's version: major * 1000000 + minor * 1000 + patch. */
 int32_t ddp_version(void);
 
-enum { DDP_CAPABILITY_SHARED_MEMORY = 1 };
+enum {
+    DDP_CAPABILITY_SHARED_MEMORY = 1,
+    DDP_CAPABILITY_UCX = 2 /* UCX is installed, so a job may span hosts */
+};
 
 /* The strings live for ever. */
 typedef struct ddp_info {
@@ -122,9 +125,25 @@ const char *ddp_dtype_name(ddp_dtype dtype);
 
 /* Values are combined in rank order, so every rank and every run gets the same bits. 16-bit floats
  * are combined in float32 and rounded once. A NaN wins in DDP_MIN and DDP_MAX. Integer sums and
- * products wrap; an integer average is the exact one, rounded towards zero. */
+ * products wrap; an integer average is the exact one, rounded towards zero.
+ *
+ * Across hosts, floats may be combined in another order, which depends only on the call, the ranks'
+ * hosts and the settings, and 16-bit ones may be rounded once more, for each host's part. */
 typedef int32_t ddp_op;
-enum { DDP_SUM = 1, DDP_AVG = 2, DDP_PROD = 3, DDP_MIN = 4, DDP_MAX = 5 };
+enum {
+    DDP_SUM = 1,
+    DDP_AVG = 2,
+    DDP_PROD = 3,
+    DDP_MIN = 4,
+    DDP_MAX = 5,
+    /* For integers only. The logical ones take any value but 0 as true, and give 0 or 1. */
+    DDP_BIT_AND = 6,
+    DDP_BIT_OR = 7,
+    DDP_BIT_XOR = 8,
+    DDP_LOGICAL_AND = 9,
+    DDP_LOGICAL_OR = 10,
+    DDP_LOGICAL_XOR = 11
+};
 
 /* Where memory lies. Any other value gives DDP_ERROR_UNSUPPORTED. */
 typedef int32_t ddp_device_type;
@@ -171,6 +190,20 @@ typedef struct ddp_comm_options {
  * the communicator has one rank. A process may hold several, created in one order on all ranks. */
 ddp_status ddp_comm_create(const ddp_comm_options *options, ddp_comm **comm);
 
+enum { DDP_NO_COLOUR = -1 };
+
+/* Collective; blocks. Ranks that give the same colour, 0 or more, get one new communicator, in
+ * which they are ordered by key and then by their rank here. DDP_NO_COLOUR gives null.
+ *
+ * A derived communicator shares its origin's threads, connections and memory, and takes its
+ * settings. It has its own order, fails on its own, and may outlive the one that it came from. */
+ddp_status ddp_comm_split(ddp_comm *comm, int32_t colour, int32_t key, ddp_comm **derived);
+
+/* Derives a communicator whose rank i is ranks[i] here. Blocks. Only those ranks call it, each with
+ * the same list; it takes no place in the order of `comm`. Calls with equal lists pair up in the
+ * order in which each rank makes them. */
+ddp_status ddp_comm_subset(ddp_comm *comm, const int32_t *ranks, int32_t count, ddp_comm **derived);
+
 /* Waits for no other rank. Work that is still pending fails with DDP_ERROR_ABORTED. On return no
  * buffer is in use and, unless this is called from a callback, all callbacks have run. Other ranks
  * get an error only from operations that this rank has not completed. Null is accepted. */
@@ -179,6 +212,10 @@ ddp_status ddp_comm_destroy(ddp_comm *comm);
 /* Both return -1 for null. */
 int32_t ddp_comm_rank(const ddp_comm *comm);
 int32_t ddp_comm_size(const ddp_comm *comm);
+
+/* The host of a rank, or -1 for null or a rank out of range. Hosts are numbered from 0 in the order
+ * of their first ranks. Ranks are on one host if they share memory. */
+int32_t ddp_comm_host(const ddp_comm *comm, int32_t rank);
 
 /* Poisons the communicator: pending and later work fails on every rank, with DDP_ERROR_ABORTED and
  * the reason, which may be null. */
@@ -207,6 +244,9 @@ typedef struct ddp_counters {
     uint64_t operations;    /* completed */
     uint64_t bytes_read;    /* by collectives, from any rank's buffers and staging memory */
     uint64_t bytes_written; /* likewise */
+    /* To and from other hosts, with libddp's headers. All communicators of one origin count. */
+    uint64_t network_bytes_sent;
+    uint64_t network_bytes_received;
 } ddp_counters;
 
 ddp_status ddp_comm_counters(ddp_comm *comm, ddp_counters *counters);
@@ -260,6 +300,8 @@ ddp_status ddp_work_release(ddp_work *work);
  * A call that is refused for its arguments still takes its place in the order. If every rank is
  * refused there, the communicator lives on; otherwise all get DDP_ERROR_MISMATCH. */
 
+typedef struct ddp_group ddp_group;
+
 typedef struct ddp_call_options {
     size_t struct_size;
     ddp_device_type device_type;
@@ -267,6 +309,7 @@ typedef struct ddp_call_options {
     void *stream;           /* null for host memory */
     double timeout_seconds; /* default: the communicator's */
     const char *label;      /* must be equal on all ranks; errors show its first 63 bytes */
+    ddp_group *group;       /* adds the call to this group and returns; `work` must be null */
 } ddp_call_options;
 
 /* Collective. Every rank's `out` gets the reduction of all ranks' `in`. In place: in == out.
@@ -284,8 +327,114 @@ ddp_status ddp_broadcast(ddp_comm *comm, const void *in, void *out, size_t count
 ddp_status ddp_allgather(ddp_comm *comm, const void *in, void *out, size_t count, ddp_dtype dtype,
                          const ddp_call_options *options, ddp_work **work);
 
+/* Collective. The root's `out` gets the reduction of all ranks' `in`; other ranks may leave `out`
+ * null. In place: in == out. */
+ddp_status ddp_reduce(ddp_comm *comm, const void *in, void *out, size_t count, ddp_dtype dtype,
+                      ddp_op op, int32_t root, const ddp_call_options *options, ddp_work **work);
+
+/* Collective. `in` has count elements for each rank, and rank r's `out` gets the reduction of those
+ * for r. In place: `out` is element rank * count of `in`, whose other elements stay as they are. */
+ddp_status ddp_reduce_scatter(ddp_comm *comm, const void *in, void *out, size_t count,
+                              ddp_dtype dtype, ddp_op op, const ddp_call_options *options,
+                              ddp_work **work);
+
+/* Collective. The root's `out` gets count elements from each rank; other ranks may leave `out`
+ * null. In place: the root's `in` is element root * count of `out`. */
+ddp_status ddp_gather(ddp_comm *comm, const void *in, void *out, size_t count, ddp_dtype dtype,
+                      int32_t root, const ddp_call_options *options, ddp_work **work);
+
+/* Collective. The root's `in` has count elements for each rank; other ranks may leave `in` null. In
+ * place: the root's `out` is element root * count of `in`. */
+ddp_status ddp_scatter(ddp_comm *comm, const void *in, void *out, size_t count, ddp_dtype dtype,
+                       int32_t root, const ddp_call_options *options, ddp_work **work);
+
+/* Collective. `in` has count elements for each rank, and `out` gets count from each. They may not
+ * overlap. */
+ddp_status ddp_alltoall(ddp_comm *comm, const void *in, void *out, size_t count, ddp_dtype dtype,
+                        const ddp_call_options *options, ddp_work **work);
+
 /* Collective. Completes once every rank has submitted it. */
 ddp_status ddp_barrier(ddp_comm *comm, const ddp_call_options *options, ddp_work **work);
+
+/* ---- Collectives with a count for each rank ---------------------------------------------------
+ *
+ * Each is collective, and works as the function without the "v" does, in place too. A buffer that
+ * holds a block for each rank is described by two arrays, with an entry for each rank, in elements.
+ * Null offsets mean that the blocks follow each other in rank order. Blocks of `out` may not
+ * overlap, and what lies between them is left alone. If a rank expects another count than it is
+ * sent, the communicator fails with DDP_ERROR_MISMATCH. */
+
+/* All ranks give the same counts; `in` has counts[rank] elements. */
+ddp_status ddp_allgatherv(ddp_comm *comm, const void *in, void *out, const size_t *counts,
+                          const size_t *offsets, ddp_dtype dtype, const ddp_call_options *options,
+                          ddp_work **work);
+
+/* All ranks give the same counts; `out` gets counts[rank] elements. */
+ddp_status ddp_reduce_scatterv(ddp_comm *comm, const void *in, const size_t *counts,
+                               const size_t *offsets, void *out, ddp_dtype dtype, ddp_op op,
+                               const ddp_call_options *options, ddp_work **work);
+
+/* Only the root needs `out` and its arrays. */
+ddp_status ddp_gatherv(ddp_comm *comm, const void *in, size_t in_count, void *out,
+                       const size_t *out_counts, const size_t *out_offsets, ddp_dtype dtype,
+                       int32_t root, const ddp_call_options *options, ddp_work **work);
+
+/* Only the root needs `in` and its arrays. */
+ddp_status ddp_scatterv(ddp_comm *comm, const void *in, const size_t *in_counts,
+                        const size_t *in_offsets, void *out, size_t out_count, ddp_dtype dtype,
+                        int32_t root, const ddp_call_options *options, ddp_work **work);
+
+ddp_status ddp_alltoallv(ddp_comm *comm, const void *in, const size_t *in_counts,
+                         const size_t *in_offsets, void *out, const size_t *out_counts,
+                         const size_t *out_offsets, ddp_dtype dtype,
+                         const ddp_call_options *options, ddp_work **work);
+
+/* ---- Sends and receives ----------------------------------------------------------------------
+ *
+ * These progress independently of the collectives and of each other. A receive takes the oldest
+ * message that fits its rank and tag, and a message goes to the oldest receive that it fits. A send
+ * may wait for its receive, so a blocking exchange needs a group. A rank may send to itself.
+ *
+ * `work`, the options and the buffers are as for collectives, and a failure poisons the
+ * communicator. A call that is refused for its arguments has no effect. */
+
+enum { DDP_ANY_RANK = -1, DDP_ANY_TAG = -1 };
+
+/* The tag is 0 or more. */
+ddp_status ddp_send(ddp_comm *comm, const void *in, size_t count, ddp_dtype dtype, int32_t to,
+                    int32_t tag, const ddp_call_options *options, ddp_work **work);
+
+typedef struct ddp_message {
+    size_t struct_size;
+    int32_t rank;
+    int32_t tag;
+    size_t count;
+} ddp_message;
+
+/* `from` may be DDP_ANY_RANK, and `tag` DDP_ANY_TAG. The message must have this dtype, label and
+ * count, or the communicator fails with DDP_ERROR_MISMATCH. If `message` is not null, fewer
+ * elements are accepted too; it is filled in on success, and belongs to the library until
+ * completion. */
+ddp_status ddp_recv(ddp_comm *comm, void *out, size_t count, ddp_dtype dtype, int32_t from,
+                    int32_t tag, ddp_message *message, const ddp_call_options *options,
+                    ddp_work **work);
+
+/* ---- Groups ----------------------------------------------------------------------------------
+ *
+ * A group collects calls, which name it in their options, and submits them as one piece of work.
+ * Its sends and receives all start at once, so their order cannot deadlock. Its small collectives
+ * travel as one where they have the same kind, dtype, op and root. No call may use a buffer that
+ * another one of the group writes. One thread at a time may use a group. */
+
+ddp_status ddp_group_create(ddp_comm *comm, ddp_group **group);
+
+/* Submits the calls and leaves the group empty. If there are collectives among them this is
+ * collective, and all ranks' groups have the same ones in the same order. If a call was refused
+ * when it was added, so is this one, and nothing is submitted. */
+ddp_status ddp_group_submit(ddp_group *group, ddp_work **work);
+
+/* Drops the calls that were not submitted; submitted ones go on. Null is accepted. */
+ddp_status ddp_group_destroy(ddp_group *group);
 
 /* ---- Gradient buckets ------------------------------------------------------------------------
  *

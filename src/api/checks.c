@@ -16,6 +16,11 @@ static ddp_status read_size(const void *theirs, const char *function, const char
                        function, argument, *size);
 }
 
+ddp_status check_struct_size(const void *theirs, const char *function, const char *argument) {
+    size_t size = 0;
+    return read_size(theirs, function, argument, &size);
+}
+
 ddp_status read_struct(void *ours, size_t our_size, const void *theirs, const char *function,
                        const char *argument) {
     memset(ours, 0, our_size);
@@ -63,14 +68,24 @@ ddp_status check_timeout(double seconds, const char *function) {
                        function, seconds);
 }
 
+ddp_status check_rank(const ddp_comm *comm, int32_t rank, const char *function,
+                      const char *argument) {
+    if (rank >= 0 && rank < comm->size) return DDP_OK;
+    return status_fail(DDP_ERROR_ARGUMENT, "%s: %s %d is not a rank from 0 to %d.", function,
+                       argument, rank, comm->size - 1);
+}
+
+ddp_status check_dtype(ddp_dtype dtype, const char *function) {
+    if (dtype_size(dtype) != 0) return DDP_OK;
+    return status_fail(DDP_ERROR_ARGUMENT,
+                       "%s: dtype %d is unknown. Pass a constant such as DDP_FLOAT32.", function,
+                       dtype);
+}
+
 ddp_status check_elements(size_t count, ddp_dtype dtype, size_t copies, const char *function,
                           size_t *bytes) {
     size_t size = dtype_size(dtype);
-    if (size == 0) {
-        return status_fail(DDP_ERROR_ARGUMENT,
-                           "%s: dtype %d is unknown. Pass a constant such as DDP_FLOAT32.",
-                           function, dtype);
-    }
+    if (size == 0) return check_dtype(dtype, function);
     if (__builtin_mul_overflow(count, size * copies, bytes) || *bytes > PTRDIFF_MAX) {
         return status_fail(DDP_ERROR_ARGUMENT,
                            "%s: count %zu of %s is more than can be addressed. Is it a negative "

@@ -20,6 +20,8 @@ static inline ddp_status check_comm(const ddp_comm *comm, const char *function) 
                        function, comm->rank);
 }
 
+ddp_status check_struct_size(const void *theirs, const char *function, const char *argument);
+
 /* Copies a caller's struct, of any version, into ours. NULL gives all defaults. */
 ddp_status read_struct(void *ours, size_t our_size, const void *theirs, const char *function,
                        const char *argument);
@@ -30,6 +32,9 @@ ddp_status write_struct(void *theirs, const void *ours, size_t our_size, const c
 
 ddp_status check_host_device(ddp_device_type type, const char *function);
 ddp_status check_timeout(double seconds, const char *function);
+ddp_status check_rank(const ddp_comm *comm, int32_t rank, const char *function,
+                      const char *argument);
+ddp_status check_dtype(ddp_dtype dtype, const char *function);
 
 /* Checks the dtype, and gives the size of `copies` times `count` elements. */
 ddp_status check_elements(size_t count, ddp_dtype dtype, size_t copies, const char *function,

@@ -1,124 +1,195 @@
-/* Exported collectives. */
-#include "api/checks.h"
-#include "base/dtype.h"
-#include "comm/comm.h"
-
-static ddp_status check_buffer(const void *buffer, size_t bytes, const char *function,
-                               const char *argument) {
-    if (buffer || bytes == 0) return DDP_OK;
-    return status_fail(DDP_ERROR_ARGUMENT, "%s: %s is null, but count is not 0.", function,
-                       argument);
-}
-
-/* `in` is apart from `out`, or exactly `in_place` bytes into it. */
-static ddp_status check_buffers(const void *in, size_t in_bytes, const void *out, size_t out_bytes,
-                                size_t in_place, const char *function) {
-    ddp_status status = check_buffer(in, in_bytes, function, "in");
-    if (status == DDP_OK) status = check_buffer(out, out_bytes, function, "out");
-    if (status != DDP_OK) return status;
-    uintptr_t from = (uintptr_t)in;
-    uintptr_t to = (uintptr_t)out;
-    if (in_bytes == 0 || from == to + in_place || from >= to + out_bytes || to >= from + in_bytes) {
-        return DDP_OK;
-    }
-    return status_fail(DDP_ERROR_ARGUMENT,
-                       "%s: in and out overlap. Keep them apart, or let in start %zu bytes into "
-                       "out to work in place.",
-                       function, in_place);
-}
-
-static ddp_status read_options(const ddp_call_options *options, const char *function,
-                               collective *call, double *timeout) {
-    ddp_call_options chosen;
-    ddp_status status = read_struct(&chosen, sizeof chosen, options, function, "options");
-    if (status == DDP_OK) status = check_host_device(chosen.device_type, function);
-    if (status == DDP_OK) status = check_timeout(chosen.timeout_seconds, function);
-    if (status != DDP_OK) return status;
-    if (chosen.stream) {
-        return status_fail(DDP_ERROR_ARGUMENT, "%s: host memory has no stream. Leave it null.",
-                           function);
-    }
-    collective_set_label(call, chosen.label);
-    *timeout = chosen.timeout_seconds;
-    return DDP_OK;
-}
-
-static ddp_status begin_call(const ddp_comm *comm, const char *function, ddp_work **work) {
-    if (work) *work = NULL;
-    return check_comm(comm, function);
-}
-
-/* Runs the call if its arguments passed, and otherwise keeps its place in the order. */
-static ddp_status run_or_refuse(ddp_comm *comm, ddp_status checked, collective *call,
-                                const ddp_call_options *options, const char *function,
-                                ddp_work **work) {
-    double timeout = 0;
-    if (checked == DDP_OK && options) checked = read_options(options, function, call, &timeout);
-    if (checked == DDP_OK) return comm_run(comm, call, timeout, function, work);
-    comm_refuse(comm, status_message());
-    return checked;
-}
+/* Exported collectives, sends and receives. */
+#include "api/call.h"
 
 ddp_status ddp_allreduce(ddp_comm *comm, const void *in, void *out, size_t count, ddp_dtype dtype,
                          ddp_op op, const ddp_call_options *options, ddp_work **work) {
-    ddp_status status = begin_call(comm, __func__, work);
-    if (status != DDP_OK) return status;
-    size_t bytes = 0;
-    status = check_elements(count, dtype, 1, __func__, &bytes);
-    if (status == DDP_OK && !reduction_name(op)) {
-        status =
-            status_fail(DDP_ERROR_ARGUMENT,
-                        "%s: op %d is unknown. Pass a constant such as DDP_SUM.", __func__, op);
-    }
-    if (status == DDP_OK) status = check_buffers(in, bytes, out, bytes, 0, __func__);
-    const signature agreed = {
-        .kind = COLLECTIVE_ALLREDUCE, .dtype = (uint8_t)dtype, .op = (uint8_t)op, .count = count};
-    collective call;
-    collective_init(&call, agreed, in, out);
-    return run_or_refuse(comm, status, &call, options, __func__, work);
+    const call_arguments given = {.function = __func__,
+                                  .kind = COLLECTIVE_ALLREDUCE,
+                                  .in.data = in,
+                                  .out.data = out,
+                                  .count = count,
+                                  .dtype = dtype,
+                                  .op = op};
+    return call_make(comm, &given, options, work);
 }
 
 ddp_status ddp_broadcast(ddp_comm *comm, const void *in, void *out, size_t count, ddp_dtype dtype,
                          int32_t root, const ddp_call_options *options, ddp_work **work) {
-    ddp_status status = begin_call(comm, __func__, work);
-    if (status != DDP_OK) return status;
-    size_t bytes = 0;
-    status = check_elements(count, dtype, 1, __func__, &bytes);
-    if (status == DDP_OK && (root < 0 || root >= comm->size)) {
-        status = status_fail(DDP_ERROR_ARGUMENT, "%s: root %d is not a rank from 0 to %d.",
-                             __func__, root, comm->size - 1);
-    }
-    if (status == DDP_OK) {
-        status = check_buffers(in, root == comm->rank ? bytes : 0, out, bytes, 0, __func__);
-    }
-    const signature agreed = {
-        .kind = COLLECTIVE_BROADCAST, .dtype = (uint8_t)dtype, .root = root, .count = count};
-    collective call;
-    collective_init(&call, agreed, in, out);
-    return run_or_refuse(comm, status, &call, options, __func__, work);
+    const call_arguments given = {.function = __func__,
+                                  .kind = COLLECTIVE_BROADCAST,
+                                  .in.data = in,
+                                  .out.data = out,
+                                  .count = count,
+                                  .dtype = dtype,
+                                  .root = root};
+    return call_make(comm, &given, options, work);
 }
 
 ddp_status ddp_allgather(ddp_comm *comm, const void *in, void *out, size_t count, ddp_dtype dtype,
                          const ddp_call_options *options, ddp_work **work) {
-    ddp_status status = begin_call(comm, __func__, work);
-    if (status != DDP_OK) return status;
-    size_t total = 0;
-    status = check_elements(count, dtype, (size_t)comm->size, __func__, &total);
-    if (status == DDP_OK) {
-        size_t each = count * dtype_size(dtype);
-        status = check_buffers(in, each, out, total, each * (size_t)comm->rank, __func__);
-    }
-    const signature agreed = {
-        .kind = COLLECTIVE_ALLGATHER, .dtype = (uint8_t)dtype, .count = count};
-    collective call;
-    collective_init(&call, agreed, in, out);
-    return run_or_refuse(comm, status, &call, options, __func__, work);
+    const call_arguments given = {.function = __func__,
+                                  .kind = COLLECTIVE_ALLGATHER,
+                                  .in.data = in,
+                                  .out.data = out,
+                                  .count = count,
+                                  .dtype = dtype};
+    return call_make(comm, &given, options, work);
+}
+
+ddp_status ddp_reduce(ddp_comm *comm, const void *in, void *out, size_t count, ddp_dtype dtype,
+                      ddp_op op, int32_t root, const ddp_call_options *options, ddp_work **work) {
+    const call_arguments given = {.function = __func__,
+                                  .kind = COLLECTIVE_REDUCE,
+                                  .in.data = in,
+                                  .out.data = out,
+                                  .count = count,
+                                  .dtype = dtype,
+                                  .op = op,
+                                  .root = root};
+    return call_make(comm, &given, options, work);
+}
+
+ddp_status ddp_reduce_scatter(ddp_comm *comm, const void *in, void *out, size_t count,
+                              ddp_dtype dtype, ddp_op op, const ddp_call_options *options,
+                              ddp_work **work) {
+    const call_arguments given = {.function = __func__,
+                                  .kind = COLLECTIVE_REDUCE_SCATTER,
+                                  .in.data = in,
+                                  .out.data = out,
+                                  .count = count,
+                                  .dtype = dtype,
+                                  .op = op};
+    return call_make(comm, &given, options, work);
+}
+
+ddp_status ddp_gather(ddp_comm *comm, const void *in, void *out, size_t count, ddp_dtype dtype,
+                      int32_t root, const ddp_call_options *options, ddp_work **work) {
+    const call_arguments given = {.function = __func__,
+                                  .kind = COLLECTIVE_GATHER,
+                                  .in.data = in,
+                                  .out.data = out,
+                                  .count = count,
+                                  .dtype = dtype,
+                                  .root = root};
+    return call_make(comm, &given, options, work);
+}
+
+ddp_status ddp_scatter(ddp_comm *comm, const void *in, void *out, size_t count, ddp_dtype dtype,
+                       int32_t root, const ddp_call_options *options, ddp_work **work) {
+    const call_arguments given = {.function = __func__,
+                                  .kind = COLLECTIVE_SCATTER,
+                                  .in.data = in,
+                                  .out.data = out,
+                                  .count = count,
+                                  .dtype = dtype,
+                                  .root = root};
+    return call_make(comm, &given, options, work);
+}
+
+ddp_status ddp_alltoall(ddp_comm *comm, const void *in, void *out, size_t count, ddp_dtype dtype,
+                        const ddp_call_options *options, ddp_work **work) {
+    const call_arguments given = {.function = __func__,
+                                  .kind = COLLECTIVE_ALLTOALL,
+                                  .in.data = in,
+                                  .out.data = out,
+                                  .count = count,
+                                  .dtype = dtype};
+    return call_make(comm, &given, options, work);
 }
 
 ddp_status ddp_barrier(ddp_comm *comm, const ddp_call_options *options, ddp_work **work) {
-    ddp_status status = begin_call(comm, __func__, work);
-    if (status != DDP_OK) return status;
-    collective call;
-    collective_init(&call, (signature){.kind = COLLECTIVE_BARRIER}, NULL, NULL);
-    return run_or_refuse(comm, DDP_OK, &call, options, __func__, work);
+    const call_arguments given = {.function = __func__, .kind = COLLECTIVE_BARRIER};
+    return call_make(comm, &given, options, work);
+}
+
+ddp_status ddp_allgatherv(ddp_comm *comm, const void *in, void *out, const size_t *counts,
+                          const size_t *offsets, ddp_dtype dtype, const ddp_call_options *options,
+                          ddp_work **work) {
+    const call_arguments given = {.function = __func__,
+                                  .kind = COLLECTIVE_ALLGATHER,
+                                  .is_varied = true,
+                                  .in.data = in,
+                                  .out = {out, counts, offsets},
+                                  .dtype = dtype};
+    return call_make(comm, &given, options, work);
+}
+
+ddp_status ddp_reduce_scatterv(ddp_comm *comm, const void *in, const size_t *counts,
+                               const size_t *offsets, void *out, ddp_dtype dtype, ddp_op op,
+                               const ddp_call_options *options, ddp_work **work) {
+    const call_arguments given = {.function = __func__,
+                                  .kind = COLLECTIVE_REDUCE_SCATTER,
+                                  .is_varied = true,
+                                  .in = {in, counts, offsets},
+                                  .out.data = out,
+                                  .dtype = dtype,
+                                  .op = op};
+    return call_make(comm, &given, options, work);
+}
+
+ddp_status ddp_gatherv(ddp_comm *comm, const void *in, size_t in_count, void *out,
+                       const size_t *out_counts, const size_t *out_offsets, ddp_dtype dtype,
+                       int32_t root, const ddp_call_options *options, ddp_work **work) {
+    const call_arguments given = {.function = __func__,
+                                  .kind = COLLECTIVE_GATHER,
+                                  .is_varied = true,
+                                  .in.data = in,
+                                  .out = {out, out_counts, out_offsets},
+                                  .count = in_count,
+                                  .dtype = dtype,
+                                  .root = root};
+    return call_make(comm, &given, options, work);
+}
+
+ddp_status ddp_scatterv(ddp_comm *comm, const void *in, const size_t *in_counts,
+                        const size_t *in_offsets, void *out, size_t out_count, ddp_dtype dtype,
+                        int32_t root, const ddp_call_options *options, ddp_work **work) {
+    const call_arguments given = {.function = __func__,
+                                  .kind = COLLECTIVE_SCATTER,
+                                  .is_varied = true,
+                                  .in = {in, in_counts, in_offsets},
+                                  .out.data = out,
+                                  .count = out_count,
+                                  .dtype = dtype,
+                                  .root = root};
+    return call_make(comm, &given, options, work);
+}
+
+ddp_status ddp_alltoallv(ddp_comm *comm, const void *in, const size_t *in_counts,
+                         const size_t *in_offsets, void *out, const size_t *out_counts,
+                         const size_t *out_offsets, ddp_dtype dtype,
+                         const ddp_call_options *options, ddp_work **work) {
+    const call_arguments given = {.function = __func__,
+                                  .kind = COLLECTIVE_ALLTOALL,
+                                  .is_varied = true,
+                                  .in = {in, in_counts, in_offsets},
+                                  .out = {out, out_counts, out_offsets},
+                                  .dtype = dtype};
+    return call_make(comm, &given, options, work);
+}
+
+ddp_status ddp_send(ddp_comm *comm, const void *in, size_t count, ddp_dtype dtype, int32_t to,
+                    int32_t tag, const ddp_call_options *options, ddp_work **work) {
+    const call_arguments given = {.function = __func__,
+                                  .kind = COLLECTIVE_SEND,
+                                  .in.data = in,
+                                  .count = count,
+                                  .dtype = dtype,
+                                  .peer = to,
+                                  .tag = tag};
+    return call_make(comm, &given, options, work);
+}
+
+ddp_status ddp_recv(ddp_comm *comm, void *out, size_t count, ddp_dtype dtype, int32_t from,
+                    int32_t tag, ddp_message *message, const ddp_call_options *options,
+                    ddp_work **work) {
+    const call_arguments given = {.function = __func__,
+                                  .kind = COLLECTIVE_RECEIVE,
+                                  .out.data = out,
+                                  .count = count,
+                                  .dtype = dtype,
+                                  .peer = from,
+                                  .tag = tag,
+                                  .message = message};
+    return call_make(comm, &given, options, work);
 }

@@ -37,6 +37,10 @@ ddp_status ddp_comm_destroy(ddp_comm *comm) {
 int32_t ddp_comm_rank(const ddp_comm *comm) { return comm ? comm->rank : -1; }
 int32_t ddp_comm_size(const ddp_comm *comm) { return comm ? comm->size : -1; }
 
+int32_t ddp_comm_host(const ddp_comm *comm, int32_t rank) {
+    return comm && rank >= 0 && rank < comm->size ? comm->team.hosts.host_of[rank] : -1;
+}
+
 ddp_status ddp_comm_abort(ddp_comm *comm, const char *reason) {
     ddp_status status = check_comm(comm, __func__);
     if (status != DDP_OK) return status;
@@ -73,8 +77,11 @@ ddp_status ddp_comm_counters(ddp_comm *comm, ddp_counters *counters) {
     ddp_status status = check_comm(comm, __func__);
     if (status != DDP_OK) return status;
     context_lock(comm->context);
-    const ddp_counters ours = comm->counters;
+    ddp_counters ours = comm->counters;
     context_unlock(comm->context);
+    network_traffic network = post_traffic(comm->context->office);
+    ours.network_bytes_sent = network.sent;
+    ours.network_bytes_received = network.received;
     return write_struct(counters, &ours, sizeof ours, __func__, "counters");
 }
 

@@ -2,6 +2,7 @@
 #include "api/checks.h"
 #include "base/dtype.h"
 #include "base/log.h"
+#include "link/ucx/ucx_link.h"
 
 const char *ddp_status_name(ddp_status status) { return status_name(status); }
 const char *ddp_last_error(void) { return status_message(); }
@@ -19,11 +20,13 @@ ddp_status ddp_get_info(ddp_info *info) {
     ddp_status status = settings_read(&chosen);
     if (status == DDP_OK) status = kernels_select(chosen.kernels, &kernels);
     if (status != DDP_OK) return status;
-    const ddp_info ours = {.capabilities = DDP_CAPABILITY_SHARED_MEMORY,
+    bool has_ucx = ucx_is_installed(&chosen);
+    const ddp_info ours = {.capabilities =
+                               DDP_CAPABILITY_SHARED_MEMORY | (has_ucx ? DDP_CAPABILITY_UCX : 0),
                            .version = VERSION_TEXT,
                            .kernels = kernels_name(kernels),
                            .available_kernels = kernels_available(),
-                           .transports = "shm"};
+                           .transports = has_ucx ? "shm ucx" : "shm"};
     return write_struct(info, &ours, sizeof ours, __func__, "info");
 }
 

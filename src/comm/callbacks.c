@@ -1,7 +1,13 @@
 #include "comm/callbacks.h"
 
-void callbacks_post_locked(context *self, callback *posted) {
+#include "comm/comm.h"
+
+void callbacks_post_locked(ddp_comm *comm, callback *posted) {
+    context *self = comm->context;
     posted->next = NULL;
+    posted->comm = comm;
+    comm_retain(comm);
+    comm->waiting_callbacks++;
     *(self->callbacks ? &self->callbacks_tail->next : &self->callbacks) = posted;
     self->callbacks_tail = posted;
     pthread_cond_signal(&self->callback_needed);
@@ -18,6 +24,9 @@ bool callbacks_run_one_locked(context *self) {
     context_unlock(self);
     oldest.run(oldest.owner);
     context_lock(self);
+    if (--oldest.comm->waiting_callbacks == 0 && oldest.comm->is_destroyed)
+        doorbell_ring(self->bell);
+    comm_release(oldest.comm); /* the thread has its own reference to the context */
     return true;
 }
 

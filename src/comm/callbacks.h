@@ -7,8 +7,8 @@
 /* The thread's body: returns when the context stops and no callback is left. */
 void callbacks_serve(context *self);
 
-/* Needs has_callback_thread, which holds for as long as any work is pending. */
-void callbacks_post_locked(context *self, callback *posted);
+/* Not for a communicator that is closed. */
+void callbacks_post_locked(ddp_comm *comm, callback *posted);
 
 bool callbacks_run_here_locked(const context *self);
 

@@ -7,48 +7,77 @@
 #include <string.h>
 
 #include "base/text.h"
+#include "comm/callbacks.h"
 #include "comm/context.h"
+#include "comm/mailbag.h"
 #include "comm/progress.h"
 #include "comm/queue.h"
 #include "comm/work.h"
 
-ddp_status comm_create(const ddp_comm_options *options, ddp_comm **created) {
+ddp_status comm_make(context *owner, uint64_t id, const int32_t *job_ranks, int32_t size,
+                     ddp_comm **made) {
     ddp_comm *comm = calloc(1, sizeof *comm);
     if (!comm) return status_fail_errno(ENOMEM, "Cannot create a communicator");
-    ddp_status status = context_create(options, &comm->context);
+    comm->context = owner;
+    comm->references = 1;
+    comm->id = id;
+    list_init(&comm->mail.pending);
+    ddp_status status = team_init(&comm->team, &owner->job, job_ranks, size);
+    if (status == DDP_OK) status = mailbag_open(comm);
     if (status != DDP_OK) {
+        team_free(&comm->team);
         free(comm);
         return status;
     }
-    context *owner = comm->context;
-    comm->references = 1;
-    comm->rank = owner->job.rank;
-    comm->size = owner->job.size;
+    comm->rank = comm->team.rank;
+    comm->size = size;
+    comm->engine = comm->team.hosts.host_count == 1 ? owner->shm_engine : owner->p2p_engine;
+    atomic_fetch_add(&owner->references, 1);
+    context_lock(owner);
+    owner->open_comms++;
+    context_unlock(owner);
+    *made = comm;
+    return DDP_OK;
+}
+
+ddp_status comm_create(const ddp_comm_options *options, ddp_comm **created) {
+    context *owner = NULL;
+    ddp_comm *comm = NULL;
+    ddp_status status = context_create(options, &owner);
+    if (status != DDP_OK) return status;
+    status = comm_make(owner, 0, NULL, owner->job.size, &comm);
+    if (status != DDP_OK) context_stop(owner);
+    context_release(owner);
+    if (status != DDP_OK) return status;
 
     channel *first = NULL;
     channel_address unused = 0;
-    status =
-        owner->engine->functions->open(owner->engine, comm->channels_opened++, &first, &unused);
+    status = comm->engine->functions->open(comm->engine, comm->id, &comm->team, &first, &unused);
     if (status != DDP_OK) {
         comm_destroy(comm);
         return status;
     }
-    context_lock(owner);
-    queue_open_locked(&comm->order, comm, first);
-    context_unlock(owner);
+    context_lock(comm->context);
+    queue_open_locked(&comm->order, comm, comm->engine, first);
+    context_unlock(comm->context);
     *created = comm;
     return DDP_OK;
 }
 
 static bool is_idle(const void *subject) {
-    for (const queue *each = ((const ddp_comm *)subject)->queues; each; each = each->next_in_comm) {
+    const ddp_comm *comm = subject;
+    for (const queue *each = comm->queues; each; each = each->next_in_comm) {
         if (each->head) return false;
     }
-    return true;
+    return mailbag_is_empty(&comm->mail);
+}
+
+static bool has_no_callbacks(const void *subject) {
+    return ((const ddp_comm *)subject)->waiting_callbacks == 0;
 }
 
 static bool is_refusal(const ddp_work *work) {
-    return work && work->call.signature.kind == COLLECTIVE_REFUSED;
+    return work && work->submitted.call.signature.kind == COLLECTIVE_REFUSED;
 }
 
 /* A caller cannot wait for a refusal, and often leaves because of it: that is the cause to report.
@@ -56,7 +85,7 @@ static bool is_refusal(const ddp_work *work) {
 static void fail_pending_locked(ddp_comm *comm) {
     if (is_refusal(comm->order.head) && is_refusal(comm->order.tail)) {
         comm_fail_here_locked(comm, DDP_ERROR_MISMATCH, "left after a call that was refused (%s).",
-                              comm->order.head->call.label);
+                              comm->order.head->submitted.call.label);
     } else {
         comm_fail_here_locked(comm, DDP_ERROR_ABORTED,
                               "destroyed its communicator with work pending. Wait for it first.");
@@ -73,13 +102,22 @@ void comm_destroy(ddp_comm *comm) {
             owner, &(wait_goal){.is_met_locked = is_idle, .subject = comm, .seconds = -1});
     }
     while (comm->queues) queue_close_locked(comm->queues);
+    mailbag_close_locked(comm);
+    if (!callbacks_run_here_locked(owner)) {
+        progress_wait_locked(
+            owner, &(wait_goal){.is_met_locked = has_no_callbacks, .subject = comm, .seconds = -1});
+    }
+    comm->is_closed = true;
+    bool was_last = --owner->open_comms == 0;
     context_unlock(owner);
-    context_stop(owner);
+    if (was_last) context_stop(owner);
     comm_release(comm);
 }
 
 void comm_release(ddp_comm *comm) {
     if (atomic_fetch_sub(&comm->references, 1) != 1) return;
+    team_free(&comm->team);
+    free(comm->subsets);
     context_release(comm->context);
     free(comm);
 }
@@ -103,59 +141,74 @@ void comm_fail_here_locked(ddp_comm *comm, ddp_status status, const char *format
 
     const ddp_work *running = comm->order.head;
     failure cause;
-    failure_begin(&cause, status, comm->rank, running ? &running->call : NULL,
+    failure_begin(&cause, status, comm->rank, running ? &running->submitted.call : NULL,
                   comm->order.completed + 1);
-    failure_append_rank(&cause, &comm->context->job, comm->rank);
+    failure_append_rank(&cause, &comm->team, comm->rank);
     failure_append(&cause, " %s", what);
     queue_fail_all_locked(comm, &cause);
 }
 
-static void submit(ddp_work *work, const collective *call, double timeout) {
-    memcpy(&work->call, call, offsetof(collective, label));
-    work->call.label[0] = '\0';
-    if (call->label[0]) text_copy(work->call.label, sizeof work->call.label, call->label);
-    work->timeout = timeout;
-    queue_submit_locked(&work->comm->order, work);
-}
-
-static ddp_status submit_with_handle(ddp_comm *comm, const collective *call, double timeout,
-                                     ddp_work **handle) {
-    ddp_status status = work_create_locked(comm, handle);
-    if (status != DDP_OK) {
-        /* With no place in the order, this rank's next call would pair with the wrong one. */
-        comm_fail_here_locked(comm, status, "failed: %s", status_message());
-        return status;
+void comm_submit_locked(ddp_work *work) {
+    if (collective_is_message(&work->submitted.call)) {
+        mailbag_submit_locked(work);
+    } else {
+        queue_submit_locked(&work->comm->order, work);
     }
-    submit(*handle, call, timeout);
-    return DDP_OK;
 }
 
-ddp_status comm_run(ddp_comm *comm, const collective *call, double timeout, const char *function,
+ddp_status comm_create_work_locked(ddp_comm *comm, ddp_work **created) {
+    ddp_status status = work_create_locked(comm, created);
+    /* With no place in the order, this rank's next call would pair with the wrong one. */
+    if (status != DDP_OK) comm_fail_here_locked(comm, status, "failed: %s", status_message());
+    return status;
+}
+
+static void submit(ddp_work *work, const submission *asked) {
+    submission_copy(&work->submitted, asked);
+    comm_submit_locked(work);
+}
+
+ddp_status comm_run(ddp_comm *comm, const submission *asked, const char *function,
                     ddp_work **handle) {
     context_lock(comm->context);
     ddp_status status = comm_check_locked(comm, function);
-    if (status == DDP_OK && handle) {
-        status = submit_with_handle(comm, call, timeout, handle);
+    if (status == DDP_OK && handle) status = comm_create_work_locked(comm, handle);
+    if (status != DDP_OK) {
+        pool_give(&comm->context->pool, asked->storage);
+    } else if (handle) {
+        submit(*handle, asked);
         progress_hand_over_locked(comm->context);
-    } else if (status == DDP_OK) {
+    } else {
         ddp_work work;
         work_init(&work, comm);
-        submit(&work, call, timeout);
+        submit(&work, asked);
         status = work_block_locked(&work, function);
     }
     context_unlock(comm->context);
     return status;
 }
 
+ddp_status comm_exchange(ddp_comm *comm, const collective *purpose, const void *own, void *all,
+                         size_t bytes, const char *function) {
+    submission asked = {.call = *purpose};
+    collective *call = &asked.call;
+    call->signature.kind = COLLECTIVE_ALLGATHER;
+    call->signature.dtype = DDP_UINT8;
+    call->signature.count = call->bytes = bytes;
+    call->in = own;
+    call->out = all;
+    return comm_run(comm, &asked, function, NULL);
+}
+
 void comm_refuse(ddp_comm *comm, const char *reason) {
-    collective call;
-    collective_init(&call, (signature){.kind = COLLECTIVE_REFUSED}, NULL, NULL);
-    text_copy_printable(call.label, sizeof call.label, reason);
+    submission asked = {.call.signature.kind = COLLECTIVE_REFUSED};
+    text_copy_printable(asked.call.label, sizeof asked.call.label, reason);
 
     ddp_work *work = NULL;
     context_lock(comm->context);
-    if (comm->failure.status == DDP_OK && !comm->is_destroyed) {
-        submit_with_handle(comm, &call, 0, &work);
+    if (comm->failure.status == DDP_OK && !comm->is_destroyed &&
+        comm_create_work_locked(comm, &work) == DDP_OK) {
+        submit(work, &asked);
     }
     context_unlock(comm->context);
     if (!work) return;
@@ -170,7 +223,7 @@ const failure *comm_find_failure(ddp_comm *comm) {
     /* Pending work finds the failure by itself, and may yet complete before it. */
     failure cause;
     if (comm->failure.status == DDP_OK && !comm->is_destroyed && is_idle(comm) &&
-        owner->engine->functions->find_failure(comm->order.channel, &cause)) {
+        comm->order.engine->find_failure(comm->order.channel, &cause)) {
         queue_fail_all_locked(comm, &cause);
     }
     const failure *found = comm->failure.status != DDP_OK ? &comm->failure : NULL;

@@ -1,13 +1,17 @@
 #include "comm/context.h"
 
 #include <errno.h>
-#include <signal.h>
+#include <sched.h>
 #include <stdlib.h>
 
 #include "base/log.h"
+#include "base/thread.h"
 #include "comm/callbacks.h"
 #include "comm/progress.h"
+#include "engine/p2p/p2p_engine.h"
 #include "engine/shm/shm_engine.h"
+#include "link/shm/shm_link.h"
+#include "link/ucx/ucx_link.h"
 
 static void *run_progress_thread(void *argument) {
     progress_serve(argument);
@@ -21,30 +25,49 @@ static void *run_callback_thread(void *argument) {
     return NULL;
 }
 
-/* The host's signals belong on the host's threads. */
-static ddp_status start_thread(context *self, void *(*run)(void *), const char *name,
-                               pthread_t *thread) {
-    sigset_t all;
-    sigset_t callers;
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &callers);
-    int error = pthread_create(thread, NULL, run, self);
-    pthread_sigmask(SIG_SETMASK, &callers, NULL);
-    if (error) return status_fail_errno(error, "Cannot start a thread");
-    pthread_setname_np(*thread, name);
-    return DDP_OK;
-}
-
 static ddp_status start_threads(context *self) {
     ddp_status status =
-        start_thread(self, run_progress_thread, "ddp-progress", &self->progress_thread);
+        thread_start(run_progress_thread, self, "ddp-progress", &self->progress_thread);
     if (status != DDP_OK) return status;
     self->has_progress_thread = true;
-    status = start_thread(self, run_callback_thread, "ddp-callbacks", &self->callback_thread);
+    status = thread_start(run_callback_thread, self, "ddp-callbacks", &self->callback_thread);
     if (status != DDP_OK) return status;
     self->has_callback_thread = true;
     self->references++;
     return DDP_OK;
+}
+
+/* The links, until the office has them. */
+typedef struct {
+    context *owner;
+    transport *near, *far;
+} links;
+
+static ddp_status open_network(void *user, const network_choice *network, const void **address,
+                               size_t *bytes) {
+    links *opened = user;
+    ddp_status status =
+        ucx_link_create(&opened->owner->settings, network, opened->owner->arena, &opened->far);
+    if (status == DDP_OK) *address = ucx_link_address(opened->far, bytes);
+    return status;
+}
+
+static ddp_status reach_other_ranks(context *self, const ddp_comm_options *options) {
+    links opened = {.owner = self};
+    const network_opener opener = {open_network, &opened};
+    ddp_status status =
+        job_join(options, &self->settings, arena_fd(self->arena), &opener, &self->job);
+    if (status == DDP_OK) status = neighbours_create(self->arena, &self->job, &self->neighbours);
+    if (status == DDP_OK && opened.far) status = ucx_link_set_job(opened.far, &self->job);
+    if (status == DDP_OK)
+        status = shm_link_create(&self->job, self->arena, self->neighbours, &opened.near);
+    if (status == DDP_OK) {
+        self->bell = neighbours_bell(self->neighbours, self->job.rank);
+        status = post_create(&self->job, opened.near, opened.far, self->bell, &self->office);
+    }
+    if (status != DDP_OK && opened.near) opened.near->functions->destroy(opened.near);
+    if (status != DDP_OK && opened.far) opened.far->functions->destroy(opened.far);
+    return status;
 }
 
 static ddp_status set_up(context *self, const ddp_comm_options *options) {
@@ -58,17 +81,21 @@ static ddp_status set_up(context *self, const ddp_comm_options *options) {
     const kernel_set *kernels = NULL;
     status = kernels_select(chosen->kernels, &kernels);
     if (status == DDP_OK) status = arena_create(&self->arena);
-    if (status == DDP_OK) status = job_join(options, chosen, arena_fd(self->arena), &self->job);
-    if (status == DDP_OK) status = neighbours_create(self->arena, &self->job, &self->neighbours);
+    if (status == DDP_OK) status = reach_other_ranks(self, options);
     if (status != DDP_OK) return status;
-    self->bell = neighbours_bell(self->neighbours, self->job.rank);
     if (neighbours_are_crowded(self->neighbours)) chosen->spin = 0;
 
-    status = shm_engine_create(&self->job, self->arena, self->neighbours, kernels, &self->engine);
+    status = shm_engine_create(self->arena, self->neighbours, kernels, &self->shm_engine);
+    if (status == DDP_OK) {
+        status = p2p_engine_create(self->office, self->arena, kernels, chosen->algorithm,
+                                   &self->p2p_engine);
+    }
     if (status == DDP_OK) status = start_threads(self);
     if (status != DDP_OK) return status;
-    log_write(DDP_LOG_DEBUG, "rank %d of %d joined: shared memory, %s kernels, spins for %g s",
-              self->job.rank, self->job.size, kernels_name(kernels), chosen->spin);
+    log_write(DDP_LOG_DEBUG,
+              "rank %d of %d joined: shared memory among %d, %s kernels, spins for %g s",
+              self->job.rank, self->job.size, neighbours_count(self->neighbours),
+              kernels_name(kernels), chosen->spin);
     return DDP_OK;
 }
 
@@ -76,7 +103,11 @@ ddp_status context_create(const ddp_comm_options *options, context **created) {
     context *self = calloc(1, sizeof *self);
     if (!self) return status_fail_errno(ENOMEM, "Cannot create a context");
     pthread_mutex_init(&self->lock, NULL);
-    pthread_cond_init(&self->progress_needed, NULL);
+    pthread_condattr_t monotonic;
+    pthread_condattr_init(&monotonic);
+    pthread_condattr_setclock(&monotonic, CLOCK_MONOTONIC);
+    pthread_cond_init(&self->progress_needed, &monotonic);
+    pthread_condattr_destroy(&monotonic);
     pthread_cond_init(&self->callback_needed, NULL);
     self->references = 1;
     self->interrupted = options->interrupted;
@@ -100,6 +131,11 @@ void context_stop(context *self) {
     pthread_cond_signal(&self->progress_needed);
     pthread_cond_signal(&self->callback_needed);
     if (self->bell) doorbell_ring(self->bell);
+    while (self->office_users > 0) {
+        context_unlock(self);
+        sched_yield();
+        context_lock(self);
+    }
     context_unlock(self);
 
     if (self->has_progress_thread) pthread_join(self->progress_thread, NULL);
@@ -108,10 +144,27 @@ void context_stop(context *self) {
     } else if (has_callback_thread) {
         pthread_join(self->callback_thread, NULL);
     }
-    if (self->engine) self->engine->functions->destroy(self->engine);
+    if (self->shm_engine) self->shm_engine->functions->destroy(self->shm_engine);
+    if (self->p2p_engine) self->p2p_engine->functions->destroy(self->p2p_engine);
+    if (self->office) post_destroy(self->office);
     if (self->neighbours) neighbours_destroy(self->neighbours);
-    self->engine = NULL;
+    self->shm_engine = self->p2p_engine = NULL;
+    self->office = NULL;
     self->neighbours = NULL;
+}
+
+void *context_take_storage(context *self, size_t bytes) {
+    context_lock(self);
+    void *storage = pool_take(&self->pool, bytes);
+    context_unlock(self);
+    return storage;
+}
+
+void context_give_storage(context *self, void *storage) {
+    if (!storage) return;
+    context_lock(self);
+    pool_give(&self->pool, storage);
+    context_unlock(self);
 }
 
 void context_release(context *self) {
@@ -121,8 +174,9 @@ void context_release(context *self) {
         self->spare_handles = spare->next;
         free(spare);
     }
+    pool_empty(&self->pool);
     if (self->arena) arena_release(self->arena);
-    free(self->job.members);
+    job_free(&self->job);
     pthread_cond_destroy(&self->callback_needed);
     pthread_cond_destroy(&self->progress_needed);
     pthread_mutex_destroy(&self->lock);

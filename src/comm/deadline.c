@@ -4,6 +4,7 @@
 #include "base/limits.h"
 #include "base/log.h"
 #include "base/text.h"
+#include "comm/comm.h"
 
 /* A longer gap between two checks means that this rank was not running either, as when a whole job
  * is suspended. The rest of it is not held against the others. */
@@ -11,9 +12,8 @@
 
 /* Writes such as "barrier #3: rank 1 (node, pid 7) has not arrived". False if all just have. */
 static bool describe_late(const queue *blocked, const ddp_work *head, failure *cause) {
-    const context *owner = blocked->comm->context;
-    bool is_late[LIMIT_HOST_RANKS];
-    owner->engine->functions->find_late(blocked->channel, is_late);
+    bool is_late[LIMIT_RANKS];
+    blocked->engine->find_late(blocked->channel, is_late);
     int first = -1;
     int count = 0;
     for (int rank = 0; rank < blocked->comm->size; rank++) {
@@ -21,26 +21,40 @@ static bool describe_late(const queue *blocked, const ddp_work *head, failure *c
     }
     if (count == 0) return false;
 
-    failure_begin(cause, DDP_ERROR_TIMEOUT, first, &head->call, blocked->completed + 1);
+    failure_begin(cause, DDP_ERROR_TIMEOUT, first, &head->submitted.call, blocked->completed + 1);
     if (count > 1) {
         text_append_ranks(cause->message, sizeof cause->message, is_late, blocked->comm->size);
         failure_append(cause, ", the first of them ");
     }
-    failure_append_rank(cause, &owner->job, first);
+    failure_append_rank(cause, &blocked->comm->team, first);
     failure_append(cause, count > 1 ? ", have not arrived" : " has not arrived");
     return true;
 }
 
+double deadline_tick(double *checked_at, double now) {
+    if (*checked_at == 0) *checked_at = now;
+    double gap = now - *checked_at;
+    if (gap < CLOCK_TICK / 2) return 0;
+    *checked_at = now;
+    return gap < LONGEST_GAP ? gap : LONGEST_GAP;
+}
+
+/* A member that has failed there will never come to the new communicator. */
+static bool find_failure_of_origin(const ddp_comm *comm, failure *cause) {
+    const failure *found = comm->origin ? comm_find_failure(comm->origin) : NULL;
+    if (found) *cause = *found;
+    return found != NULL;
+}
+
 bool deadline_check(queue *blocked, const ddp_work *head, double now, failure *cause) {
     const context *owner = blocked->comm->context;
-    if (blocked->checked_at == 0) blocked->checked_at = now;
-    double gap = now - blocked->checked_at;
-    if (gap < CLOCK_TICK / 2) return false;
-    blocked->checked_at = now;
-    blocked->stalled += gap < LONGEST_GAP ? gap : LONGEST_GAP;
-    if (owner->engine->functions->inspect(blocked->channel, cause)) return true;
+    double gap = deadline_tick(&blocked->checked_at, now);
+    if (gap == 0) return false;
+    blocked->stalled += gap;
+    if (blocked->engine->inspect(blocked->channel, cause)) return true;
+    if (find_failure_of_origin(blocked->comm, cause)) return true;
 
-    double timeout = head->timeout > 0 ? head->timeout : owner->settings.timeout;
+    double timeout = deadline_timeout_of(head);
     if (blocked->stalled >= timeout && describe_late(blocked, head, cause)) {
         failure_append(cause,
                        " within %g s. Look there for a stuck data loader or a skipped call, or "

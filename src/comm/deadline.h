@@ -1,4 +1,4 @@
-/* Watches a queue whose head is blocked. For the thread that drives it, with no lock held. */
+/* Watches work that is blocked. For the thread that drives it. */
 #ifndef DDP_COMM_DEADLINE_H
 #define DDP_COMM_DEADLINE_H
 
@@ -9,7 +9,17 @@ static inline void deadline_reset(queue *blocked) {
     blocked->stalled = 0;
 }
 
-/* True if a rank is dead, disagrees, or is later than the timeout allows. Cheap between ticks. */
+static inline double deadline_timeout_of(const ddp_work *work) {
+    return work->submitted.timeout > 0 ? work->submitted.timeout
+                                       : work->comm->context->settings.timeout;
+}
+
+/* The seconds to count since the last check, or 0 if the next is not due. `checked_at` starts as 0.
+ */
+double deadline_tick(double *checked_at, double now);
+
+/* With no lock held. True if a rank is dead, disagrees, or is later than the timeout allows. Cheap
+ * between ticks. */
 bool deadline_check(queue *blocked, const ddp_work *head, double now, failure *cause);
 
 #endif

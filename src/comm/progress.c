@@ -5,7 +5,7 @@
 
 #include "base/clock.h"
 #include "comm/callbacks.h"
-#include "comm/queue.h"
+#include "comm/runner.h"
 
 /* The progress thread takes its time from the backward pass, so it spins only for long enough to
  * bridge the gap between two chunks. */
@@ -18,15 +18,42 @@
 static bool drive_all(context *self, bool may_spin, double now) {
     bool moved = false;
     for (int turns = self->runnable_count; turns > 0 && self->runnable; turns--) {
-        moved |= queue_drive_next_locked(self, may_spin, now);
+        moved |= runner_drive_next_locked(self, may_spin, now);
     }
     return moved;
+}
+
+/* Lets go of the lock, and keeps the office until return_from_office. NULL if there is none. */
+static post_office *go_to_office(context *self) {
+    post_office *office = self->is_stopping ? NULL : self->office;
+    self->office_users++;
+    context_unlock(self);
+    return office;
+}
+
+static void return_from_office(context *self) {
+    context_lock(self);
+    self->office_users--;
+}
+
+/* Other ranks have questions and messages for this one, whatever it is doing. */
+static void serve_other_ranks(context *self) {
+    post_office *office = go_to_office(self);
+    if (office) post_serve(office);
+    return_from_office(self);
+}
+
+static bool arm_links(context *self) {
+    post_office *office = go_to_office(self);
+    bool may_sleep = !office || post_arm(office);
+    return_from_office(self);
+    return may_sleep;
 }
 
 static void sleep_unless_needed(context *self, const wait_goal *goal, double seconds, double now) {
     uint32_t ticket = doorbell_arm(self->bell);
     bool has_callbacks = false;
-    bool moved = drive_all(self, false, now);
+    bool moved = drive_all(self, false, now) || !arm_links(self);
     if (goal->awaits_callbacks) has_callbacks = self->callbacks && callbacks_run_here_locked(self);
     if (moved || has_callbacks || goal->is_met_locked(goal->subject)) {
         doorbell_disarm(self->bell);
@@ -66,6 +93,7 @@ static wait_end drive_until(context *self, const wait_goal *goal, double spin) {
         if (now >= end) return WAIT_EXPIRED;
         if (now >= next_tick) {
             next_tick = now + CLOCK_TICK;
+            serve_other_ranks(self);
             if (goal->is_interruptible && self->interrupted && is_interrupted(self)) {
                 return WAIT_INTERRUPTED;
             }
@@ -86,7 +114,7 @@ static wait_end drive_until(context *self, const wait_goal *goal, double spin) {
 }
 
 void progress_hand_over_locked(context *self) {
-    if (self->busy_queues == 0) return;
+    if (self->busy_runners == 0) return;
     if (self->waiters == 0) pthread_cond_signal(&self->progress_needed);
     doorbell_ring(self->bell);
 }
@@ -102,15 +130,28 @@ wait_end progress_wait_locked(context *self, const wait_goal *goal) {
 
 static bool thread_is_not_needed(const void *subject) {
     const context *self = subject;
-    return self->busy_queues == 0 || self->waiters > 0;
+    return self->busy_runners == 0 || self->waiters > 0;
+}
+
+static void rest(context *self, double *next_tick) {
+    if (self->job.size == 1) {
+        pthread_cond_wait(&self->progress_needed, &self->lock);
+    } else if (clock_now() >= *next_tick) {
+        serve_other_ranks(self);
+        *next_tick = clock_now() + CLOCK_TICK;
+    } else {
+        struct timespec end = clock_to_timespec(*next_tick);
+        pthread_cond_timedwait(&self->progress_needed, &self->lock, &end);
+    }
 }
 
 void progress_serve(context *self) {
     const wait_goal goal = {.is_met_locked = thread_is_not_needed, .subject = self, .seconds = -1};
+    double next_tick = 0;
     context_lock(self);
     while (!self->is_stopping) {
         if (thread_is_not_needed(self)) {
-            pthread_cond_wait(&self->progress_needed, &self->lock);
+            rest(self, &next_tick);
             continue;
         }
         drive_until(self, &goal, earlier(self->settings.spin, PROGRESS_THREAD_SPIN));

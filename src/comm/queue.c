@@ -1,29 +1,20 @@
 #include "comm/queue.h"
 
 #include "comm/deadline.h"
+#include "comm/mailbag.h"
+#include "comm/runner.h"
 #include "comm/work.h"
 
-/* Looks at the other ranks this many times, a few microseconds, before the next queue's turn. */
-enum { POLLS_PER_TURN = 64 };
-
-static inline void relax(void) {
-#if defined(__x86_64__)
-    __builtin_ia32_pause();
-#elif defined(__aarch64__)
-    __asm__ volatile("isb");
-#endif
-}
-
-static const engine_functions *engine_of(const ddp_comm *comm) {
-    return comm->context->engine->functions;
-}
+static bool take_turn_locked(runner *base, bool may_spin, double now);
 
 static void leave(queue *self) {
     const failure *cause = &self->comm->failure;
-    engine_of(self->comm)->leave(self->channel, self->completed, cause->status ? cause : NULL);
+    self->engine->leave(self->channel, self->completed, cause->status ? cause : NULL);
 }
 
-void queue_open_locked(queue *self, ddp_comm *comm, channel *connected) {
+void queue_open_locked(queue *self, ddp_comm *comm, const engine *of_channel, channel *connected) {
+    self->runner.take_turn_locked = take_turn_locked;
+    self->engine = of_channel->functions;
     self->comm = comm;
     self->channel = connected;
     self->next_in_comm = comm->queues;
@@ -34,7 +25,7 @@ void queue_open_locked(queue *self, ddp_comm *comm, channel *connected) {
 void queue_close_locked(queue *self) {
     if (!self->channel) return;
     leave(self);
-    engine_of(self->comm)->close(self->channel);
+    self->engine->close(self->channel);
     self->channel = NULL;
     queue **link = &self->comm->queues;
     while (*link != self) link = &(*link)->next_in_comm;
@@ -45,13 +36,8 @@ void queue_fail_all_locked(ddp_comm *comm, const failure *cause) {
     if (comm->failure.status != DDP_OK) return;
     comm->failure = *cause;
     for (queue *each = comm->queues; each; each = each->next_in_comm) leave(each);
-}
-
-static void make_runnable(context *owner, queue *self) {
-    self->next_runnable = NULL;
-    *(owner->runnable ? &owner->runnable_tail->next_runnable : &owner->runnable) = self;
-    owner->runnable_tail = self;
-    owner->runnable_count++;
+    mailbag_leave_locked(comm);
+    doorbell_ring(comm->context->bell);
 }
 
 void queue_submit_locked(queue *self, ddp_work *work) {
@@ -61,18 +47,18 @@ void queue_submit_locked(queue *self, ddp_work *work) {
         self->tail->next = work;
     } else {
         self->head = work;
-        self->comm->context->busy_queues++;
-        make_runnable(self->comm->context, self);
+        runner_wake_locked(self->comm->context, &self->runner);
     }
     self->tail = work;
 }
 
 static engine_step advance_head(queue *self, ddp_work *work, bool may_spin, double now,
                                 failure *cause) {
-    const engine_functions *run = engine_of(self->comm);
+    const engine_functions *run = self->engine;
     bool is_new = !self->has_started;
     if (is_new) {
-        run->start(self->channel, &work->call, self->completed + 1);
+        if (work->on_start) work->on_start(work);
+        run->start(self->channel, &work->submitted.call, self->completed + 1);
         self->has_started = true;
         self->has_warned = false;
     }
@@ -81,7 +67,7 @@ static engine_step advance_head(queue *self, ddp_work *work, bool may_spin, doub
     bool has_moved = is_new && step == STEP_MOVED;
     if (has_moved) step = run->advance(self->channel, &self->traffic, cause);
     for (int polls = may_spin ? POLLS_PER_TURN : 0; step == STEP_BLOCKED && polls > 0; polls--) {
-        relax();
+        runner_relax();
         step = run->advance(self->channel, &self->traffic, cause);
     }
     if (step == STEP_BLOCKED && !has_moved) {
@@ -105,18 +91,17 @@ static void complete_head(queue *self, ddp_status status) {
     comm->counters.bytes_written += self->traffic.bytes_written;
     self->traffic = (traffic){0};
     if (self->head) {
-        make_runnable(comm->context, self);
+        runner_requeue_locked(comm->context, &self->runner);
     } else {
-        comm->context->busy_queues--;
+        runner_rest_locked(comm->context);
     }
     work_complete_locked(work, status, comm->failure.message);
 }
 
-bool queue_drive_next_locked(context *owner, bool may_spin, double now) {
-    queue *self = owner->runnable;
-    owner->runnable = self->next_runnable;
-    owner->runnable_count--;
+static bool take_turn_locked(runner *base, bool may_spin, double now) {
+    queue *self = LIST_OWNER(base, queue, runner);
     ddp_comm *comm = self->comm;
+    context *owner = comm->context;
 
     if (comm->failure.status == DDP_OK) {
         ddp_work *work = self->head;
@@ -130,13 +115,13 @@ bool queue_drive_next_locked(context *owner, bool may_spin, double now) {
         }
         if (step == STEP_FAILED) queue_fail_all_locked(comm, &cause);
         if (comm->failure.status == DDP_OK) {
-            make_runnable(owner, self);
+            runner_requeue_locked(owner, base);
             return step == STEP_MOVED;
         }
     }
     if (self->has_started) {
         context_unlock(owner);
-        engine_of(comm)->abandon(self->channel);
+        self->engine->abandon(self->channel);
         context_lock(owner);
     }
     complete_head(self, comm->failure.status);

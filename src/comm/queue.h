@@ -5,17 +5,13 @@
 #include "comm/types.h"
 
 /* Adds a zeroed queue, on a connected channel, to the communicator. */
-void queue_open_locked(queue *self, ddp_comm *comm, channel *connected);
+void queue_open_locked(queue *self, ddp_comm *comm, const engine *of_channel, channel *connected);
 
 /* Leaves and closes the channel of an empty queue. Does nothing to one that is not open. */
 void queue_close_locked(queue *self);
 
 /* The caller goes on to wait, or to progress_hand_over_locked. */
 void queue_submit_locked(queue *self, ddp_work *work);
-
-/* Gives the first runnable queue a turn, letting go of the lock meanwhile. True if it moved. `now`
- * is the time, or 0 to skip the checks that need it. */
-bool queue_drive_next_locked(context *owner, bool may_spin, double now);
 
 /* Poisons the communicator unless it is already, and tells the other ranks. Whoever drives then
  * completes the pending work. */

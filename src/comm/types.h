@@ -5,8 +5,11 @@
 
 #include <pthread.h>
 
+#include "base/list.h"
+#include "base/pool.h"
 #include "base/settings.h"
 #include "engine/engine.h"
+#include "link/post/post.h"
 #include "link/shm/neighbours.h"
 
 typedef struct context context;
@@ -17,16 +20,49 @@ typedef struct callback {
     struct callback *next;
     void (*run)(void *owner); /* with no lock held */
     void *owner;
+    ddp_comm *comm;
 } callback;
+
+/* A call whose arguments have been checked. */
+typedef struct submission {
+    double timeout; /* 0 for the communicator's */
+    void *storage;  /* from the context's pool, or NULL; given back when the call ends */
+    /* For a send or a receive: */
+    int32_t peer, tag;
+    ddp_message *message;
+
+    collective call; /* last, since only the start of its label is copied */
+} submission;
+
+static inline void submission_copy(submission *target, const submission *source) {
+    memcpy(target, source, offsetof(submission, call));
+    collective_copy(&target->call, &source->call);
+}
+
+/* What goes with a message, for its receiver to compare. */
+typedef struct message_note {
+    uint32_t dtype, label_hash;
+    char label[LABEL_SHOWN];
+} message_note;
+
+/* The state of a send or a receive. */
+typedef struct transfer {
+    list node;
+    batch batch;
+    receipt receipt;
+    message_note note;
+    unsigned moves; /* of the batch, at the last check */
+    double stalled; /* seconds without one */
+} transfer;
 
 struct ddp_work {
     ddp_comm *comm;
     ddp_work *next; /* in a queue, or among the spare handles */
     _Atomic ddp_status status;
     const char *message; /* of a status other than DDP_OK; set before the status */
-    double timeout;
 
     /* For the library's own operations; each may be NULL. */
+    void (*on_start)(ddp_work *work);   /* with no lock held, once the queue's last one has ended */
     void (*on_success)(ddp_work *work); /* with no lock held, before the queue's next one starts */
     void (*on_end_locked)(ddp_work *work, ddp_status status); /* once the work is free for reuse */
     void *owner;
@@ -37,19 +73,29 @@ struct ddp_work {
     void *user;
     callback completion;
 
-    collective call;
+    transfer transfer;
+    submission submitted;
 };
+
+/* Something that has work, and that one thread at a time drives. */
+typedef struct runner {
+    struct runner *next;
+    /* Lets go of the lock meanwhile, and ends with runner_requeue_locked or runner_rest_locked.
+     * True if it moved. `now` is the time, or 0 to skip the checks that need it. */
+    bool (*take_turn_locked)(struct runner *self, bool may_spin, double now);
+} runner;
 
 /* Runs operations on one channel, in the order of submission. */
 struct queue {
+    runner runner;
     ddp_comm *comm;
     queue *next_in_comm;
+    const engine_functions *engine;
     channel *channel; /* NULL once the queue is closed */
     ddp_work *head, *tail;
     uint64_t completed;
-    queue *next_runnable;
 
-    /* These belong to the thread that has taken the queue off the runnable list. */
+    /* These belong to the thread that drives it. */
     bool has_started;
     bool has_warned;
     double checked_at; /* 0 unless the head is blocked */
@@ -57,7 +103,17 @@ struct queue {
     traffic traffic;
 };
 
-/* What a process holds for one job: memory, the other ranks, an engine and two threads. */
+/* A communicator's sends and receives, which run in any order. */
+typedef struct mailbag {
+    runner runner;
+    line *line; /* NULL once it is closed */
+    list pending;
+    double checked_at;
+    ddp_work *bereft; /* the first whose rank is gone without a word, */
+    double news_due;  /* and until when a better cause is awaited */
+} mailbag;
+
+/* What a process holds for one job: memory, the other ranks, the engines and two threads. */
 struct context {
     pthread_mutex_t lock;
     atomic_int references;
@@ -67,13 +123,19 @@ struct context {
     void *interrupted_user;
     arena *arena;
     doorbell *bell;
-    neighbours *neighbours; /* NULL once stopped, as is the engine */
-    engine *engine;
+    pool pool;
+    int open_comms; /* the context stops with the last */
     bool is_stopping;
 
-    queue *runnable, *runnable_tail; /* queues with work that no thread is driving */
+    /* These are NULL once it has stopped. */
+    neighbours *neighbours;
+    post_office *office;
+    engine *shm_engine, *p2p_engine;
+    int office_users; /* threads that use the office for no work of an open communicator */
+
+    runner *runnable, *runnable_tail; /* those with work that no thread is driving */
     int runnable_count;
-    int busy_queues; /* with work, driven or not */
+    int busy_runners; /* with work, driven or not */
     int waiters; /* threads that wait, and drive meanwhile; the progress thread is not counted */
     pthread_cond_t progress_needed;
     pthread_t progress_thread;
@@ -87,16 +149,31 @@ struct context {
     ddp_work *spare_handles;
 };
 
+/* How often a list of ranks has been given to ddp_comm_subset. */
+typedef struct subset_count {
+    uint64_t list_hash, uses;
+} subset_count;
+
 struct ddp_comm {
     context *context;
-    atomic_int references; /* the user's, and one for each work handle and bucket set */
+    atomic_int references; /* the user's, and one for each handle and waiting callback */
+    uint64_t id;           /* the same on its ranks, and on no other communicator of the job */
     int32_t rank, size;
-    queue order;   /* the communicator's own queue */
-    queue *queues; /* that and its bucket sets' */
-    uint64_t channels_opened;
-    bool is_destroyed;
-    failure failure; /* written once */
+    team team;
+    engine *engine; /* for its channels: on one host, that of shared memory */
+    queue order;    /* the communicator's own queue */
+    queue *queues;  /* that and its bucket sets' */
+    mailbag mail;
+    int waiting_callbacks; /* posted, and not yet returned */
+    bool is_destroyed;     /* from the start of destroy */
+    bool is_closed;        /* from its end */
+    failure failure;       /* written once */
     ddp_counters counters;
+
+    uint64_t sets_committed, splits;
+    subset_count *subsets;
+    size_t subset_count;
+    ddp_comm *origin; /* while it is being derived from that one */
 };
 
 static inline void context_lock(context *self) { pthread_mutex_lock(&self->lock); }

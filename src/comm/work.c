@@ -10,7 +10,9 @@
 void work_init(ddp_work *work, ddp_comm *comm) {
     work->comm = comm;
     atomic_init(&work->status, DDP_PENDING);
-    work->timeout = 0;
+    work->submitted.timeout = 0;
+    work->submitted.storage = NULL;
+    work->on_start = NULL;
     work->on_success = NULL;
     work->on_end_locked = NULL;
     work->owner = NULL;
@@ -64,9 +66,10 @@ static void run_user_callback(void *owner) {
 
 void work_complete_locked(ddp_work *work, ddp_status status, const char *message) {
     context *owner = work->comm->context;
+    if (work->submitted.storage) pool_give(&owner->pool, work->submitted.storage);
     work->message = message;
     atomic_store_explicit(&work->status, status, memory_order_release);
-    if (work->user_callback) callbacks_post_locked(owner, &work->completion);
+    if (work->user_callback) callbacks_post_locked(work->comm, &work->completion);
     if (work->on_end_locked) {
         work->on_end_locked(work, status);
     } else if (work->references > 0) {
@@ -88,8 +91,9 @@ ddp_status work_on_complete(ddp_work *work, ddp_work_fn user_callback, void *use
     work->completion = (callback){.run = run_user_callback, .owner = work};
     work->references++;
     comm_retain(work->comm);
-    bool runs_here = !owner->has_callback_thread;
-    if (!runs_here && work->status != DDP_PENDING) callbacks_post_locked(owner, &work->completion);
+    bool runs_here = work->comm->is_closed;
+    if (!runs_here && work->status != DDP_PENDING)
+        callbacks_post_locked(work->comm, &work->completion);
     context_unlock(owner);
     if (runs_here) run_user_callback(work);
     return DDP_OK;

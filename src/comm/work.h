@@ -4,7 +4,7 @@
 
 #include "comm/types.h"
 
-/* Sets every field but the call, for work that is not a handle. */
+/* Sets every field but the call and what only a message needs, for work that is not a handle. */
 void work_init(ddp_work *work, ddp_comm *comm);
 
 /* A pending handle with two references: the caller's, and one that completion drops. Handles are

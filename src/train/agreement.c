@@ -22,17 +22,22 @@ typedef struct {
 
 static const char function[] = "ddp_buckets_commit";
 
-static void describe_exchange(const ddp_buckets *set, collective *call, const void *own, void *all,
-                              size_t bytes) {
-    signature agreed = {.kind = COLLECTIVE_ALLGATHER, .dtype = DDP_UINT8, .count = bytes};
-    collective_init(call, agreed, own, all);
-    collective_set_purpose(call, "commit of bucket set %" PRIu64, set->id);
+/* With an entry for each rank. */
+typedef struct {
+    declaration *declared;
+    description *sides;
+    uint64_t *numbers;
+} tables;
+
+static collective purpose_of(const ddp_buckets *set) {
+    collective call = {0};
+    collective_set_purpose(&call, "commit of bucket set %" PRIu64, set->id);
+    return call;
 }
 
 static ddp_status exchange(ddp_buckets *set, const void *own, void *all, size_t bytes) {
-    collective call;
-    describe_exchange(set, &call, own, all, bytes);
-    return comm_run(set->comm, &call, 0, function, NULL);
+    const collective purpose = purpose_of(set);
+    return comm_exchange(set->comm, &purpose, own, all, bytes, function);
 }
 
 /* Of the first `count` tensors, or of all if there are fewer. */
@@ -47,8 +52,8 @@ static uint64_t digest(const ddp_buckets *set, uint64_t count) {
 }
 
 /* Bisects over the digests of prefixes, so that the exchanges stay small for any model. */
-static ddp_status find_first_difference(ddp_buckets *set, int odd, uint64_t *index) {
-    uint64_t digests[LIMIT_HOST_RANKS];
+static ddp_status find_first_difference(ddp_buckets *set, int odd, uint64_t *digests,
+                                        uint64_t *index) {
     uint64_t same = 0;
     uint64_t different = LIMIT_TENSORS;
     while (different - same > 1) {
@@ -80,27 +85,25 @@ static void append_side(failure *cause, const ddp_comm *comm, const description 
     description shown;
     text_copy_printable(shown.text, sizeof shown.text, all[rank].text);
     failure_append(cause, "%s on ", shown.text);
-    failure_append_rank(cause, &comm->context->job, rank);
+    failure_append_rank(cause, &comm->team, rank);
 }
 
-static ddp_status fail_on_every_rank(ddp_buckets *set, const declaration *declared, int odd,
-                                     description *sides) {
+static ddp_status fail_on_every_rank(ddp_buckets *set, tables all, int odd) {
     ddp_comm *comm = set->comm;
-    bool same_tensors = declared[odd].digest == declared[0].digest;
+    bool same_tensors = all.declared[odd].digest == all.declared[0].digest;
     uint64_t index = 0;
     description own = {{0}};
     ddp_status status = DDP_OK;
     if (same_tensors) {
         text_append(own.text, sizeof own.text, "%zu bytes", set->options.bucket_bytes);
     } else {
-        status = find_first_difference(set, odd, &index);
+        status = find_first_difference(set, odd, all.numbers, &index);
         own = describe_tensor(set, index);
     }
-    if (status == DDP_OK) status = exchange(set, &own, sides, sizeof own);
+    if (status == DDP_OK) status = exchange(set, &own, all.sides, sizeof own);
     if (status != DDP_OK) return status;
 
-    collective call;
-    describe_exchange(set, &call, NULL, NULL, 0);
+    const collective call = purpose_of(set);
     failure cause;
     context_lock(comm->context);
     failure_begin(&cause, DDP_ERROR_MISMATCH, odd, &call, comm->order.completed);
@@ -109,9 +112,9 @@ static ddp_status fail_on_every_rank(ddp_buckets *set, const declaration *declar
     } else {
         failure_append(&cause, "tensor %" PRIu64 " is ", index);
     }
-    append_side(&cause, comm, sides, odd);
+    append_side(&cause, comm, all.sides, odd);
     failure_append(&cause, ", but ");
-    append_side(&cause, comm, sides, 0);
+    append_side(&cause, comm, all.sides, 0);
     failure_append(&cause, same_tensors ? ". Give all ranks the same, also in LIBDDP_BUCKET_BYTES."
                                         : ". All ranks must build the same model.");
     queue_fail_all_locked(comm, &cause);
@@ -120,11 +123,10 @@ static ddp_status fail_on_every_rank(ddp_buckets *set, const declaration *declar
     return status;
 }
 
-static ddp_status connect_to_all(ddp_buckets *set, channel *own_end, const declaration *declared) {
+static ddp_status connect_to_all(ddp_buckets *set, channel *own_end, tables all) {
     ddp_comm *comm = set->comm;
-    channel_address addresses[LIMIT_HOST_RANKS];
-    for (int rank = 0; rank < comm->size; rank++) addresses[rank] = declared[rank].address;
-    ddp_status status = comm->context->engine->functions->connect(own_end, addresses);
+    for (int rank = 0; rank < comm->size; rank++) all.numbers[rank] = all.declared[rank].address;
+    ddp_status status = comm->engine->functions->connect(own_end, all.numbers);
     if (status == DDP_OK) return DDP_OK;
     context_lock(comm->context);
     comm_fail_here_locked(comm, status, "failed in %s: %s", function, status_message());
@@ -132,33 +134,35 @@ static ddp_status connect_to_all(ddp_buckets *set, channel *own_end, const decla
     return status;
 }
 
-static ddp_status compare(ddp_buckets *set, channel *own_end, const declaration *own,
-                          declaration *declared, description *sides) {
-    ddp_status status = exchange(set, own, declared, sizeof *own);
+static ddp_status compare(ddp_buckets *set, channel *own_end, const declaration *own, tables all) {
+    const declaration *declared = all.declared;
+    ddp_status status = exchange(set, own, all.declared, sizeof *own);
     if (status != DDP_OK) return status;
     for (int rank = 1; rank < set->comm->size; rank++) {
         if (declared[rank].digest != declared[0].digest ||
             declared[rank].bucket_bytes != declared[0].bucket_bytes) {
-            return fail_on_every_rank(set, declared, rank, sides);
+            return fail_on_every_rank(set, all, rank);
         }
     }
-    return connect_to_all(set, own_end, declared);
+    return connect_to_all(set, own_end, all);
 }
 
 ddp_status agreement_reach(ddp_buckets *set, channel *own_end, channel_address address) {
     const declaration own = {.digest = digest(set, LIMIT_TENSORS),
                              .bucket_bytes = set->options.bucket_bytes,
                              .address = address};
-    declaration *declared = calloc((size_t)set->comm->size, sizeof *declared);
-    description *sides = calloc((size_t)set->comm->size, sizeof *sides);
+    size_t size = (size_t)set->comm->size;
+    const tables all = {calloc(size, sizeof *all.declared), calloc(size, sizeof *all.sides),
+                        calloc(size, sizeof *all.numbers)};
     ddp_status status = DDP_OK;
-    if (declared && sides) {
-        status = compare(set, own_end, &own, declared, sides);
+    if (all.declared && all.sides && all.numbers) {
+        status = compare(set, own_end, &own, all);
     } else {
         status = status_fail_errno(ENOMEM, "Cannot compare the ranks' tensors");
         comm_refuse(set->comm, status_message());
     }
-    free(sides);
-    free(declared);
+    free(all.numbers);
+    free(all.sides);
+    free(all.declared);
     return status;
 }

@@ -12,10 +12,10 @@ static void fail_for_loss_scale(ddp_buckets *set, const ddp_work *work, int odd,
     const step_terms *terms = set->step.all_terms;
     failure cause;
     context_lock(shared);
-    failure_begin(&cause, DDP_ERROR_MISMATCH, odd, &work->call, set->queue.completed + 1);
-    failure_append_rank(&cause, &shared->job, odd);
+    failure_begin(&cause, DDP_ERROR_MISMATCH, odd, &work->submitted.call, set->queue.completed + 1);
+    failure_append_rank(&cause, &set->comm->team, odd);
     failure_append(&cause, " has loss scale %.9g, but ", terms[odd].loss_scale);
-    failure_append_rank(&cause, &shared->job, usual);
+    failure_append_rank(&cause, &set->comm->team, usual);
     failure_append(&cause, " has %.9g. All ranks must scale their loss alike.",
                    terms[usual].loss_scale);
     queue_fail_all_locked(set->comm, &cause);

@@ -74,7 +74,7 @@ static ddp_status prepare(ddp_buckets *set, channel **own_end, channel_address *
     context *owner = set->comm->context;
     context_lock(owner);
     ddp_status status = comm_check_locked(set->comm, "ddp_buckets_commit");
-    set->id = set->comm->channels_opened;
+    set->id = set->comm->sets_committed + 1;
     context_unlock(owner);
 
     size_t bytes = 0;
@@ -82,7 +82,9 @@ static ddp_status prepare(ddp_buckets *set, channel **own_end, channel_address *
     if (status == DDP_OK) status = step_allocate(set);
     if (status == DDP_OK) status = arena_allocate(owner->arena, bytes, &set->memory);
     if (status == DDP_OK) {
-        status = owner->engine->functions->open(owner->engine, set->id, own_end, address);
+        engine *chosen = set->comm->engine;
+        status = chosen->functions->open(chosen, comm_name_part(set->comm, PART_BUCKETS, set->id),
+                                         &set->comm->team, own_end, address);
     }
     if (status != DDP_OK) free_storage(set);
     return status;
@@ -99,13 +101,13 @@ ddp_status buckets_commit(ddp_buckets *set) {
     }
     status = agreement_reach(set, own_end, address);
     if (status != DDP_OK) {
-        comm->context->engine->functions->close(own_end);
+        comm->engine->functions->close(own_end);
         free_storage(set);
         return status;
     }
     context_lock(comm->context);
-    comm->channels_opened++;
-    queue_open_locked(&set->queue, comm, own_end);
+    comm->sets_committed++;
+    queue_open_locked(&set->queue, comm, comm->engine, own_end);
     context_unlock(comm->context);
     set->is_committed = true;
     return DDP_OK;

@@ -62,11 +62,11 @@ static void complete_step(ddp_buckets *set) {
         work_complete_locked(outcome, DDP_OK, "");
     } else {
         /* The handle may outlive the set, so it carries its own message. */
-        collective_set_purpose(&outcome->call,
+        collective_set_purpose(&outcome->submitted.call,
                                "Rank %" PRId32 " cancelled step %" PRIu64 ". Skip the update and "
                                "go on with the next step.",
                                self->cancelled_by, self->number);
-        work_complete_locked(outcome, DDP_CANCELLED, outcome->call.label);
+        work_complete_locked(outcome, DDP_CANCELLED, outcome->submitted.call.label);
     }
 }
 
@@ -85,9 +85,9 @@ static void prepare(ddp_buckets *set, ddp_work *work, const char *what, signatur
     work_init(work, set->comm);
     work->owner = set;
     work->on_end_locked = end_operation;
-    collective_init(&work->call, agreed, in, out);
-    collective_set_purpose(&work->call, "%s of step %" PRIu64 " in bucket set %" PRIu64, what,
-                           set->step.number, set->id);
+    collective_init(&work->submitted.call, agreed, in, out);
+    collective_set_purpose(&work->submitted.call, "%s of step %" PRIu64 " in bucket set %" PRIu64,
+                           what, set->step.number, set->id);
     set->step.unfinished_parts++;
 }
 
@@ -106,7 +106,7 @@ static bucket *bucket_of(ddp_work *reduction) {
 static void copy_back_registered(ddp_work *reduction) {
     const bucket *reduced = bucket_of(reduction);
     const ddp_buckets *set = reduced->set;
-    if (reduction->call.is_withdrawn) return;
+    if (reduction->submitted.call.is_withdrawn) return;
     for (int32_t i = reduced->first_tensor; i >= 0; i = set->tensors[i].next_in_bucket) {
         const gradient *tensor = &set->tensors[i];
         if (!tensor->registered) continue;
@@ -128,12 +128,12 @@ static void run_hook(void *owner) {
 static void end_reduction(ddp_work *reduction, ddp_status status) {
     bucket *reduced = bucket_of(reduction);
     ddp_buckets *set = reduced->set;
-    if (status != DDP_OK || reduction->call.is_withdrawn || !set->options.on_bucket) {
+    if (status != DDP_OK || reduction->submitted.call.is_withdrawn || !set->options.on_bucket) {
         end_operation(reduction, status);
         return;
     }
     reduced->hook = (callback){.run = run_hook, .owner = reduced};
-    callbacks_post_locked(set->comm->context, &reduced->hook);
+    callbacks_post_locked(set->comm, &reduced->hook);
 }
 
 /* The terms go just ahead of the first bucket, so that begin need not wake a thread. */
@@ -160,8 +160,8 @@ static void launch_next(ddp_buckets *set) {
     prepare(set, &next->reduction, what, sum, data, data);
     next->fused = (fused_pass){.multipliers = next->dtype == DDP_FLOAT16 ? self->half_multipliers
                                                                          : self->multipliers};
-    next->reduction.call.fused = &next->fused;
-    next->reduction.call.is_withdrawn = self->has_cancelled;
+    next->reduction.submitted.call.fused = &next->fused;
+    next->reduction.submitted.call.is_withdrawn = self->has_cancelled;
     next->reduction.on_success = copy_back_registered;
     next->reduction.on_end_locked = end_reduction;
     queue_submit_locked(&set->queue, &next->reduction);

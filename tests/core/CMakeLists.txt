@@ -9,3 +9,19 @@ if(NOT DDP_SANITIZE)
   ddp_add_test(large_test LIBRARIES ddp SOURCES large_test.cpp)
   ddp_add_test(allocation_test LIBRARIES ddp SOURCES allocation_test.cpp)
 endif()
+
+# The oracle, and ranks on simulated hosts.
+add_library(layout_support STATIC layouts.cpp streams.cpp trial.cpp)
+target_link_libraries(layout_support PUBLIC test_support ddp)
+
+ddp_add_test(layouts_test LIBRARIES layout_support SOURCES
+  buckets_across_hosts_test.cpp derived_test.cpp groups_test.cpp lost_ranks_test.cpp
+  messages_test.cpp mismatch_test.cpp numbers_test.cpp operations_test.cpp refusals_test.cpp
+  resources_test.cpp)
+# Optimising these takes longer than it saves: the heavy loops are in layout_support.
+target_compile_options(layouts_test PRIVATE -Wno-dangling-else -O0)
+
+if(NOT DDP_SANITIZE)
+  ddp_add_test(allocation_across_hosts_test LIBRARIES layout_support SOURCES
+    allocation_across_hosts_test.cpp)
+endif()

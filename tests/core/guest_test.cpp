@@ -73,14 +73,15 @@ TEST(Memory, OnlyWhatWasAllocatedCanBeFreedAndOnlyOnce) {
 }
 
 TEST(Memory, MoreThanTheMachineOrTheLimitsAllowIsRefused) {
-    run_ranks(1, [](Comm &comm, int) {
+    run_processes(1, [](int) {
+        const rlimit limit = {16 << 20, 16 << 20};
+        ASSERT_EQ(setrlimit(RLIMIT_FSIZE, &limit), 0);
+        const Comm comm;
         void *data = nullptr;
         for (const size_t bytes : {size_t{1} << 46, SIZE_MAX}) {
             EXPECT_TRUE(fails_with(ddp_mem_alloc(comm, bytes, nullptr, &data), DDP_ERROR_RESOURCE,
                                    {std::to_string(bytes), "available"}));
         }
-        const rlimit limit = {16 << 20, 16 << 20};
-        ASSERT_EQ(setrlimit(RLIMIT_FSIZE, &limit), 0);
         EXPECT_TRUE(fails_with(ddp_mem_alloc(comm, 20 << 20, nullptr, &data), DDP_ERROR_RESOURCE,
                                {"ulimit -f"}));
         // The second fits only if the arena forgoes doubling.
@@ -90,9 +91,10 @@ TEST(Memory, MoreThanTheMachineOrTheLimitsAllowIsRefused) {
 }
 
 TEST(Memory, ACommitThatOneRankCannotAffordTellsTheOthersWhy) {
-    run_ranks(2, [](Comm &comm, int rank) {
+    run_processes(2, [](int rank) {
         const rlimit limit = {4 << 20, 4 << 20};
         if (rank == 1) ASSERT_EQ(setrlimit(RLIMIT_FSIZE, &limit), 0);
+        const Comm comm;
         ddp_buckets *set = nullptr;
         REQUIRE_OK(ddp_buckets_create(comm, nullptr, &set));
         REQUIRE_OK(Set::declare(set, "large", 2 << 20, DDP_FLOAT32));

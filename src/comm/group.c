@@ -1,0 +1,103 @@
+#include "comm/group.h"
+
+#include <errno.h>
+#include <stdlib.h>
+
+#include "base/text.h"
+#include "comm/bundle.h"
+#include "comm/comm.h"
+#include "comm/context.h"
+#include "comm/progress.h"
+#include "comm/work.h"
+
+static const char function[] = "ddp_group_submit";
+
+ddp_status group_create(ddp_comm *comm, ddp_group **created) {
+    ddp_group *self = calloc(1, sizeof *self);
+    if (!self) return status_fail_errno(ENOMEM, "Cannot create a group");
+    self->comm = comm;
+    comm_retain(comm);
+    *created = self;
+    return DDP_OK;
+}
+
+/* Submitted calls have given their storage away. */
+static void empty_locked(ddp_group *self) {
+    for (size_t i = 0; i < self->count; i++)
+        pool_give(&self->comm->context->pool, self->calls[i].storage);
+    self->count = 0;
+    self->has_collective = false;
+    self->refusal = DDP_OK;
+}
+
+void group_destroy(ddp_group *self) {
+    context_lock(self->comm->context);
+    empty_locked(self);
+    context_unlock(self->comm->context);
+    comm_release(self->comm);
+    free(self->calls);
+    free(self);
+}
+
+void group_spoil(ddp_group *self, ddp_status status, bool is_collective) {
+    self->has_collective |= is_collective;
+    if (self->refusal != DDP_OK) return;
+    self->refusal = status;
+    text_copy(self->message, sizeof self->message, status_message());
+}
+
+ddp_status group_add(ddp_group *self, const submission *asked) {
+    bool is_collective = !collective_is_message(&asked->call);
+    if (self->count == self->capacity) {
+        size_t capacity = size_max(8, 2 * self->capacity);
+        submission *grown = realloc(self->calls, capacity * sizeof *grown);
+        if (!grown) {
+            context_give_storage(self->comm->context, asked->storage);
+            ddp_status status = status_fail_errno(ENOMEM, "Cannot add a call to a group");
+            group_spoil(self, status, is_collective);
+            return status;
+        }
+        self->calls = grown;
+        self->capacity = capacity;
+    }
+    submission_copy(&self->calls[self->count++], asked);
+    self->has_collective |= is_collective;
+    return DDP_OK;
+}
+
+static ddp_status run_locked(ddp_group *self, bundle *packed, ddp_work **handle) {
+    ddp_work blocking;
+    ddp_status status = DDP_OK;
+    if (handle) {
+        status = comm_create_work_locked(self->comm, handle);
+    } else {
+        work_init(&blocking, self->comm);
+    }
+    if (status != DDP_OK) {
+        bundle_drop_locked(packed);
+        return status;
+    }
+    bundle_submit_locked(packed, self->calls, self->count, handle ? *handle : &blocking);
+    self->count = 0;
+    if (!handle) return work_block_locked(&blocking, function);
+    progress_hand_over_locked(self->comm->context);
+    return DDP_OK;
+}
+
+ddp_status group_submit(ddp_group *self, ddp_work **handle) {
+    ddp_comm *comm = self->comm;
+    bool has_collective = self->has_collective;
+    bundle *packed = NULL;
+    context_lock(comm->context);
+    ddp_status status = comm_check_locked(comm, function);
+    if (comm->is_destroyed && comm->failure.status == DDP_OK) status = DDP_ERROR_ABORTED;
+    if (status == DDP_OK && self->refusal != DDP_OK) {
+        status = status_fail(self->refusal, "%s: a call was refused: %s", function, self->message);
+    }
+    if (status == DDP_OK) status = bundle_create_locked(comm, self->calls, self->count, &packed);
+    if (status == DDP_OK) status = run_locked(self, packed, handle);
+    empty_locked(self);
+    context_unlock(comm->context);
+    if (!packed && has_collective) comm_refuse(comm, status_message());
+    return status;
+}
