@@ -60,15 +60,26 @@ def test_the_stub_matches_the_extension():
 
     stub = ast.parse((Path(libddp.__file__).parent / "_ext.pyi").read_text())
     classes = [node for node in stub.body if isinstance(node, ast.ClassDef) and node.name[0] != "_"]
-    assert len(classes) == 4
+
+    def keys_of(typed_dict):
+        for node in stub.body:
+            if isinstance(node, ast.ClassDef) and node.name == typed_dict.id:
+                return {field.target.id for field in node.body}.union(*map(keys_of, node.bases))
+        return set()
+
+    assert len(classes) == 5
     for node in classes:
         kind = getattr(libddp, node.name)
         public = [method for method in node.body if method.name[0] != "_"]
         assert {method.name for method in public} == {name for name in dir(kind) if name[0] != "_"}
         for method in (method for method in public if callable(getattr(kind, method.name))):
             declared = method.args.posonlyargs + method.args.args + method.args.kwonlyargs
-            actual = inspect.signature(getattr(kind, method.name)).parameters
-            assert [parameter.arg for parameter in declared] == list(actual)
+            names = [parameter.arg for parameter in declared]
+            actual = list(inspect.signature(getattr(kind, method.name)).parameters)
+            unpacked = keys_of(method.args.kwarg.annotation.slice) if method.args.kwarg else set()
+            assert sorted([*names, *unpacked]) == sorted(actual)
+            positional = len(declared) - len(method.args.kwonlyargs)
+            assert names[:positional] == actual[:positional]
 
 
 @pytest.mark.parametrize(

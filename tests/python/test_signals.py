@@ -55,6 +55,36 @@ def test_ctrl_c_ends_a_blocking_call_on_every_rank(run_ranks, name):
     run_ranks(2, interrupt_a_blocking_call, name, timeout=60)
 
 
+def interrupt_what_only_one_rank_calls(name):
+    parent = libddp.Communicator()
+    comm, out = parent.split(0), np.ones(3)
+    side = parent.split(0)
+    del parent
+
+    def receive_in_a_group():
+        with comm.group() as group:
+            group.recv(out)
+
+    call = {
+        "recv": lambda: comm.recv(out),
+        "group": receive_in_a_group,
+        "split": lambda: comm.split(0),
+        "subset": lambda: comm.subset([0, 1]),
+    }[name]
+    if comm.rank == 0:
+        with pytest.raises(KeyboardInterrupt):
+            signal_when_blocked(signal.default_int_handler)
+            call()
+    side.barrier()
+
+
+@pytest.mark.parametrize("name", ["recv", "group", "split", "subset"])
+@pytest.mark.parametrize("host_ranks", [1, 2])
+def test_ctrl_c_gets_through_on_a_derived_communicator(run_ranks, name, host_ranks):
+    variables = {"LIBDDP_HOST_RANKS": host_ranks}
+    run_ranks(2, interrupt_what_only_one_rank_calls, name, env=variables, timeout=60)
+
+
 def interrupt_joining(rank, through_store):
     place = {"store": {}} if through_store else {}
     with pytest.raises(SystemExit, match="from the handler"):

@@ -45,7 +45,7 @@ bool arguments_sort(const signature *shape, PyObject *const *arguments, Py_ssize
     return true;
 }
 
-static bool refuse(PyObject *argument, const char *name, const char *expected) {
+bool argument_refuse(PyObject *argument, const char *name, const char *expected) {
     if (PyErr_Occurred() && !PyErr_ExceptionMatches(PyExc_Exception)) return false;
     PyErr_Clear();
     return error_fail(DDP_ERROR_ARGUMENT, "%s is %.80R. Pass %s.", name, argument, expected);
@@ -59,7 +59,7 @@ bool argument_integer(PyObject *argument, const char *name, int64_t least, int64
         char expected[80];
         (void)snprintf(expected, sizeof expected, "a whole number from %lld to %lld",
                        (long long)least, (long long)most);
-        return refuse(argument, name, expected);
+        return argument_refuse(argument, name, expected);
     }
     *value = number;
     return true;
@@ -70,7 +70,7 @@ bool argument_index(PyObject *argument, const char *name, int32_t *value) {
     if (!argument) return true;
     long long number = PyLong_AsLongLong(argument);
     if ((number == -1 && PyErr_Occurred()) || number < INT32_MIN || number > INT32_MAX) {
-        return refuse(argument, name, "a whole number that fits in 32 bits");
+        return argument_refuse(argument, name, "a whole number that fits in 32 bits");
     }
     *value = (int32_t)number;
     return true;
@@ -86,7 +86,7 @@ bool argument_size(PyObject *argument, const char *name, size_t least, size_t *v
 bool argument_number(PyObject *argument, const char *name, double *value) {
     if (!argument) return true;
     *value = PyFloat_AsDouble(argument);
-    return *value != -1.0 || !PyErr_Occurred() || refuse(argument, name, "a number");
+    return *value != -1.0 || !PyErr_Occurred() || argument_refuse(argument, name, "a number");
 }
 
 bool argument_timeout(PyObject *argument, double *value) {
@@ -94,7 +94,8 @@ bool argument_timeout(PyObject *argument, double *value) {
     if (!argument) return true;
     if (!argument_number(argument, "timeout", value)) return false;
     if (*value > thirty_years) *value = thirty_years;
-    return *value > 0 || refuse(argument, "timeout", "seconds above 0, or None for the default");
+    return *value > 0 ||
+           argument_refuse(argument, "timeout", "seconds above 0, or None for the default");
 }
 
 bool argument_flag(PyObject *argument, bool *value) {
@@ -105,7 +106,7 @@ bool argument_flag(PyObject *argument, bool *value) {
 }
 
 bool argument_callable(PyObject *argument, const char *name) {
-    return !argument || PyCallable_Check(argument) || refuse(argument, name, "a function");
+    return !argument || PyCallable_Check(argument) || argument_refuse(argument, name, "a function");
 }
 
 bool argument_text(PyObject *argument, const char *name, const char **value) {
@@ -113,7 +114,7 @@ bool argument_text(PyObject *argument, const char *name, const char **value) {
     Py_ssize_t length = 0;
     *value = PyUnicode_AsUTF8AndSize(argument, &length);
     return (*value && strlen(*value) == (size_t)length) ||
-           refuse(argument, name, "a str of valid Unicode without null characters");
+           argument_refuse(argument, name, "a str of valid Unicode without null characters");
 }
 
 bool argument_op(PyObject *argument, ddp_op *value) {
@@ -121,14 +122,22 @@ bool argument_op(PyObject *argument, ddp_op *value) {
                                         [DDP_AVG] = "avg",
                                         [DDP_PROD] = "prod",
                                         [DDP_MIN] = "min",
-                                        [DDP_MAX] = "max"};
+                                        [DDP_MAX] = "max",
+                                        [DDP_BIT_AND] = "bit_and",
+                                        [DDP_BIT_OR] = "bit_or",
+                                        [DDP_BIT_XOR] = "bit_xor",
+                                        [DDP_LOGICAL_AND] = "logical_and",
+                                        [DDP_LOGICAL_OR] = "logical_or",
+                                        [DDP_LOGICAL_XOR] = "logical_xor"};
     if (!argument) return true;
-    for (ddp_op op = DDP_SUM; op <= DDP_MAX && PyUnicode_Check(argument); op++) {
+    for (ddp_op op = DDP_SUM; op <= DDP_LOGICAL_XOR && PyUnicode_Check(argument); op++) {
         if (PyUnicode_CompareWithASCIIString(argument, names[op]) != 0) continue;
         *value = op;
         return true;
     }
-    return refuse(argument, "op", "'sum', 'avg', 'prod', 'min' or 'max'");
+    return argument_refuse(argument, "op",
+                           "'sum', 'avg', 'prod', 'min' or 'max', or for integers 'bit_and', "
+                           "'bit_or', 'bit_xor', 'logical_and', 'logical_or' or 'logical_xor'");
 }
 
 ddp_dtype dtype_from_name(const char *name) {
@@ -142,5 +151,5 @@ bool argument_dtype(PyObject *argument, ddp_dtype *value) {
     if (!argument) return true;
     const char *name = NULL;
     *value = argument_text(argument, "dtype", &name) ? dtype_from_name(name) : 0;
-    return *value || refuse(argument, "dtype", "one of these as a str: " DTYPE_NAMES);
+    return *value || argument_refuse(argument, "dtype", "one of these as a str: " DTYPE_NAMES);
 }

@@ -4,7 +4,7 @@
 
 #include "common.h"
 
-enum { MOST_PARAMETERS = 8 };
+enum { MOST_PARAMETERS = 10 };
 
 typedef struct signature {
     const char *function;
@@ -21,6 +21,10 @@ bool arguments_sort(const signature *shape, PyObject *const *arguments, Py_ssize
 static inline PyObject *absent_if_none(PyObject *argument) {
     return argument == Py_None ? NULL : argument;
 }
+
+/* Fails with "NAME is ARGUMENT. Pass EXPECTED.", in place of any exception but the likes of Ctrl-C.
+ */
+bool argument_refuse(PyObject *argument, const char *name, const char *expected);
 
 bool argument_integer(PyObject *argument, const char *name, int64_t least, int64_t most,
                       int64_t *value);

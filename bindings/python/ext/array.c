@@ -100,7 +100,10 @@ void array_release(array *held) {
     error_restore(current);
 }
 
-bool array_check_reducible(const array *held, const char *name) {
+bool array_check_reducible(const array *held, const char *name, ddp_op op) {
+    bool is_bitwise = op >= DDP_BIT_AND && op <= DDP_BIT_XOR;
+    if (held->kind == ELEMENT_BOOL && op >= DDP_BIT_AND) return true;
+    if ((held->kind == ELEMENT_INT || held->kind == ELEMENT_UINT) && is_bitwise) return true;
     char type[TYPE_NAME_CAPACITY];
     return held->dtype || error_fail(DDP_ERROR_ARGUMENT,
                                      "%s holds %s, which cannot be reduced. Use " DTYPE_NAMES

@@ -34,8 +34,8 @@ typedef enum array_access { ARRAY_READ, ARRAY_WRITE } array_access;
 bool array_hold(array *held, PyObject *object, const char *name, array_access access, ddp_dtype as);
 void array_release(array *held);
 
-/* Fails unless the library can do arithmetic on the elements. */
-bool array_check_reducible(const array *held, const char *name);
+/* Fails unless the library can apply the op to the elements, or to their bytes with that effect. */
+bool array_check_reducible(const array *held, const char *name, ddp_op op);
 bool array_check_same_type(const array *in, const array *out);
 
 static inline size_t array_count(const array *held) {

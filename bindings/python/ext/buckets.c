@@ -180,7 +180,7 @@ static PyObject *register_array(buckets *self, PyObject *const *arguments, Py_ss
     if (!registered) return PyErr_NoMemory();
     array *held = &registered->held;
     if (array_hold(held, values[ARRAY], "array", ARRAY_WRITE, tensor.dtype) &&
-        array_check_reducible(held, "array")) {
+        array_check_reducible(held, "array", DDP_SUM)) {
         tensor.data = held->data;
         tensor.count = array_count(held);
         tensor.dtype = held->dtype;

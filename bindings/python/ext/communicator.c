@@ -3,13 +3,15 @@
 #include <structmember.h>
 
 #include "arguments.h"
-#include "collectives.h"
 #include "courier.h"
+#include "derive.h"
 #include "errors.h"
 #include "fork.h"
 #include "gate.h"
+#include "group.h"
 #include "library.h"
 #include "memory.h"
+#include "methods.h"
 #include "records.h"
 #include "store.h"
 #include "waiting.h"
@@ -19,16 +21,16 @@ static communicator *all;
 static bool exiting;
 
 static void destroy_handle(void *handle) {
-    waiting call;
-    waiting_begin(&call);
-    call.defers_signals = true;
+    waiting wait;
+    waiting_begin(&wait);
+    wait.defers_signals = true;
     lib.ddp_comm_destroy(handle);
-    waiting_end(&call, DDP_OK);
+    waiting_end(&wait, DDP_OK);
 }
 
 static bool is_inherited(const communicator *self) { return self->generation != fork_generation; }
 
-static bool check_not_exiting(void) {
+bool communicator_check_not_exiting(void) {
     return !exiting || error_fail(DDP_ERROR_STATE,
                                   "The interpreter is exiting and libddp has shut down. Import "
                                   "libddp before registering an exit handler that uses it.");
@@ -37,19 +39,19 @@ static bool check_not_exiting(void) {
 bool communicator_check(const communicator *self) {
     if (is_inherited(self)) return error_fail_forked();
     if (!self->closed) return waiting_check_not_in_signal_handler();
-    return check_not_exiting() &&
+    return communicator_check_not_exiting() &&
            error_fail(DDP_ERROR_STATE, "The communicator is closed. Create a new one.");
 }
 
 void communicator_abort(communicator *self, const char *reason) {
     ddp_comm *handle = self->handle;
     if (!handle || is_inherited(self)) return;
-    waiting call;
+    waiting wait;
     self->calls++;
-    waiting_begin(&call);
-    call.defers_signals = true;
+    waiting_begin(&wait);
+    wait.defers_signals = true;
     lib.ddp_comm_abort(handle, reason);
-    waiting_end(&call, DDP_OK);
+    waiting_end(&wait, DDP_OK);
     self->calls--;
 }
 
@@ -86,6 +88,9 @@ static PyObject *close_communicator(communicator *self, PyObject *unused) {
 
 void communicator_close_all(void) {
     exiting = true;
+    /* Relatives share a callback thread, so a callback that waits on one would hold up the end of
+     * another. */
+    gate_end_callback_waits();
     communicator *next = all;
     while (next) {
         if (next->handle && !is_inherited(next)) {
@@ -137,20 +142,14 @@ static bool read_options(PyObject *arguments, PyObject *keywords, ddp_comm_optio
     return store_wrap(store_object, store);
 }
 
-static PyObject *create(PyTypeObject *type, PyObject *arguments, PyObject *keywords) {
-    ddp_comm_options options = {.struct_size = sizeof options, .interrupted = waiting_poll_signals};
-    ddp_store store;
-    if (!read_options(arguments, keywords, &options, &store) || !check_not_exiting() ||
-        !waiting_check_not_in_signal_handler()) {
-        return NULL;
-    }
-    communicator *self = (communicator *)object_new(type);
-    if (!self) return NULL;
-    self->generation = fork_generation;
-    waiting call;
-    waiting_begin(&call);
-    ddp_status status = lib.ddp_comm_create(&options, &self->handle);
-    if (!waiting_end(&call, status) || !check_not_exiting()) {
+communicator *communicator_new(void) {
+    communicator *self = (communicator *)object_new(communicator_type);
+    if (self) self->generation = fork_generation;
+    return self;
+}
+
+PyObject *communicator_publish(communicator *self, bool succeeded) {
+    if (!succeeded || !communicator_check_not_exiting()) {
         Py_DECREF(self);
         return NULL;
     }
@@ -159,6 +158,22 @@ static PyObject *create(PyTypeObject *type, PyObject *arguments, PyObject *keywo
     self->next = all;
     all = self;
     return &self->base;
+}
+
+static PyObject *create(PyTypeObject *type, PyObject *arguments, PyObject *keywords) {
+    (void)type;
+    ddp_comm_options options = {.struct_size = sizeof options, .interrupted = waiting_poll_signals};
+    ddp_store store;
+    if (!read_options(arguments, keywords, &options, &store) || !communicator_check_not_exiting() ||
+        !waiting_check_not_in_signal_handler()) {
+        return NULL;
+    }
+    communicator *self = communicator_new();
+    if (!self) return NULL;
+    waiting wait;
+    waiting_begin(&wait);
+    ddp_status status = lib.ddp_comm_create(&options, &self->handle);
+    return communicator_publish(self, waiting_end(&wait, status));
 }
 
 static PyObject *enter(communicator *self, PyObject *unused) {
@@ -208,9 +223,11 @@ static PyObject *counters(communicator *self, PyObject *unused) {
     if (!communicator_check(self) || !error_check(lib.ddp_comm_counters(self->handle, &totals))) {
         return NULL;
     }
-    return record_new("Counters", "(KKK)", (unsigned long long)totals.operations,
+    return record_new("Counters", "(KKKKK)", (unsigned long long)totals.operations,
                       (unsigned long long)totals.bytes_read,
-                      (unsigned long long)totals.bytes_written);
+                      (unsigned long long)totals.bytes_written,
+                      (unsigned long long)totals.network_bytes_sent,
+                      (unsigned long long)totals.network_bytes_received);
 }
 
 static void free_now(void *data) {
@@ -231,12 +248,12 @@ static PyObject *alloc(communicator *self, PyObject *const *arguments, Py_ssize_
         return NULL;
     }
     void *data = NULL;
-    waiting call;
+    waiting wait;
     self->calls++;
-    waiting_begin(&call);
-    call.defers_signals = true;
+    waiting_begin(&wait);
+    wait.defers_signals = true;
     ddp_status status = lib.ddp_mem_alloc(self->handle, bytes, NULL, &data);
-    bool ok = waiting_end(&call, status);
+    bool ok = waiting_end(&wait, status);
     self->calls--;
     return ok ? memory_new(data, bytes, 0, free_memory, data) : NULL;
 }
@@ -249,19 +266,18 @@ static PyObject *represent(communicator *self) {
 enum { FAST = METH_FASTCALL | METH_KEYWORDS };
 
 static PyMethodDef methods[] = {
-    {"allreduce", AS_METHOD(collective_allreduce), FAST,
-     "allreduce($self, /, array, op='sum', *, out=None, dtype=None, async_op=False, timeout=None, "
-     "label=None)\n--\n\nCombines all ranks' arrays with 'sum', 'avg', 'prod', 'min' or 'max', in "
-     "place unless out is given."},
-    {"broadcast", AS_METHOD(collective_broadcast), FAST,
-     "broadcast($self, /, array, root=0, *, out=None, dtype=None, async_op=False, timeout=None, "
-     "label=None)\n--\n\nGives every rank the root's array, in place unless out is given."},
-    {"allgather", AS_METHOD(collective_allgather), FAST,
-     "allgather($self, /, array, out, *, dtype=None, async_op=False, timeout=None, label=None)"
-     "\n--\n\nFills out with all ranks' arrays, in rank order."},
-    {"barrier", AS_METHOD(collective_barrier), FAST,
-     "barrier($self, /, *, async_op=False, timeout=None, label=None)\n--\n\nCompletes once every "
-     "rank has called it."},
+    /* methods_define fills the entries before this one. */
+    [CALL_KIND_COUNT] = {"group", AS_METHOD(group_new), FAST,
+                         "group($self, /, *, async_op=False)\n--\n\nA context manager whose calls "
+                         "start together when its block ends."},
+    {"split", AS_METHOD(derive_split), FAST,
+     "split($self, /, colour, key=0)\n--\n\nA communicator of the ranks that give this colour, "
+     "ordered by key; None for a colour of None. Collective."},
+    {"subset", AS_METHOD(derive_subset), FAST,
+     "subset($self, /, ranks)\n--\n\nA communicator of these ranks, in this order. Only they call "
+     "it."},
+    {"host", AS_METHOD(derive_host), FAST,
+     "host($self, /, rank=None)\n--\n\nThe number of a rank's host, by default this one's."},
     {"alloc", AS_METHOD(alloc), FAST,
      "alloc($self, /, nbytes)\n--\n\nZeroed memory that is reduced without a copy. Local."},
     {"abort", AS_METHOD(abort_communicator), FAST,
@@ -299,6 +315,7 @@ bool communicator_init(PyObject *module) {
                                .basicsize = sizeof(communicator),
                                .flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_IMMUTABLETYPE,
                                .slots = slots};
+    methods_define(methods, OF_COMMUNICATOR);
     communicator_type = module_add_type(module, &spec);
     return communicator_type != NULL;
 }

@@ -1,4 +1,4 @@
-/* libddp.Communicator: its life and state. collectives.c has its collectives. */
+/* libddp.Communicator: its life and state. methods.c has its operations. */
 #ifndef DDP_PYTHON_COMMUNICATOR_H
 #define DDP_PYTHON_COMMUNICATOR_H
 
@@ -21,6 +21,11 @@ extern PyTypeObject *communicator_type;
 
 bool communicator_init(PyObject *module);
 
+/* One without a handle. Once the library has given it one, or failed to, it is published: that
+ * takes the reference, and returns it unless something failed. */
+communicator *communicator_new(void);
+PyObject *communicator_publish(communicator *self, bool succeeded);
+
 /* Fails if the handle may not be used. The answer holds until Python code next runs. */
 bool communicator_check(const communicator *self);
 
@@ -32,5 +37,6 @@ void communicator_refuse(communicator *self);
 
 /* For the interpreter's exit. No communicator can be made afterwards. */
 void communicator_close_all(void);
+bool communicator_check_not_exiting(void);
 
 #endif

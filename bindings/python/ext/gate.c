@@ -4,6 +4,7 @@
 #include <time.h>
 
 static atomic_bool closed;
+static atomic_bool callback_waits_ended;
 static atomic_int entries;
 static _Thread_local int own_entries;
 static _Thread_local int own_callbacks;
@@ -38,6 +39,12 @@ void callback_end(PyGILState_STATE state) {
 }
 
 bool callback_is_running_here(void) { return own_callbacks > 0; }
+
+void gate_end_callback_waits(void) { atomic_store(&callback_waits_ended, true); }
+
+bool callback_must_stop_waiting(void) {
+    return callback_is_running_here() && atomic_load(&callback_waits_ended);
+}
 
 void gate_close(void) {
     atomic_store(&closed, true);

@@ -15,6 +15,10 @@ bool callback_begin(PyGILState_STATE *state);
 void callback_end(PyGILState_STATE state);
 bool callback_is_running_here(void);
 
+/* From now on a callback's calls do not wait for other ranks. Asking needs no GIL. */
+void gate_end_callback_waits(void);
+bool callback_must_stop_waiting(void);
+
 /* Returns once no thread is inside. */
 void gate_close(void);
 

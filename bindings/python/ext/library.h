@@ -15,9 +15,12 @@
     X(ddp_dtype_size)                                                                              \
     X(ddp_dtype_name)                                                                              \
     X(ddp_comm_create)                                                                             \
+    X(ddp_comm_split)                                                                              \
+    X(ddp_comm_subset)                                                                             \
     X(ddp_comm_destroy)                                                                            \
     X(ddp_comm_rank)                                                                               \
     X(ddp_comm_size)                                                                               \
+    X(ddp_comm_host)                                                                               \
     X(ddp_comm_abort)                                                                              \
     X(ddp_comm_refuse)                                                                             \
     X(ddp_comm_failure)                                                                            \
@@ -31,7 +34,22 @@
     X(ddp_allreduce)                                                                               \
     X(ddp_broadcast)                                                                               \
     X(ddp_allgather)                                                                               \
+    X(ddp_reduce)                                                                                  \
+    X(ddp_reduce_scatter)                                                                          \
+    X(ddp_gather)                                                                                  \
+    X(ddp_scatter)                                                                                 \
+    X(ddp_alltoall)                                                                                \
     X(ddp_barrier)                                                                                 \
+    X(ddp_allgatherv)                                                                              \
+    X(ddp_reduce_scatterv)                                                                         \
+    X(ddp_gatherv)                                                                                 \
+    X(ddp_scatterv)                                                                                \
+    X(ddp_alltoallv)                                                                               \
+    X(ddp_send)                                                                                    \
+    X(ddp_recv)                                                                                    \
+    X(ddp_group_create)                                                                            \
+    X(ddp_group_submit)                                                                            \
+    X(ddp_group_destroy)                                                                           \
     X(ddp_buckets_create)                                                                          \
     X(ddp_buckets_destroy)                                                                         \
     X(ddp_buckets_declare)                                                                         \

@@ -6,6 +6,7 @@
 #include "errors.h"
 #include "fork.h"
 #include "gate.h"
+#include "group.h"
 #include "library.h"
 #include "log.h"
 #include "memory.h"
@@ -29,9 +30,10 @@ static PyObject *info(PyObject *module, PyObject *unused) {
     if (!waiting_check_not_in_signal_handler() || !error_check(lib.ddp_get_info(&found))) {
         return NULL;
     }
-    return record_new("Info", "(ssNNO)", found.version, found.kernels,
+    return record_new("Info", "(ssNNOO)", found.version, found.kernels,
                       split_words(found.available_kernels), split_words(found.transports),
-                      found.capabilities & DDP_CAPABILITY_SHARED_MEMORY ? Py_True : Py_False);
+                      found.capabilities & DDP_CAPABILITY_SHARED_MEMORY ? Py_True : Py_False,
+                      found.capabilities & DDP_CAPABILITY_UCX ? Py_True : Py_False);
 }
 
 static bool add_setting(PyObject *by_name, int32_t index) {
@@ -93,7 +95,8 @@ PyMODINIT_FUNC PyInit__ext(void) {
      */
     if (module && library_load(module) && errors_init() && records_init() && dlpack_init() &&
         memory_init(module) && work_init(module) && communicator_init(module) &&
-        buckets_init(module) && fork_init() && log_start() && register_exit_handler()) {
+        group_init(module) && buckets_init(module) && fork_init() && log_start() &&
+        register_exit_handler()) {
         return module;
     }
     Py_XDECREF(module);

@@ -33,7 +33,7 @@ bool waiting_resume(void) {
 int32_t waiting_poll_signals(void *unused) {
     (void)unused;
     if (!current || current->defers_signals) return 0;
-    if (!waiting_suspend()) return 1;
+    if (callback_must_stop_waiting() || !waiting_suspend()) return 1;
     in_signal_handler = true;
     (void)PyErr_CheckSignals();
     in_signal_handler = false;

@@ -16,6 +16,7 @@ typedef struct work {
     PyObject base;
     ddp_work *handle;    /* outlives `pending`, since another thread may still wait on it */
     operation *pending;  /* null once completion has been seen */
+    comm_call *calls;    /* of a completed operation, for their messages */
     PyObject *error;     /* of a completed operation; null for success */
     PyObject *callbacks; /* a list while the library has our callback, and a reference to us */
     unsigned generation;
@@ -25,8 +26,7 @@ typedef struct work {
 static PyTypeObject *work_type;
 
 static void operation_free(operation *op) {
-    array_release(&op->in);
-    array_release(&op->out);
+    calls_release(op->calls);
     Py_DECREF(op->owner);
     free(op);
 }
@@ -52,6 +52,8 @@ static void settle(work *self, ddp_status status) {
     if (status != DDP_OK) {
         error = error_new(status, lib.ddp_last_error());
         if (!error) error = error_take();
+    } else {
+        error = calls_shortfall(self->pending->calls);
     }
     operation *op = self->pending;
     if (!op) {
@@ -60,6 +62,7 @@ static void settle(work *self, ddp_status status) {
     }
     self->pending = NULL;
     self->handle = op->handle;
+    self->calls = op->calls;
     PyObject *own_error = op->conclude ? op->conclude(op) : NULL;
     if (error && own_error) PyException_SetCause(error, own_error);
     self->error = error ? error : own_error;
@@ -123,7 +126,9 @@ void work_conclude_promptly(PyObject *object) {
 static void discard_completed(operation *op) {
     if (op->handle && op->conclude) error_report_unraisable(op->conclude(op));
     lib.ddp_work_release(op->handle);
+    comm_call *calls = op->calls;
     operation_free(op);
+    calls_free(calls);
 }
 
 static void on_orphan_complete(void *user, ddp_status status) {
@@ -163,6 +168,7 @@ static void dealloc(work *self) {
     } else {
         Py_XDECREF(self->error);
     }
+    calls_free(self->calls);
     error_restore(current);
     object_free(self);
 }
@@ -178,6 +184,13 @@ static PyObject *report(work *self) {
     self->error_is_unseen = false;
     error_restore(Py_NewRef(self->error));
     return NULL;
+}
+
+bool work_record_success(PyObject *object) {
+    settle((work *)object, DDP_OK);
+    PyObject *completed = report((work *)object);
+    Py_XDECREF(completed);
+    return completed != NULL;
 }
 
 static PyObject *test(work *self, PyObject *unused) {
@@ -212,16 +225,17 @@ static PyObject *wait_for(work *self, PyObject *const *arguments, Py_ssize_t cou
     double deadline = timeout ? seconds_now() + left : INFINITY;
     while (self->pending && left >= 0) {
         ddp_work *handle = self->pending->handle;
-        waiting call;
-        waiting_begin(&call);
-        call.defers_signals = true;
+        waiting wait;
+        waiting_begin(&wait);
+        wait.defers_signals = true;
         ddp_status status = lib.ddp_work_wait(handle, left < slice ? left : slice);
-        waiting_end(&call, DDP_OK);
+        waiting_end(&wait, DDP_OK);
         if (status != DDP_PENDING) {
             settle(self, status);
             break;
         }
         if (PyErr_CheckSignals() < 0 || !check_usable(self)) return NULL;
+        if (callback_must_stop_waiting() && !communicator_check_not_exiting()) return NULL;
         left = deadline - seconds_now();
     }
     return report(self);
@@ -233,6 +247,21 @@ static PyObject *on_complete(work *self, PyObject *callback) {
     }
     Py_RETURN_NONE;
 }
+
+static PyObject *get_messages(work *self, void *unused) {
+    (void)unused;
+    PyObject *completed = test(self, NULL);
+    if (!completed) return NULL;
+    Py_DECREF(completed);
+    if (!self->pending) return calls_messages(self->calls);
+    error_fail(DDP_ERROR_STATE, "The operation has not completed. Call wait() first.");
+    return NULL;
+}
+
+static PyGetSetDef properties[] = {
+    {"messages", (getter)get_messages, NULL,
+     "A Message for each recv, in the order of the calls, once all have completed.", NULL},
+    {0}};
 
 static PyMethodDef methods[] = {
     {"test", AS_METHOD(test), METH_NOARGS,
@@ -250,6 +279,7 @@ static PyType_Slot slots[] = {
     {Py_tp_dealloc, (void *)dealloc},
     {Py_tp_traverse, (void *)traverse},
     {Py_tp_methods, methods},
+    {Py_tp_getset, properties},
     {0}};
 
 bool work_init(PyObject *module) {

@@ -2,14 +2,13 @@
 #ifndef DDP_PYTHON_WORK_H
 #define DDP_PYTHON_WORK_H
 
-#include "array.h"
+#include "call.h"
 
 /* What an operation keeps alive until it completes, whether or not its Work still exists. */
 typedef struct operation {
     ddp_work *handle;
     PyObject *owner;
-    array in;
-    array out;
+    comm_call *calls; /* from call_new; may be null */
     /* Optional. Runs once at completion; returns an exception that fails the operation, or null. */
     PyObject *(*conclude)(const struct operation *op);
 } operation;
@@ -19,6 +18,9 @@ bool work_init(PyObject *module);
 /* Comes before the submission, after which nothing may fail. The caller fills in *op, and drops
  * the Work if the submission fails. */
 PyObject *work_new(PyObject *owner, operation **op);
+
+/* For an operation that was submitted as a blocking call, and succeeded. Fails as wait() would. */
+bool work_record_success(PyObject *object);
 
 /* Has the operation concluded as soon as it completes, not when someone next looks. */
 void work_conclude_promptly(PyObject *object);

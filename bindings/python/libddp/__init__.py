@@ -17,8 +17,8 @@ from libddp._errors import (
     TimeoutError,
     UnsupportedError,
 )
-from libddp._ext import Buckets, Communicator, Memory, Work, info, settings
-from libddp._records import Counters, Failure, Info, Setting, StepResult
+from libddp._ext import Buckets, Communicator, Group, Memory, Work, info, settings
+from libddp._records import Counters, Failure, Info, Message, Setting, StepResult
 from libddp._world import world
 
 __all__ = [
@@ -30,9 +30,11 @@ __all__ = [
     "Error",
     "Failure",
     "ForkedError",
+    "Group",
     "Info",
     "InterruptedError",
     "Memory",
+    "Message",
     "MismatchError",
     "PeerLostError",
     "ResourceError",

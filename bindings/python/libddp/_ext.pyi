@@ -1,9 +1,9 @@
 from collections.abc import Callable
-from typing import Any, Literal, Protocol, Self, TypeAlias, final, overload
+from typing import Any, Literal, Protocol, Self, TypeAlias, TypedDict, Unpack, final, overload
 
 from _typeshed import ReadableBuffer
 
-from libddp._records import Counters, Failure, Info, Setting, StepResult
+from libddp._records import Counters, Failure, Info, Message, Setting, StepResult
 
 class _HasDLPack(Protocol):
     @property
@@ -17,7 +17,26 @@ class _MappingStore(Protocol):
     def __setitem__(self, key: str, value: bytes, /) -> None: ...
     def get(self, key: str, /) -> object: ...
 
+class _Ints(Protocol):
+    def __len__(self) -> int: ...
+    def __getitem__(self, index: int, /) -> Any: ...
+
+class _Common(TypedDict, total=False):
+    timeout: float | None
+    label: str | None
+
+class _Typed(_Common, total=False):
+    dtype: str | None
+
+class _Blocking(_Typed, total=False):
+    async_op: Literal[False]
+
+class _Async(_Typed):
+    async_op: bool
+
 _Array: TypeAlias = ReadableBuffer | _HasDLPack
+# The Any stands for what the blocking call returns, should async_op turn out to be false.
+_Started: TypeAlias = Work | Any
 
 VERSION: str
 LIBRARY_PATH: str
@@ -40,6 +59,8 @@ class Work:
     def test(self) -> bool: ...
     def wait(self, timeout: float | None = None) -> bool: ...
     def on_complete(self, callback: Callable[[BaseException | None], object], /) -> None: ...
+    @property
+    def messages(self) -> tuple[Message, ...]: ...
 
 @final
 class Communicator:
@@ -65,10 +86,7 @@ class Communicator:
         op: str = "sum",
         *,
         out: _Array | None = None,
-        dtype: str | None = None,
-        async_op: Literal[False] = False,
-        timeout: float | None = None,
-        label: str | None = None,
+        **options: Unpack[_Blocking],
     ) -> None: ...
     @overload
     def allreduce(
@@ -77,23 +95,28 @@ class Communicator:
         op: str = "sum",
         *,
         out: _Array | None = None,
-        dtype: str | None = None,
-        async_op: Literal[True],
-        timeout: float | None = None,
-        label: str | None = None,
-    ) -> Work: ...
+        **options: Unpack[_Async],
+    ) -> _Started: ...
     @overload
-    def allreduce(
+    def reduce(
         self,
         array: _Array,
         op: str = "sum",
+        root: int = 0,
         *,
         out: _Array | None = None,
-        dtype: str | None = None,
-        async_op: bool,
-        timeout: float | None = None,
-        label: str | None = None,
-    ) -> Work | None: ...
+        **options: Unpack[_Blocking],
+    ) -> None: ...
+    @overload
+    def reduce(
+        self,
+        array: _Array,
+        op: str = "sum",
+        root: int = 0,
+        *,
+        out: _Array | None = None,
+        **options: Unpack[_Async],
+    ) -> _Started: ...
     @overload
     def broadcast(
         self,
@@ -101,89 +124,297 @@ class Communicator:
         root: int = 0,
         *,
         out: _Array | None = None,
-        dtype: str | None = None,
-        async_op: Literal[False] = False,
-        timeout: float | None = None,
-        label: str | None = None,
+        **options: Unpack[_Blocking],
     ) -> None: ...
     @overload
     def broadcast(
-        self,
-        array: _Array,
-        root: int = 0,
-        *,
-        out: _Array | None = None,
-        dtype: str | None = None,
-        async_op: Literal[True],
-        timeout: float | None = None,
-        label: str | None = None,
-    ) -> Work: ...
+        self, array: _Array, root: int = 0, *, out: _Array | None = None, **options: Unpack[_Async]
+    ) -> _Started: ...
     @overload
-    def broadcast(
-        self,
-        array: _Array,
-        root: int = 0,
-        *,
-        out: _Array | None = None,
-        dtype: str | None = None,
-        async_op: bool,
-        timeout: float | None = None,
-        label: str | None = None,
-    ) -> Work | None: ...
+    def allgather(self, array: _Array, out: _Array, **options: Unpack[_Blocking]) -> None: ...
     @overload
-    def allgather(
-        self,
-        array: _Array,
-        out: _Array,
-        *,
-        dtype: str | None = None,
-        async_op: Literal[False] = False,
-        timeout: float | None = None,
-        label: str | None = None,
+    def allgather(self, array: _Array, out: _Array, **options: Unpack[_Async]) -> _Started: ...
+    @overload
+    def reduce_scatter(
+        self, array: _Array, out: _Array, op: str = "sum", **options: Unpack[_Blocking]
     ) -> None: ...
     @overload
-    def allgather(
-        self,
-        array: _Array,
-        out: _Array,
-        *,
-        dtype: str | None = None,
-        async_op: Literal[True],
-        timeout: float | None = None,
-        label: str | None = None,
-    ) -> Work: ...
+    def reduce_scatter(
+        self, array: _Array, out: _Array, op: str = "sum", **options: Unpack[_Async]
+    ) -> _Started: ...
     @overload
-    def allgather(
-        self,
-        array: _Array,
-        out: _Array,
-        *,
-        dtype: str | None = None,
-        async_op: bool,
-        timeout: float | None = None,
-        label: str | None = None,
-    ) -> Work | None: ...
-    @overload
-    def barrier(
-        self,
-        *,
-        async_op: Literal[False] = False,
-        timeout: float | None = None,
-        label: str | None = None,
+    def gather(
+        self, array: _Array, out: _Array | None = None, root: int = 0, **options: Unpack[_Blocking]
     ) -> None: ...
     @overload
-    def barrier(
-        self, *, async_op: Literal[True], timeout: float | None = None, label: str | None = None
-    ) -> Work: ...
+    def gather(
+        self, array: _Array, out: _Array | None = None, root: int = 0, **options: Unpack[_Async]
+    ) -> _Started: ...
     @overload
-    def barrier(
-        self, *, async_op: bool, timeout: float | None = None, label: str | None = None
-    ) -> Work | None: ...
+    def scatter(
+        self, array: _Array | None, out: _Array, root: int = 0, **options: Unpack[_Blocking]
+    ) -> None: ...
+    @overload
+    def scatter(
+        self, array: _Array | None, out: _Array, root: int = 0, **options: Unpack[_Async]
+    ) -> _Started: ...
+    @overload
+    def alltoall(self, array: _Array, out: _Array, **options: Unpack[_Blocking]) -> None: ...
+    @overload
+    def alltoall(self, array: _Array, out: _Array, **options: Unpack[_Async]) -> _Started: ...
+    @overload
+    def allgatherv(
+        self,
+        array: _Array,
+        out: _Array,
+        counts: _Ints,
+        *,
+        offsets: _Ints | None = None,
+        **options: Unpack[_Blocking],
+    ) -> None: ...
+    @overload
+    def allgatherv(
+        self,
+        array: _Array,
+        out: _Array,
+        counts: _Ints,
+        *,
+        offsets: _Ints | None = None,
+        **options: Unpack[_Async],
+    ) -> _Started: ...
+    @overload
+    def reduce_scatterv(
+        self,
+        array: _Array,
+        out: _Array,
+        counts: _Ints,
+        op: str = "sum",
+        *,
+        offsets: _Ints | None = None,
+        **options: Unpack[_Blocking],
+    ) -> None: ...
+    @overload
+    def reduce_scatterv(
+        self,
+        array: _Array,
+        out: _Array,
+        counts: _Ints,
+        op: str = "sum",
+        *,
+        offsets: _Ints | None = None,
+        **options: Unpack[_Async],
+    ) -> _Started: ...
+    @overload
+    def gatherv(
+        self,
+        array: _Array,
+        out: _Array | None = None,
+        counts: _Ints | None = None,
+        root: int = 0,
+        *,
+        offsets: _Ints | None = None,
+        **options: Unpack[_Blocking],
+    ) -> None: ...
+    @overload
+    def gatherv(
+        self,
+        array: _Array,
+        out: _Array | None = None,
+        counts: _Ints | None = None,
+        root: int = 0,
+        *,
+        offsets: _Ints | None = None,
+        **options: Unpack[_Async],
+    ) -> _Started: ...
+    @overload
+    def scatterv(
+        self,
+        array: _Array | None,
+        out: _Array,
+        counts: _Ints | None = None,
+        root: int = 0,
+        *,
+        offsets: _Ints | None = None,
+        **options: Unpack[_Blocking],
+    ) -> None: ...
+    @overload
+    def scatterv(
+        self,
+        array: _Array | None,
+        out: _Array,
+        counts: _Ints | None = None,
+        root: int = 0,
+        *,
+        offsets: _Ints | None = None,
+        **options: Unpack[_Async],
+    ) -> _Started: ...
+    @overload
+    def alltoallv(
+        self,
+        array: _Array,
+        out: _Array,
+        counts: _Ints,
+        out_counts: _Ints,
+        *,
+        offsets: _Ints | None = None,
+        out_offsets: _Ints | None = None,
+        **options: Unpack[_Blocking],
+    ) -> None: ...
+    @overload
+    def alltoallv(
+        self,
+        array: _Array,
+        out: _Array,
+        counts: _Ints,
+        out_counts: _Ints,
+        *,
+        offsets: _Ints | None = None,
+        out_offsets: _Ints | None = None,
+        **options: Unpack[_Async],
+    ) -> _Started: ...
+    @overload
+    def barrier(self, *, async_op: Literal[False] = False, **options: Unpack[_Common]) -> None: ...
+    @overload
+    def barrier(self, *, async_op: bool, **options: Unpack[_Common]) -> _Started: ...
+    @overload
+    def send(
+        self, array: _Array, dest: int, tag: int = 0, **options: Unpack[_Blocking]
+    ) -> None: ...
+    @overload
+    def send(
+        self, array: _Array, dest: int, tag: int = 0, **options: Unpack[_Async]
+    ) -> _Started: ...
+    @overload
+    def recv(
+        self,
+        out: _Array,
+        source: int | None = None,
+        tag: int | None = None,
+        *,
+        allow_fewer: bool = False,
+        **options: Unpack[_Blocking],
+    ) -> Message: ...
+    @overload
+    def recv(
+        self,
+        out: _Array,
+        source: int | None = None,
+        tag: int | None = None,
+        *,
+        allow_fewer: bool = False,
+        **options: Unpack[_Async],
+    ) -> _Started: ...
+    def group(self, *, async_op: bool = False) -> Group: ...
+    @overload
+    def split(self, colour: int, key: int = 0) -> Communicator: ...
+    @overload
+    def split(self, colour: None, key: int = 0) -> None: ...
+    def subset(self, ranks: _Ints) -> Communicator: ...
+    def host(self, rank: int | None = None) -> int: ...
     def alloc(self, nbytes: int) -> Memory: ...
     def abort(self, reason: str | None = None) -> None: ...
     def failure(self) -> Failure | None: ...
     def counters(self) -> Counters: ...
     def close(self) -> None: ...
+    def __enter__(self) -> Self: ...
+    def __exit__(self, *exception: object) -> None: ...
+
+@final
+class Group:
+    def allreduce(
+        self,
+        array: _Array,
+        op: str = "sum",
+        *,
+        out: _Array | None = None,
+        **options: Unpack[_Typed],
+    ) -> None: ...
+    def reduce(
+        self,
+        array: _Array,
+        op: str = "sum",
+        root: int = 0,
+        *,
+        out: _Array | None = None,
+        **options: Unpack[_Typed],
+    ) -> None: ...
+    def broadcast(
+        self, array: _Array, root: int = 0, *, out: _Array | None = None, **options: Unpack[_Typed]
+    ) -> None: ...
+    def allgather(self, array: _Array, out: _Array, **options: Unpack[_Typed]) -> None: ...
+    def reduce_scatter(
+        self, array: _Array, out: _Array, op: str = "sum", **options: Unpack[_Typed]
+    ) -> None: ...
+    def gather(
+        self, array: _Array, out: _Array | None = None, root: int = 0, **options: Unpack[_Typed]
+    ) -> None: ...
+    def scatter(
+        self, array: _Array | None, out: _Array, root: int = 0, **options: Unpack[_Typed]
+    ) -> None: ...
+    def alltoall(self, array: _Array, out: _Array, **options: Unpack[_Typed]) -> None: ...
+    def allgatherv(
+        self,
+        array: _Array,
+        out: _Array,
+        counts: _Ints,
+        *,
+        offsets: _Ints | None = None,
+        **options: Unpack[_Typed],
+    ) -> None: ...
+    def reduce_scatterv(
+        self,
+        array: _Array,
+        out: _Array,
+        counts: _Ints,
+        op: str = "sum",
+        *,
+        offsets: _Ints | None = None,
+        **options: Unpack[_Typed],
+    ) -> None: ...
+    def gatherv(
+        self,
+        array: _Array,
+        out: _Array | None = None,
+        counts: _Ints | None = None,
+        root: int = 0,
+        *,
+        offsets: _Ints | None = None,
+        **options: Unpack[_Typed],
+    ) -> None: ...
+    def scatterv(
+        self,
+        array: _Array | None,
+        out: _Array,
+        counts: _Ints | None = None,
+        root: int = 0,
+        *,
+        offsets: _Ints | None = None,
+        **options: Unpack[_Typed],
+    ) -> None: ...
+    def alltoallv(
+        self,
+        array: _Array,
+        out: _Array,
+        counts: _Ints,
+        out_counts: _Ints,
+        *,
+        offsets: _Ints | None = None,
+        out_offsets: _Ints | None = None,
+        **options: Unpack[_Typed],
+    ) -> None: ...
+    def barrier(self, **options: Unpack[_Common]) -> None: ...
+    def send(self, array: _Array, dest: int, tag: int = 0, **options: Unpack[_Typed]) -> None: ...
+    def recv(
+        self,
+        out: _Array,
+        source: int | None = None,
+        tag: int | None = None,
+        *,
+        allow_fewer: bool = False,
+        **options: Unpack[_Typed],
+    ) -> None: ...
+    @property
+    def work(self) -> Work: ...
     def __enter__(self) -> Self: ...
     def __exit__(self, *exception: object) -> None: ...
 

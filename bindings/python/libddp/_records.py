@@ -11,6 +11,7 @@ class Info(NamedTuple):
     available_kernels: tuple[str, ...]
     transports: tuple[str, ...]
     shared_memory: bool
+    ucx: bool
 
 
 class Setting(NamedTuple):
@@ -36,11 +37,24 @@ class Failure(NamedTuple):
 
 
 class Counters(NamedTuple):
-    """One rank's totals since its communicator was created."""
+    """One rank's totals since its communicator was created.
+
+    The network bytes also count those of all communicators with the same origin.
+    """
 
     operations: int
     bytes_read: int
     bytes_written: int
+    network_bytes_sent: int
+    network_bytes_received: int
+
+
+class Message(NamedTuple):
+    """What a recv took: its sender, its tag and its number of elements."""
+
+    rank: int
+    tag: int
+    size: int
 
 
 class StepResult(NamedTuple):
