@@ -9,14 +9,35 @@ import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from bench import allreduce, costs, machine, training
+from bench import allreduce, collectives, costs, hosts, machine, network, training
 from bench.contenders import PEERS
 from bench.report import Section, targets_markdown
 from bench.workshop import ROOT, BenchError, Workshop, progress
 
-PARTS = ("allreduce", "step", "memory", "allocations", "traffic", "waiting")
-TOP_UP_HELP = "spent on contenders that the rounds missed at some distance between the CPUs"
+PARTS = (
+    "allreduce",
+    "collectives",
+    "hosts",
+    "network",
+    "scratch",
+    "step",
+    "memory",
+    "allocations",
+    "traffic",
+    "waiting",
+)
+PARTS_OF_PEER = {
+    "probe": {"allreduce"},
+    "openmpi": {"allreduce", "collectives", "hosts"},
+    "mpich": {"allreduce", "collectives"},
+    "gloo": {"allreduce", "hosts"},
+}
+TOP_UP_HELP = (
+    "spent on contenders that the rounds missed at some distance between the CPUs; "
+    "the collectives and hosts parts each spend a third of it"
+)
 SIZES = "8,64,512,4K,16K,64K,256K,1M,4M,25M,100M,256M"
+BLOCKS = "64K,256K,1M,4M,16M"
 
 
 def names_from(choices: Sequence[str]) -> Callable[[str], list[str]]:
@@ -29,15 +50,16 @@ def names_from(choices: Sequence[str]) -> Callable[[str], list[str]]:
     return parse
 
 
+def parse_size(word: str) -> int:
+    match = re.fullmatch(r"([0-9]+)([KMG]?)", word)
+    size = int(match[1]) << {"": 0, "K": 10, "M": 20, "G": 30}[match[2]] if match else 0
+    if size == 0 or size % 4:
+        raise argparse.ArgumentTypeError("give multiples of 4 bytes, such as 8, 4K or 25M")
+    return size
+
+
 def parse_sizes(text: str) -> list[int]:
-    sizes = set()
-    for word in text.split(","):
-        match = re.fullmatch(r"([0-9]+)([KMG]?)", word)
-        size = int(match[1]) << {"": 0, "K": 10, "M": 20, "G": 30}[match[2]] if match else 0
-        if size == 0 or size % 4:
-            raise argparse.ArgumentTypeError("give multiples of 4 bytes, such as 8,4K,25M")
-        sizes.add(size)
-    return sorted(sizes)
+    return sorted(set(map(parse_size, text.split(","))))
 
 
 def positive(text: str) -> int:
@@ -52,7 +74,10 @@ def parse_options() -> argparse.Namespace:
     add("--parts", type=names_from(PARTS), default=",".join(PARTS), help="what to run" + default)
     add("--peers", type=names_from(PEERS), default=",".join(PEERS), help="against whom" + default)
     add("--sizes", type=parse_sizes, default=SIZES, help="of the allreduce" + default)
-    add("--rounds", type=positive, default=2, help="of the allreduce" + default)
+    add("--blocks", type=parse_sizes, default=BLOCKS, help="of the other collectives" + default)
+    add("--large", type=parse_size, default="256M", help="buffer for the scratch part" + default)
+    add("--loopback", action="store_true", help="use no network namespaces, even if allowed")
+    add("--rounds", type=positive, default=2, help="of each timed part" + default)
     add("--top-up", type=float, default=100, metavar="SECONDS", help=TOP_UP_HELP + default)
     add("--steps", type=positive, default=40, help="of training" + default)
     add("--json", type=Path, help="also write every figure to this file")
@@ -70,6 +95,14 @@ def run_part(part: str, shop: Workshop, options: argparse.Namespace) -> Section:
         "allreduce": lambda: allreduce.measure(
             shop, options.peers, options.sizes, options.rounds, options.top_up
         ),
+        "collectives": lambda: collectives.measure(
+            shop, options.peers, options.blocks, options.rounds, options.top_up / 3
+        ),
+        "hosts": lambda: hosts.measure(
+            shop, options.peers, options.sizes, options.rounds, options.top_up / 3, options.loopback
+        ),
+        "network": lambda: network.measure_bytes(shop, options.loopback),
+        "scratch": lambda: costs.measure_scratch(shop, options.large),
         "step": lambda: training.measure_step(shop, with_gloo, options.steps),
         "memory": lambda: training.measure_memory(shop, with_gloo),
         "allocations": lambda: costs.measure_allocations(shop),
@@ -88,7 +121,7 @@ def show(section: Section) -> Section:
 
 def main(options: argparse.Namespace) -> int:
     """A missed target is a result. Only a part that could not be measured is a failure."""
-    peers = options.peers if "allreduce" in options.parts else []
+    peers = [peer for peer in options.peers if PARTS_OF_PEER[peer] & set(options.parts)]
     uses_torch = "gloo" in peers or bool({"step", "memory"} & set(options.parts))
     if uses_torch and not importlib.util.find_spec("torch"):
         raise BenchError(f"{sys.executable} has no torch. Install it, or choose other --parts.")

@@ -1,14 +1,17 @@
-"""Everything whose allreduce is timed, in each set-up that is tried."""
+"""Everything that is timed on one host, in each set-up that is tried."""
 
 import sys
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from bench.workshop import Command, Workshop
 
 HARNESS = ("harness.c", "distance.c")
+ALLREDUCE = (*HARNESS, "workload_allreduce.c")
+COLLECTIVES = (*HARNESS, "workload_collectives.c")
 PEERS = ("probe", "openmpi", "mpich", "gloo")
 
+OPEN_MPI_FLAGS = ["--oversubscribe", "--bind-to", "none"]  # the harness pins
 OPEN_MPI_COMMON = {
     "OMPI_ALLOW_RUN_AS_ROOT": "1",
     "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
@@ -55,23 +58,34 @@ class Contender:
 
 
 def mpi_contenders(
-    shop: Workshop, family: str, common: dict[str, str], setups: dict[str, dict[str, str]]
+    shop: Workshop,
+    family: str,
+    common: dict[str, str],
+    setups: dict[str, dict[str, str]],
+    workload: Sequence[str] = ALLREDUCE,
 ) -> Iterator[Contender]:
-    program = shop.compile_with_mpi(family, *HARNESS, "contender_mpi.c")
+    program = shop.compile_with_mpi(family, *workload, "contender_mpi.c")
     mpiexec = shop.mpi_prefix(family) / "bin" / "mpiexec"
-    # The harness pins.
-    flags = ["--oversubscribe", "--bind-to", "none"] if family == "openmpi" else []
+    flags = OPEN_MPI_FLAGS if family == "openmpi" else []
     for setup, variables in setups.items():
         yield Contender(family, setup, [mpiexec, "-n", "2", *flags, program], common | variables)
 
 
+def gloo_contenders(shop: Workshop, launcher: Command) -> Iterator[Contender]:
+    library = shop.compile("distance.so", ["distance.c"], "-shared", "-fPIC")
+    command: Command = [sys.executable, "-m", "bench.ranks.gloo_allreduce", library]
+    # Gloo has threads of its own, which may do better if they can use both CPUs.
+    for setup in ("pinned", "free"):
+        yield Contender("gloo", setup, [*launcher, *command])
+
+
 def contenders(shop: Workshop, peers: Collection[str]) -> Iterator[Contender]:
     two_ranks: Command = [shop.ddp, "run", "-n", "2"]
-    program = shop.compile_with_libddp("libddp", *HARNESS, "contender_libddp.c")
+    program = shop.compile_with_libddp("libddp", *ALLREDUCE, "contender_libddp.c")
     for setup in ("private", "shared", "buckets"):
         yield Contender("libddp", setup, [*two_ranks, program])
     if "probe" in peers:
-        program = shop.compile("probe", [*HARNESS, "contender_probe.c"])
+        program = shop.compile("probe", [*ALLREDUCE, "contender_probe.c"])
         for setup in ("in-place", "staged"):
             yield Contender("probe", setup, [*two_ranks, program])
     if "openmpi" in peers:
@@ -79,8 +93,4 @@ def contenders(shop: Workshop, peers: Collection[str]) -> Iterator[Contender]:
     if "mpich" in peers:
         yield from mpi_contenders(shop, "mpich", MPICH_COMMON, MPICH_SETUPS)
     if "gloo" in peers:
-        # Gloo has threads of its own, which may do better if they can use both CPUs.
-        library = shop.compile("distance.so", ["distance.c"], "-shared", "-fPIC")
-        command: Command = [sys.executable, "-m", "bench.ranks.gloo_allreduce", library]
-        for setup in ("pinned", "free"):
-            yield Contender("gloo", setup, [*two_ranks, *command])
+        yield from gloo_contenders(shop, two_ranks)

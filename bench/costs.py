@@ -1,13 +1,23 @@
-"""What libddp uses besides time: memory traffic, a waiting core, allocations."""
+"""What libddp uses besides time: memory traffic, scratch memory, a waiting core, allocations."""
 
 import json
+import sys
 
-from bench.report import MIB, Section, Target, size_name, table
-from bench.workshop import Workshop, run
+from bench.report import MIB, Section, Target, number, size_name, table
+from bench.workshop import Workshop, figures, run
 
 TRAFFIC_BYTES = 4 * MIB
 TRAFFIC_RANKS = (4, 8, 64)
 TRAFFIC_BOUNDS = {"shared": 2.1, "buckets": 2.1, "private": 6}
+SCRATCH_RANKS = 4
+SCRATCH_LAYOUTS = {"one host": 4, "2 hosts": 2, "4 hosts": 1}  # ranks on each
+# The blocks that `ddp bench` allocates on each rank.
+SCRATCH_BLOCKS = {
+    **dict.fromkeys(("allreduce", "reduce", "broadcast"), 1),
+    **dict.fromkeys(("allgather", "reduce_scatter", "gather", "scatter"), SCRATCH_RANKS),
+    "alltoall": 2 * SCRATCH_RANKS,
+    "pingpong": 2,
+}
 WAYS_TO_WAIT = {
     "blocking": "blocking call",
     "handle": "async, waiting on the handle",
@@ -37,6 +47,36 @@ def measure_traffic(shop: Workshop) -> Section:
             Target(f"traffic, {memory}, {ranks} ranks", value, "at most", TRAFFIC_BOUNDS[memory])
             for memory, row in found.items()
             for ranks, value in row.items()
+        ],
+    )
+
+
+def scratch_mib(shop: Workshop, collective: str, host_ranks: int, total: int) -> float:
+    blocks = SCRATCH_BLOCKS[collective]
+    block = total // blocks // 4 * 4
+    options = f"-n {SCRATCH_RANKS} --collective {collective} --memory private --sizes {block}"
+    watcher = [sys.executable, "-m", "bench.ranks.peak_memory"]
+    variables = {"LIBDDP_HOST_RANKS": str(host_ranks), "LIBDDP_INTERFACE": "lo"}
+    output = run([*watcher, shop.ddp, "bench", *options.split(), "--calls", "1"], variables)
+    return (figures(output)["peak_bytes"] - block * blocks) / MIB
+
+
+def measure_scratch(shop: Workshop, total: int) -> Section:
+    found = {
+        layout: {name: scratch_mib(shop, name, host_ranks, total) for name in SCRATCH_BLOCKS}
+        for layout, host_ranks in SCRATCH_LAYOUTS.items()
+    }
+    rows = [[name, *(number(column[name]) for column in found.values())] for name in SCRATCH_BLOCKS]
+    return Section(
+        "## Scratch memory\n\n"
+        f"MiB that the largest of {SCRATCH_RANKS} ranks holds at its peak beyond its "
+        f"{size_name(total)} of private buffers.\nThat is the whole process, with its code, UCX "
+        "and what it maps of other ranks. Hosts talk over loopback.\n\n"
+        + table(["collective", *found], rows),
+        found,
+        [
+            Target(f"scratch memory, {layout}", max(column.values()), "under", 64, " MiB")
+            for layout, column in found.items()
         ],
     )
 

@@ -53,6 +53,15 @@ class Survey:
     def common_distances(self) -> list[str]:
         return [distance for distance in DISTANCES if self.share(distance) >= LEAST_SHARE]
 
+    def bursts(self) -> dict[str, dict[str, dict[int, list[float]]]]:
+        return {distance: timings.bursts for distance, timings in self.at.items()}
+
+    def slowest(self, size: int, *prefixes: str) -> float | None:
+        """The best set-up's time, at the distance at which that is longest."""
+        return max(
+            filter(None, (at.best(size, *prefixes) for at in self.at.values())), default=None
+        )
+
     def is_outclassed(self, name: str, size: int, rivals: tuple[str, ...]) -> bool:
         """Whether a rival was far faster at every distance at which this one was timed."""
         pairs = [(at.median(name, size), at.best(size, *rivals)) for at in self.at.values()]

@@ -63,6 +63,42 @@ void contender_allreduce(const buffer_parts *buffer) {
     require_ok(ddp_buckets_finish(buckets, NULL));
 }
 
+static ddp_status run_collective(const collective_call *call) {
+    const ddp_dtype type = DDP_FLOAT32;
+    float *in = call->in, *out = call->out;
+    const size_t *sent = call->in_counts, *got = call->out_counts;
+    switch (call->kind) {
+    case BROADCAST:
+        return ddp_broadcast(comm, out, out, *got, type, 0, NULL, NULL);
+    case ALLREDUCE:
+        return ddp_allreduce(comm, in, out, *sent, type, DDP_SUM, NULL, NULL);
+    case REDUCE:
+        return ddp_reduce(comm, in, out, *sent, type, DDP_SUM, 0, NULL, NULL);
+    case ALLGATHER:
+        return ddp_allgather(comm, in, out, *sent, type, NULL, NULL);
+    case REDUCE_SCATTER:
+        return ddp_reduce_scatter(comm, in, out, *got, type, DDP_SUM, NULL, NULL);
+    case GATHER:
+        return ddp_gather(comm, in, out, *sent, type, 0, NULL, NULL);
+    case SCATTER:
+        return ddp_scatter(comm, in, out, *got, type, 0, NULL, NULL);
+    case ALLTOALL:
+        return ddp_alltoall(comm, in, out, *sent, type, NULL, NULL);
+    case ALLGATHERV:
+        return ddp_allgatherv(comm, in, out, got, NULL, type, NULL, NULL);
+    case REDUCE_SCATTERV:
+        return ddp_reduce_scatterv(comm, in, sent, NULL, out, type, DDP_SUM, NULL, NULL);
+    case GATHERV:
+        return ddp_gatherv(comm, in, *sent, out, got, NULL, type, 0, NULL, NULL);
+    case SCATTERV:
+        return ddp_scatterv(comm, in, sent, NULL, out, *got, type, 0, NULL, NULL);
+    default:
+        return ddp_alltoallv(comm, in, sent, NULL, out, got, NULL, type, NULL, NULL);
+    }
+}
+
+void contender_collective(const collective_call *call) { require_ok(run_collective(call)); }
+
 void contender_free(const buffer_parts *buffer) {
     if (uses_buckets) {
         require_ok(ddp_buckets_destroy(buckets));

@@ -1,13 +1,12 @@
-/* Usage: PROGRAM VARIANT MEMORY_FILE CPU0,CPU1 BYTES:CALLS...
+/* Usage: PROGRAM VARIANT MEMORY_FILE CPU0,CPU1 CASE:CALLS...
  *
- * The calls are made in bursts. For each, rank 0 prints the bytes, the slower rank's median in
+ * The calls are made in bursts. For each, rank 0 prints the case, the slower rank's median in
  * microseconds, and the distance between the two CPUs before and after, in nanoseconds. */
 #include "harness.h"
 
 #include <fcntl.h>
 #include <sched.h>
 #include <stdatomic.h>
-#include <stdbool.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -80,40 +79,17 @@ static void pin(const char *cpu_pair) {
     if (sched_setaffinity(0, sizeof only, &only) != 0) harness_fail("cannot pin to the CPU");
 }
 
-/* Rank r contributes r + 1 times this. */
-static float base_value(size_t index, size_t call) { return (float)(int)((index + call) & 0xffff); }
-
-/* As a backward pass would: the data starts in this rank's cache, if it fits. */
-static void rewrite(const buffer_parts *buffer, size_t call) {
-    float factor = (float)(rank + 1);
-    for (size_t p = 0; p < buffer->part_count; p++) {
-        float *data = buffer->parts[p].data;
-        for (size_t i = 0; i < buffer->parts[p].count; i++) data[i] = factor * base_value(i, call);
-    }
-}
-
-static void check(const buffer_parts *buffer, size_t call) {
-    bool wrong = false;
-    for (size_t p = 0; p < buffer->part_count; p++) {
-        const float *data = buffer->parts[p].data;
-        for (size_t i = 0; i < buffer->parts[p].count; i++) {
-            wrong |= data[i] != 3 * base_value(i, call);
-        }
-    }
-    if (wrong) harness_fail("the result is wrong");
-}
-
 static int64_t nanoseconds_now(void) {
     struct timespec now;
     clock_gettime(CLOCK_MONOTONIC, &now);
     return now.tv_sec * 1000000000 + now.tv_nsec;
 }
 
-static double time_call(const buffer_parts *buffer, size_t call) {
-    rewrite(buffer, call);
+static double time_call(size_t call) {
+    workload_rewrite(call);
     harness_meet();
     int64_t start = nanoseconds_now();
-    contender_allreduce(buffer);
+    workload_run();
     int64_t end = nanoseconds_now();
     harness_meet();
     return (double)(end - start) / 1e3;
@@ -133,29 +109,27 @@ static double median_of_slower_rank(size_t calls) {
     return (slower[(calls - 1) / 2] + slower[calls / 2]) / 2;
 }
 
-static void measure(size_t bytes, size_t calls) {
-    static buffer_parts buffer;
-    contender_allocate(bytes / sizeof(float), &buffer);
-    for (size_t call = 0; call <= calls / 10; call++) time_call(&buffer, call);
+static void measure(const char *name, size_t calls) {
+    workload_create(name, rank);
+    for (size_t call = 0; call <= calls / 10; call++) time_call(call);
     size_t burst_calls = (calls + BURSTS - 1) / BURSTS, call = 0;
     for (int burst = 0; burst < BURSTS; burst++) {
         double before = measure_distance(&boards[0].ball, rank);
         for (size_t i = 0; i < burst_calls; i++) {
-            boards[rank].microseconds[i] = time_call(&buffer, call++);
+            boards[rank].microseconds[i] = time_call(call++);
         }
         double after = measure_distance(&boards[0].ball, rank);
         if (rank == 0) {
-            printf("%zu %.4f %.1f %.1f\n", bytes, median_of_slower_rank(burst_calls), before,
-                   after);
+            printf("%s %.4f %.1f %.1f\n", name, median_of_slower_rank(burst_calls), before, after);
         }
     }
-    check(&buffer, call - 1);
+    workload_check(call - 1);
     harness_meet();
-    contender_free(&buffer);
+    workload_destroy();
 }
 
 int main(int argc, char **argv) {
-    if (argc < 5) harness_fail("usage: VARIANT MEMORY_FILE CPU0,CPU1 BYTES:CALLS...");
+    if (argc < 5) harness_fail("usage: VARIANT MEMORY_FILE CPU0,CPU1 CASE:CALLS...");
     rank = rank_from_launcher();
     pin(argv[3]);
     memory_fd = open(argv[2], O_RDWR | O_CLOEXEC);
@@ -163,12 +137,11 @@ int main(int argc, char **argv) {
     boards = harness_map_shared(RANKS * sizeof *boards);
     contender_open(argv[1], rank);
     for (int i = 4; i < argc; i++) {
-        char *rest = NULL;
-        size_t bytes = strtoull(argv[i], &rest, 10);
-        size_t calls = *rest == ':' ? strtoull(rest + 1, NULL, 10) : 0;
-        if (bytes < sizeof(float) || calls < 1 || calls > MOST_CALLS)
-            harness_fail("bad BYTES:CALLS");
-        measure(bytes, calls);
+        char *colon = strrchr(argv[i], ':');
+        size_t calls = colon ? strtoull(colon + 1, NULL, 10) : 0;
+        if (calls < 1 || calls > MOST_CALLS) harness_fail("bad CASE:CALLS");
+        *colon = '\0';
+        measure(argv[i], calls);
     }
     contender_close();
     return 0;

@@ -16,7 +16,11 @@
 enum { RANKS, COLLECTIVE, DTYPE, MEMORY, SIZES, CALLS, FORMAT, OPTION_COUNT };
 enum { MOST_SIZES = 256, MOST_SIZE_BITS = 40, MOST_CALLS = 10000000 };
 
-static const char *const collectives[] = {"allreduce", "broadcast", "allgather", "barrier", NULL};
+/* In the order of collective_kind, whose last entries then repeat with counts. */
+static const char *const collectives[] = {
+    "allreduce",      "reduce",   "broadcast", "barrier",  "pingpong",   "allgather",
+    "reduce_scatter", "gather",   "scatter",   "alltoall", "allgatherv", "reduce_scatterv",
+    "gatherv",        "scatterv", "alltoallv", NULL};
 static const char *const memories[] = {"shared", "private", "buckets", NULL};
 static const char *const formats[] = {"table", "csv", "json", NULL};
 
@@ -56,8 +60,11 @@ static void parse_sizes(const char *list, ddp_dtype dtype, size_list *sizes) {
 }
 
 static bench_request parse_request(const cli_option *options) {
+    int chosen = option_choice(&options[COLLECTIVE], collectives);
+    bool with_counts = chosen > ALLTOALL;
     bench_request request = {
-        .collective = (collective_kind)option_choice(&options[COLLECTIVE], collectives),
+        .collective = (collective_kind)(with_counts ? ALLGATHER + chosen - ALLTOALL - 1 : chosen),
+        .with_counts = with_counts,
         .collective_name = options[COLLECTIVE].value,
         .memory = (memory_kind)option_choice(&options[MEMORY], memories),
         .memory_name = options[MEMORY].value,
@@ -96,7 +103,10 @@ static int run_as_rank(const bench_request *request, const size_list *sizes) {
     require_ok(ddp_comm_create(NULL, &comm));
     int ranks = ddp_comm_size(comm);
     bool reports = ddp_comm_rank(comm) == 0;
-    if (reports) report_begin(request, ranks);
+    if (request->collective == PINGPONG && ranks < 2) {
+        usage_error("--collective pingpong needs two ranks or more. Add -n 2.");
+    }
+    if (reports) report_begin(request, comm);
     for (int i = 0; i < sizes->count; i++) {
         bench_row row = measure(request, comm, sizes->bytes[i]);
         if (reports) report_row(request, ranks, &row, i == sizes->count - 1);
@@ -110,13 +120,12 @@ int command_bench(char **arguments) {
     cli_option options[OPTION_COUNT] = {
         [RANKS] = {"--ranks", 'n', "N", "Start N ranks, each bound to its share of the CPUs.",
                    NULL},
-        [COLLECTIVE] = {"--collective", 0, "NAME", "allreduce, broadcast, allgather or barrier.",
-                        "allreduce"},
+        [COLLECTIVE] = {"--collective", 0, "NAME", "One of those listed below.", "allreduce"},
         [DTYPE] = {"--dtype", 0, "NAME", "float32/64/16, bfloat16, int8/32/64 or uint8.",
                    "float32"},
         [MEMORY] = {"--memory", 0, "KIND", "shared, private, or buckets for a whole gradient step.",
                     "shared"},
-        [SIZES] = {"--sizes", 0, "LIST", "Bytes that each rank passes; K, M, G are powers of 1024.",
+        [SIZES] = {"--sizes", 0, "LIST", "Bytes in one rank's block; K, M, G are powers of 1024.",
                    "8,64,512,4K,64K,256K,1M,4M,25M"},
         [CALLS] = {"--calls", 0, "N", "Timed calls per size, in place of about 0.2 s' worth.",
                    NULL},
@@ -125,12 +134,16 @@ int command_bench(char **arguments) {
     cli_syntax syntax = {
         .introduction =
             "Usage: ddp bench [-n N] [OPTIONS]\n\n"
-            "Measures a collective's latency, bus bandwidth and memory traffic, and checks its\n"
+            "Measures a collective's latency, bus bandwidth and traffic, and checks its\n"
             "results. Without -n this process is one rank of whatever launcher started it.\n",
-        .closing = "Examples:\n"
-                   "  ddp bench -n 2\n"
-                   "  ddp bench -n 4 --memory private --sizes 4K,1M --format csv\n"
-                   "  mpirun -n 8 ddp bench --collective broadcast\n",
+        .closing =
+            "Collectives: allreduce, reduce, broadcast, barrier, allgather, reduce_scatter,\n"
+            "gather, scatter, alltoall; the last five with a v at the end for their forms with\n"
+            "counts; and pingpong, a round trip between the first and the last rank.\n\n"
+            "Examples:\n"
+            "  ddp bench -n 2\n"
+            "  ddp bench -n 4 --memory private --sizes 4K,1M --format csv\n"
+            "  mpirun -n 8 ddp bench --collective broadcast\n",
         .options = options,
         .option_count = OPTION_COUNT};
     options_parse(&syntax, arguments);

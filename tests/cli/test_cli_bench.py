@@ -4,6 +4,11 @@ import json
 import pytest
 
 SIZES = [0, 8, 4096, 1200000]
+WITH_BLOCKS = ["allgather", "reduce_scatter", "gather", "scatter", "alltoall"]
+# For 3 ranks.
+BUS_FACTORS = {"allreduce": 4 / 3, "reduce": 1, "broadcast": 1, "pingpong": 2} | {
+    name + form: 2 for name in WITH_BLOCKS for form in ("", "v")
+}
 
 
 def bench(jobs, *options, launcher=()):
@@ -14,9 +19,7 @@ def bench(jobs, *options, launcher=()):
 
 
 @pytest.mark.parametrize("memory", ["shared", "private"])
-@pytest.mark.parametrize(
-    ("collective", "bus_factor"), [("allreduce", 4 / 3), ("broadcast", 1), ("allgather", 2)]
-)
+@pytest.mark.parametrize(("collective", "bus_factor"), BUS_FACTORS.items())
 def test_bus_bandwidth_follows_from_the_time(jobs, collective, bus_factor, memory):
     options = ["-n", 3, "--collective", collective, "--memory", memory, "--format", "json"]
     report = json.loads(bench(jobs, *options))
@@ -26,6 +29,32 @@ def test_bus_bandwidth_follows_from_the_time(jobs, collective, bus_factor, memor
         assert row["calls"] == 3 and 0 < row["min_us"] <= row["median_us"] <= row["max_us"]
         expected = bus_factor * row["bytes"] / (row["median_us"] * 1e-6) / 1e9
         assert row["bus_gb_per_s"] == pytest.approx(expected, rel=0.02)
+        assert row["network_bytes"] == 0
+
+
+@pytest.mark.parametrize(
+    ("collective", "blocks_between_hosts"),
+    {"allreduce": 2, "reduce": 1, "pingpong": 2, "gatherv": 2, "scatter": 2, "alltoall": 8}.items(),
+)
+def test_bytes_between_two_hosts_are_counted(jobs, collective, blocks_between_hosts):
+    options = ["-n", 4, "--collective", collective, "--sizes", "4M", "--calls", 1]
+    result = jobs.run("bench", *options, "--format", "json", env={"LIBDDP_HOST_RANKS": "2"})
+    assert (result.returncode, result.stderr) == (0, "")
+    report = json.loads(result.stdout)
+    assert report["hosts"] == 2
+    assert 1 <= report["results"][0]["network_bytes"] / (blocks_between_hosts << 22) < 1.05
+
+
+@pytest.mark.parametrize("collective", BUS_FACTORS)
+def test_a_call_that_does_nothing_is_noticed(jobs, preload, collective):
+    options = ["-n", 2, "--collective", collective, "--sizes", 64]
+    result = jobs.run("bench", *options, env=preload("idle_collectives.c"))
+    assert result.returncode == 1 and f"wrong result from {collective} " in result.stderr
+
+
+def test_a_pingpong_needs_two_ranks(jobs):
+    result = jobs.run("bench", "--collective", "pingpong")
+    assert result.returncode == 2 and "Add -n 2" in result.stderr
 
 
 @pytest.mark.parametrize(

@@ -49,11 +49,13 @@ static void count_traffic(const workload *load, bench_row *row) {
     require_ok(ddp_comm_counters(load->comm, &before));
     workload_run(load);
     require_ok(ddp_comm_counters(load->comm, &after));
-    uint64_t own[2] = {after.bytes_read - before.bytes_read,
-                       after.bytes_written - before.bytes_written};
-    uint64_t (*all)[2] = allocate(load->ranks, sizeof own);
-    require_ok(ddp_allgather(load->comm, own, all, 2, DDP_INT64, NULL, NULL));
+    uint64_t own[3] = {after.bytes_read - before.bytes_read,
+                       after.bytes_written - before.bytes_written,
+                       after.network_bytes_sent - before.network_bytes_sent};
+    uint64_t (*all)[3] = allocate(load->ranks, sizeof own);
+    require_ok(ddp_allgather(load->comm, own, all, 3, DDP_INT64, NULL, NULL));
     for (int rank = 0; rank < load->ranks; rank++) {
+        row->network_bytes += all[rank][2];
         if (all[rank][0] + all[rank][1] <= row->bytes_read + row->bytes_written) continue;
         row->bytes_read = all[rank][0];
         row->bytes_written = all[rank][1];

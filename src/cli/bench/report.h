@@ -6,7 +6,7 @@
 
 #include "bench/request.h"
 
-void report_begin(const bench_request *request, int ranks);
+void report_begin(const bench_request *request, const ddp_comm *comm);
 void report_row(const bench_request *request, int ranks, const bench_row *row, bool is_last);
 
 #endif

@@ -2,14 +2,29 @@
 #ifndef DDP_CLI_BENCH_REQUEST_H
 #define DDP_CLI_BENCH_REQUEST_H
 
+#include <stdbool.h>
+
 #include "ddp_abi.h"
 
-typedef enum { ALLREDUCE, BROADCAST, ALLGATHER, BARRIER } collective_kind;
+/* From ALLGATHER on, a buffer has a block for each rank. */
+typedef enum {
+    ALLREDUCE,
+    REDUCE,
+    BROADCAST,
+    BARRIER,
+    PINGPONG,
+    ALLGATHER,
+    REDUCE_SCATTER,
+    GATHER,
+    SCATTER,
+    ALLTOALL
+} collective_kind;
 typedef enum { MEMORY_SHARED, MEMORY_PRIVATE, MEMORY_BUCKETS } memory_kind;
 typedef enum { FORMAT_TABLE, FORMAT_CSV, FORMAT_JSON } format_kind;
 
 typedef struct bench_request {
     collective_kind collective;
+    bool with_counts; /* the form whose name ends in "v", with equal counts */
     const char *collective_name;
     memory_kind memory;
     const char *memory_name;
@@ -28,6 +43,7 @@ typedef struct bench_row {
     /* Per call, on the rank with the most traffic. */
     uint64_t bytes_read;
     uint64_t bytes_written;
+    uint64_t network_bytes; /* per call, sent between hosts by all ranks together */
 } bench_row;
 
 #endif

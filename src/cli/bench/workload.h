@@ -13,9 +13,10 @@ typedef struct workload {
     int ranks;
     size_t count;
     char *buffer;
+    char *received; /* alltoall's output; every other collective runs in place */
+    size_t *counts;
     ddp_buckets *buckets;
-    ddp_region
-        *parts; /* the tensors of a bucket set, each rank's part of a gather, or the buffer */
+    ddp_region *parts; /* the tensors of a bucket set, or the buffer's blocks */
     int32_t part_count;
 } workload;
 
