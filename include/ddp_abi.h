@@ -81,7 +81,8 @@ typedef struct ddp_info {
 /* Fails with DDP_ERROR_SETTING if a LIBDDP_* variable is malformed. */
 ddp_status ddp_get_info(ddp_info *info);
 
-/* The strings live for ever, except value, which lives until the environment changes. */
+/* The strings live for ever, except value, which lives until the environment changes. The value of
+ * a secret is "(hidden)". */
 typedef struct ddp_setting {
     size_t struct_size;
     const char *name;          /* "LIBDDP_TIMEOUT" */
@@ -184,6 +185,7 @@ typedef struct ddp_comm_options {
     double timeout_seconds; /* how long a wait may see no progress; default LIBDDP_TIMEOUT */
     ddp_interrupted_fn interrupted;
     void *interrupted_user; /* lives until the communicator and its work handles are released */
+    const char *token;      /* a secret that all ranks must have; default LIBDDP_TOKEN */
 } ddp_comm_options;
 
 /* Collective. Null options ask the launcher (torchrun, srun, mpirun, `ddp run`); with no launcher

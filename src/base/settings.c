@@ -108,6 +108,7 @@ static const setting_type algorithm = {parse_algorithm, "auto, latency or bandwi
 static const setting_type ports = {parse_ports, "a range of ports, such as 40000-40999"};
 static const setting_type host_ranks = {parse_host_ranks, "a whole number from 1 to 1024"};
 static const setting_type any_text = {parse_text, "text"};
+static const setting_type secret = {parse_text, "text"};
 
 static const struct {
     const char *name;
@@ -132,6 +133,10 @@ static const struct {
      "host:port at which the ranks meet, in place of the launcher's choice."},
     {"LIBDDP_JOB", "", &any_text, offsetof(settings, job),
      "A name that keeps this job's ranks apart from other jobs'. ddp run sets it."},
+    {"LIBDDP_GENERATION", "", &any_text, offsetof(settings, generation),
+     "Keeps a restarted job's ranks apart from those that went before. ddp run sets it."},
+    {"LIBDDP_TOKEN", "", &secret, offsetof(settings, token),
+     "A secret that every rank must prove that it has in order to join. ddp run sets it."},
     {"LIBDDP_INTERFACE", "", &any_text, offsetof(settings, interface),
      "The network interface between hosts, such as eth0, in place of one that is found to work."},
     {"LIBDDP_PORTS", "", &ports, offsetof(settings, ports),
@@ -148,23 +153,28 @@ static const struct {
 
 int32_t settings_count(void) { return (int32_t)(sizeof table / sizeof *table); }
 
-ddp_setting settings_describe(int32_t index) {
+static const char *text_of(int32_t index) {
     const char *value = getenv(table[index].name);
+    return value && *value ? value : NULL;
+}
+
+ddp_setting settings_describe(int32_t index) {
+    const char *value = text_of(index);
     return (ddp_setting){.struct_size = sizeof(ddp_setting),
                          .name = table[index].name,
-                         .value = value && *value ? value : NULL,
+                         .value = value && table[index].type == &secret ? "(hidden)" : value,
                          .default_value = table[index].default_value,
                          .meaning = table[index].meaning};
 }
 
 ddp_status settings_read(settings *out) {
     for (int32_t i = 0; i < settings_count(); i++) {
-        ddp_setting setting = settings_describe(i);
-        const char *text = setting.value ? setting.value : setting.default_value;
+        const char *text = text_of(i);
+        if (!text) text = table[i].default_value;
         if (table[i].type->parse(text, (char *)out + table[i].field)) continue;
         char shown[64];
         text_copy_printable(shown, sizeof shown, text);
-        return status_fail(DDP_ERROR_SETTING, "%s is \"%s\". Set it to %s.", setting.name, shown,
+        return status_fail(DDP_ERROR_SETTING, "%s is \"%s\". Set it to %s.", table[i].name, shown,
                            table[i].type->expected);
     }
     return DDP_OK;

@@ -27,6 +27,8 @@ typedef struct settings {
     const char *kernels;
     const char *address;
     const char *job;
+    const char *generation;
+    const char *token;
     const char *library;
     const char *interface;
     port_range ports;

@@ -77,6 +77,7 @@ static ddp_status set_up(context *self, const ddp_comm_options *options) {
     log_set_level(chosen->log_level);
     settings_warn_of_unknown();
     if (options->timeout_seconds > 0) chosen->timeout = options->timeout_seconds;
+    if (options->token && *options->token) chosen->token = options->token;
 
     const kernel_set *kernels = NULL;
     status = kernels_select(chosen->kernels, &kernels);
