@@ -4,7 +4,7 @@
 
 #include "control/join.h"
 
-enum { UCX_CARD_FORMAT = 0x75637801 };
+enum { UCX_CARD_FORMAT = 0x75637802 };
 
 typedef struct ucx_card {
     uint32_t format;

@@ -52,8 +52,12 @@ void ucx_peer_fail(ucx_peer *self, const char *why) {
     ucx_peer_request_attention(self);
 }
 
+static bool has_heard_hellos(const ucx_peer *self) {
+    return self->incoming->has_heard_hello && self->outgoing->has_heard_hello;
+}
+
 void ucx_peer_fail_connection(ucx_peer *self) {
-    ucx_peer_fail(self, self->connections[0].has_heard_hello ? broken : unreachable);
+    ucx_peer_fail(self, has_heard_hellos(self) ? broken : unreachable);
 }
 
 ucx_peer *ucx_peer_cut(ucx_link *link, int rank, const char *why) {
@@ -75,9 +79,8 @@ static void on_error(void *user, ucx_endpoint *endpoint, ucx_status status) {
     ucx_peer_fail_connection(self);
 }
 
-static void open_next_connection(ucx_peer *self) {
+static void open_connection(ucx_peer *self, ucx_connection *opening) {
     ucx_link *link = self->link;
-    ucx_connection *opening = &self->connections[self->opened++];
     ucx_endpoint_params params = {.mask = UCX_ENDPOINT_ADDRESS | UCX_ENDPOINT_ERROR_MODE |
                                           UCX_ENDPOINT_ERROR_HANDLER,
                                   .address = ucx_worker_address_of(&link->job->members[self->rank]),
@@ -89,8 +92,18 @@ static void open_next_connection(ucx_peer *self) {
         opening->endpoint = NULL;
         opening->has_failed = true;
         ucx_peer_fail(self, refused_here);
-    } else if (!self->was_cut) {
-        ucx_send_notice(self, opening, UCX_HELLO, (uint32_t)self->opened - 1);
+    }
+}
+
+static bool is_usable(const ucx_connection *way) { return way->endpoint && !way->has_failed; }
+
+static void dial(ucx_peer *self) {
+    self->has_dialled = true;
+    for (int i = 0; i < UCX_CONNECTIONS; i++) {
+        ucx_connection *way = &self->connections[i];
+        open_connection(self, way);
+        if (!is_usable(way)) return;
+        if (!self->was_cut) ucx_send_knock(self, way, (ucx_knock_kind)i);
     }
 }
 
@@ -118,28 +131,34 @@ void ucx_peer_close(ucx_peer *self) {
     ucx_inbox_clear(&self->inbox);
 }
 
-/* Against the flow, where no packet can be in its way. */
 void ucx_peer_say_farewell(ucx_peer *self) {
-    ucx_connection *way = self->opened == UCX_CONNECTIONS ? self->incoming : &self->connections[0];
-    if (self->has_sent_farewell || !way->endpoint || way->has_failed) return;
+    if (self->has_sent_farewell || !self->has_dialled) return;
     self->has_sent_farewell = true;
-    ucx_send_notice(self, way, UCX_FAREWELL, self->packets_done);
+    /* Against the flow, where no packet can be in its way. */
+    if (!is_usable(self->incoming)) return;
+    if (self->has_sent_hellos) {
+        ucx_send_notice(self, self->incoming, UCX_FAREWELL, self->packets_done);
+    } else {
+        ucx_send_knock(self, self->incoming, UCX_KNOCK_FAREWELL);
+    }
 }
 
 static void continue_opening(ucx_peer *self) {
-    if (self->opened == 0) open_next_connection(self);
+    if (!self->has_dialled) dial(self);
     if (self->state != UCX_PEER_OPENING || self->notices > 0) return;
-    if (!self->connections[self->opened - 1].has_heard_hello) return;
-    if (self->opened < UCX_CONNECTIONS) {
-        open_next_connection(self);
-        ucx_peer_request_attention(self); /* its hello may have come already */
-    } else {
-        self->state = UCX_PEER_OPEN;
+    if (self->has_sent_hellos) {
+        if (has_heard_hellos(self)) self->state = UCX_PEER_OPEN;
+    } else if (self->incoming->has_heard_knock && self->outgoing->has_heard_knock) {
+        self->has_sent_hellos = true;
+        for (uint32_t i = 0; i < UCX_CONNECTIONS; i++) {
+            ucx_send_notice(self, &self->connections[i], UCX_HELLO, i);
+        }
+        ucx_peer_request_attention(self); /* its own may have come already */
     }
 }
 
 static bool is_drained(const ucx_peer *self) {
-    if (self->opened < UCX_CONNECTIONS) return true; /* it sends only after our last hello */
+    if (!self->has_sent_hellos) return true; /* it sends only after those */
     if (self->has_heard_farewell) {
         if ((int32_t)(self->inbox.delivered - self->farewell_count) >= 0) return true;
     }
@@ -161,17 +180,23 @@ static void report_loss(ucx_peer *self) {
     self->link->base.events->on_lost(self->link->base.user, self->rank, how, why);
 }
 
+/* Not while the peer's greeting may still come: UCX would answer that on a new socket. */
+static void close_if_safe(ucx_peer *self, ucx_connection *way) {
+    if (way->has_failed || way->has_heard_hello) close_connection(self, way);
+}
+
 static void wind_down(ucx_peer *self) {
     if (self->was_cut) {
-        if (self->opened == 0 && self->connections[0].has_heard_hello) open_next_connection(self);
+        bool is_called = self->incoming->has_heard_knock || self->outgoing->has_heard_knock;
+        if (!self->has_dialled && is_called) dial(self);
         ucx_peer_say_farewell(self);
     }
     /* Closing is the only way to get memory back from UCX. An idle connection stays open: UCX would
      * wait for room in the socket, to announce the end. */
-    if (self->transfers > 0 || self->outgoing->has_failed) close_connection(self, self->outgoing);
+    if (self->transfers > 0 || self->outgoing->has_failed) close_if_safe(self, self->outgoing);
     if (self->state == UCX_PEER_FAILING && is_drained(self)) self->state = UCX_PEER_DRAINED;
     if (self->state == UCX_PEER_FAILING) return;
-    if (!self->was_cut || self->incoming->has_failed) close_connection(self, self->incoming);
+    if (!self->was_cut || self->incoming->has_failed) close_if_safe(self, self->incoming);
     if (self->state == UCX_PEER_DRAINED && self->transfers == 0) report_loss(self);
 }
 
@@ -202,23 +227,41 @@ static bool receive_packet(ucx_peer *self, const ucx_message *message,
     if (self->state == UCX_PEER_FAILING) ucx_peer_request_attention(self);
     const transport *link = &self->link->base;
     packet arrived;
-    return self->opened == UCX_CONNECTIONS &&
-           ucx_unwrap(message, envelope, link->packet_limit, &arrived) &&
+    return self->has_sent_hellos && ucx_unwrap(message, envelope, link->packet_limit, &arrived) &&
            ucx_inbox_accept(&self->inbox, link, self->rank, envelope->number, &arrived);
+}
+
+static void hear_farewell(ucx_peer *self, uint32_t packets_sent) {
+    self->has_heard_farewell = true;
+    self->farewell_count = packets_sent;
+    ucx_peer_fail(self, "has left the job, or has given this rank up");
 }
 
 static bool receive_notice(ucx_peer *self, const ucx_envelope *envelope) {
     if (envelope->kind == UCX_HELLO && envelope->number < UCX_CONNECTIONS) {
         self->connections[envelope->number].has_heard_hello = true;
-        self->link->has_new_sockets = true;
-        ucx_peer_request_attention(ucx_peer_open(self->link, self->rank));
+        ucx_peer_request_attention(self);
         return true;
     }
-    if (envelope->kind != UCX_FAREWELL) return false;
-    self->has_heard_farewell = true;
-    self->farewell_count = envelope->number;
-    ucx_peer_fail(self, "has left the job, or has given this rank up");
-    return true;
+    if (envelope->kind == UCX_FAREWELL) hear_farewell(self, envelope->number);
+    return envelope->kind == UCX_FAREWELL;
+}
+
+static bool is_from_peer(const ucx_link *link, uint32_t token, int32_t sender) {
+    return !link->is_closing && token == link->card.token && sender >= 0 &&
+           sender < link->job->size && sender != link->job->rank;
+}
+
+void ucx_on_knock(ucx_link *link, ucx_knock knock) {
+    if (!is_from_peer(link, knock.token, knock.sender)) return;
+    ucx_peer *self = get_peer(link, knock.sender);
+    link->has_new_sockets = true;
+    if (knock.kind == UCX_KNOCK_FAREWELL) {
+        hear_farewell(self, 0);
+    } else if (knock.kind <= UCX_KNOCK_SECOND) {
+        self->connections[knock.kind].has_heard_knock = true;
+        ucx_peer_request_attention(ucx_peer_open(link, self->rank));
+    }
 }
 
 ucx_status ucx_on_message(void *user, const void *header, size_t header_bytes, void *data,
@@ -227,9 +270,8 @@ ucx_status ucx_on_message(void *user, const void *header, size_t header_bytes, v
     ucx_link *link = user;
     ucx_message message = {header, header_bytes, data, data_bytes};
     ucx_envelope envelope;
-    if (link->is_closing || !ucx_read_envelope(&message, &envelope) ||
-        envelope.token != link->card.token || envelope.sender < 0 ||
-        envelope.sender >= link->job->size || envelope.sender == link->job->rank) {
+    if (!ucx_read_envelope(&message, &envelope) ||
+        !is_from_peer(link, envelope.token, envelope.sender)) {
         return UCX_OK;
     }
     ucx_peer *self = get_peer(link, envelope.sender);

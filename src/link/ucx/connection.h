@@ -5,8 +5,9 @@
  * drops the rest. UCX also stops reading a socket on which a write has failed. With one connection,
  * an answer to a rank that has just finished would lose that rank's last packets.
  *
- * UCX pairs endpoints in the order of their creation, so both ranks open both, one after the other.
- * Packets start only after the hellos, when UCX has nothing more to send against the flow. */
+ * UCX pairs endpoints in the order of their creation, so both ranks open both. They exchange knocks
+ * on each, and then hellos. Packets start only after those, when UCX has nothing more to send
+ * against the flow. */
 #ifndef DDP_LINK_UCX_CONNECTION_H
 #define DDP_LINK_UCX_CONNECTION_H
 
@@ -32,6 +33,8 @@ void ucx_peers_age(ucx_link *link, double seconds);
 
 void ucx_peer_say_farewell(ucx_peer *self);
 void ucx_peer_close(ucx_peer *self);
+
+void ucx_on_knock(ucx_link *link, ucx_knock knock);
 
 /* UCX's handler, for the link as `user`. */
 ucx_status ucx_on_message(void *user, const void *header, size_t header_bytes, void *data,

@@ -10,6 +10,7 @@
 #include "link/ucx/address.h"
 #include "link/ucx/descriptors.h"
 #include "link/ucx/inbox.h"
+#include "link/ucx/knock.h"
 #include "link/ucx/waker.h"
 #include "link/ucx/worker.h"
 
@@ -31,7 +32,7 @@ typedef enum ucx_peer_state {
 typedef struct ucx_connection {
     ucx_endpoint *endpoint; /* NULL before it opens, and after it closes */
     bool has_failed;
-    bool has_heard_hello;
+    bool has_heard_knock, has_heard_hello;
 } ucx_connection;
 
 typedef struct ucx_peer {
@@ -41,12 +42,13 @@ typedef struct ucx_peer {
     ucx_peer_state state;
     ucx_connection connections[UCX_CONNECTIONS];
     ucx_connection *outgoing, *incoming;
-    int opened; /* how many connections were ever tried */
+    bool has_dialled; /* and never does so again */
+    bool has_sent_hellos;
 
     uint32_t packets_started, packets_done;
     int sends;     /* taken, and not yet reported */
     int transfers; /* those and the pulls */
-    int notices;   /* hellos and farewells on their way out */
+    int notices;   /* knocks, hellos and farewells on their way out */
     ucx_transfer *waiting_pulls;
     ucx_inbox inbox;
 

@@ -17,6 +17,7 @@ typedef struct ucp_address ucx_worker_address;
 typedef struct ucp_ep ucx_endpoint;
 typedef struct ucp_mem ucx_memory;
 typedef struct ucp_rkey ucx_key;
+typedef struct ucp_recv_desc ucx_tagged;
 struct ucp_am_recv_param;
 struct ucs_log_component_config;
 
@@ -29,6 +30,7 @@ enum {
     UCX_ERROR_LAST = -100,
 
     UCX_CONTEXT_FEATURES = 1 << 0,
+    UCX_FEATURE_TAGS = 1 << 0,
     UCX_FEATURE_RMA = 1 << 1,
     UCX_FEATURE_WAKEUP = 1 << 4,
     UCX_FEATURE_MESSAGES = 1 << 6,
@@ -124,6 +126,11 @@ typedef struct ucx_request_params {
     ucx_memory *memory;
 } ucx_request_params;
 
+typedef struct ucx_tag_facts {
+    uint64_t tag;
+    size_t bytes;
+} ucx_tag_facts;
+
 typedef struct ucx_map_params {
     uint64_t mask;
     void *address;
@@ -169,6 +176,12 @@ typedef struct ucx_functions {
     void *(*ucp_am_send_nbx)(ucx_endpoint *endpoint, unsigned id, const void *header,
                              size_t header_bytes, const void *data, size_t data_bytes,
                              const ucx_request_params *params);
+    void *(*ucp_tag_send_nbx)(ucx_endpoint *endpoint, const void *data, size_t bytes, uint64_t tag,
+                              const ucx_request_params *params);
+    ucx_tagged *(*ucp_tag_probe_nb)(ucx_worker *worker, uint64_t tag, uint64_t tag_mask, int takes,
+                                    ucx_tag_facts *facts);
+    void *(*ucp_tag_msg_recv_nbx)(ucx_worker *worker, void *data, size_t bytes, ucx_tagged *message,
+                                  const ucx_request_params *params);
     void *(*ucp_get_nbx)(ucx_endpoint *endpoint, void *target, size_t bytes, uint64_t source,
                          ucx_key *key, const ucx_request_params *params);
     void (*ucp_request_free)(void *request);

@@ -32,6 +32,9 @@
 static bool progress(transport *base) {
     ucx_link *self = (ucx_link *)base;
     bool has_moved = ucx.ucp_worker_progress(self->node.worker) > 0;
+    for (ucx_knock knock; has_moved && ucx_knock_take(self->node.worker, &knock);) {
+        ucx_on_knock(self, knock);
+    }
     while (self->finished || self->in_need) {
         has_moved = true;
         ucx_transfers_report(self);
@@ -79,22 +82,23 @@ static void cut(transport *base, int rank, const char *why) {
 
 static void progress_until_zero(ucx_link *self, const int *count) {
     double deadline = clock_now() + LEAVE_SECONDS;
-    do {
+    for (ucx_transfers_report(self); *count > 0 && clock_now() < deadline;) {
         ucx.ucp_worker_progress(self->node.worker);
         ucx_transfers_report(self);
-    } while (*count > 0 && clock_now() < deadline);
+    }
 }
 
 static void leave(ucx_link *self) {
     for (ucx_peer *peer = self->used; peer; peer = peer->next_used) {
-        if (peer->state == UCX_PEER_OPEN) ucx_peer_say_farewell(peer);
+        if (peer->state <= UCX_PEER_OPEN) ucx_peer_say_farewell(peer);
     }
     if (self->card.is_rdma) progress_until_zero(self, &self->notices);
     /* Or UCX would wait for room in the socket of a stopped peer, to announce the end. */
     ucx_sockets_find_watched(&self->sockets, self->event_fd);
     ucx_sockets_stop_writing(&self->sockets);
     for (ucx_peer *peer = self->used; peer; peer = peer->next_used) ucx_peer_close(peer);
-    progress_until_zero(self, &self->closes);
+    /* Over TCP they have closed. More progress could bring a greeting that has no endpoint. */
+    if (self->card.is_rdma) progress_until_zero(self, &self->closes);
     ucx_transfers_drop_keys(self);
 }
 

@@ -79,8 +79,8 @@ static ucx_status start(ucx_node *self, const ucx_tuning *wanted) {
     if (status != UCX_OK) return status;
     status = ucx_tune(config, wanted);
     ucx_context_params context = {.mask = UCX_CONTEXT_FEATURES,
-                                  .features =
-                                      UCX_FEATURE_MESSAGES | UCX_FEATURE_RMA | UCX_FEATURE_WAKEUP};
+                                  .features = UCX_FEATURE_MESSAGES | UCX_FEATURE_TAGS |
+                                              UCX_FEATURE_RMA | UCX_FEATURE_WAKEUP};
     if (status == UCX_OK) {
         status = ucx.ucp_init_version(UCX_OLDEST_VERSION / 100, UCX_OLDEST_VERSION % 100, &context,
                                       config, &self->context);
