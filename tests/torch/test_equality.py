@@ -53,6 +53,24 @@ def test_100_steps_follow_one_process_and_repeat_exactly(run_ranks, ranks):
     torch.testing.assert_close(states[0], expected, rtol=1e-4, atol=1e-5)
 
 
+def train_epochs_on_hosts(ranks):
+    state = train_epochs(True, ranks)
+    world = libddp.world()
+    return state, world.host(), world.counters().network_bytes_sent
+
+
+@pytest.mark.parametrize(("per_host", "hosts"), [(1, [0, 1]), (2, [0, 0, 1]), (2, [0, 0, 1, 1])])
+def test_100_steps_across_hosts_follow_one_process(run_ranks, per_host, hosts):
+    ranks = len(hosts)
+    results = run_ranks(ranks, train_epochs_on_hosts, ranks, env={"LIBDDP_HOST_RANKS": per_host})
+    states, found_hosts, sent = zip(*results, strict=True)
+    assert list(found_hosts) == hosts
+    assert sent[0] > 0
+    assert_identical([digest(state) for state in states])
+    [expected] = run_ranks(1, train_epochs, False, ranks)
+    torch.testing.assert_close(states[0], expected, rtol=1e-4, atol=1e-5)
+
+
 def one_line():
     start()
     model = mlp()

@@ -60,7 +60,7 @@ static bool hold(const side *s, array_access access, ddp_dtype as) {
 static bool read_per_rank(const comm_call *self, PyObject *sequence, const char *name,
                           size_t **values) {
     Py_ssize_t ranks = self->comm->size;
-    if (!sequence || PySequence_Size(sequence) != ranks) {
+    if (!sequence || !PySequence_Check(sequence) || PySequence_Size(sequence) != ranks) {
         return argument_refuse(sequence ? sequence : Py_None, name,
                                "a sequence with a number of elements for each rank");
     }

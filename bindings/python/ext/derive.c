@@ -51,7 +51,7 @@ PyObject *derive_split(communicator *self, PyObject *const *arguments, Py_ssize_
 }
 
 static bool read_ranks(const communicator *self, PyObject *sequence, membership *members) {
-    Py_ssize_t count = PySequence_Size(sequence);
+    Py_ssize_t count = PySequence_Check(sequence) ? PySequence_Size(sequence) : 0;
     if (count < 1 || count > self->size) {
         return argument_refuse(sequence, "ranks",
                                "a sequence of different ranks, this one among them");
