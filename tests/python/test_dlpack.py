@@ -43,7 +43,7 @@ def reduce_tensors():
     comm = libddp.world()
     floats = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
     for dtype in [*floats, torch.int8, torch.uint8, torch.int32, torch.int64]:
-        for wrap in (lambda tensor: tensor, Legacy):
+        for wrap in (lambda tensor: tensor, Legacy, torch.to_dlpack):
             whole = (torch.arange(12) + comm.rank).to(dtype)
             comm.allreduce(wrap(whole[2:8].view(2, 1, 3)))
             expected = torch.arange(12) + comm.rank
@@ -74,7 +74,10 @@ def refuse_tensors():
     values = np.ones(4)
     read_only = np.ones(4)
     read_only.flags.writeable = False
+    consumed = torch.to_dlpack(torch.ones(3))
+    torch.from_dlpack(consumed)
     for bad, kind, message in [
+        (consumed, libddp.ArgumentError, "does not give access"),
         (torch.ones(3, 4).t(), libddp.ArgumentError, "not C-contiguous"),
         (torch.ones(1).expand(4), libddp.ArgumentError, "not C-contiguous"),
         (torch.ones(3, requires_grad=True), libddp.ArgumentError, "detach"),
@@ -115,7 +118,7 @@ def hold_until_complete(wrap):
     assert alive() is None
 
 
-@pytest.mark.parametrize("wrap", [Legacy, Versioned])
+@pytest.mark.parametrize("wrap", [Legacy, Versioned, np.ndarray.__dlpack__])
 def test_a_tensor_is_held_for_just_as_long_as_needed(run_ranks, wrap):
     run_ranks(2, hold_until_complete, wrap)
 

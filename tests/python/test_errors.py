@@ -158,3 +158,17 @@ def test_each_status_has_its_exception():
     assert issubclass(libddp.Error, RuntimeError)
     assert issubclass(libddp.ArgumentError, ValueError)
     assert issubclass(libddp.TimeoutError, builtins.TimeoutError)
+
+
+def refuse_for_an_adapter():
+    comm = libddp.world()
+    comm.refuse("all ranks dislike this")
+    comm.barrier()
+    if comm.rank == 0:
+        comm.refuse("the tensor is sparse")
+    with pytest.raises(libddp.MismatchError, match="the tensor is sparse"):
+        comm.barrier()
+
+
+def test_an_adapters_refusal_takes_the_place_of_a_collective(run_ranks):
+    run_ranks(2, refuse_for_an_adapter)

@@ -111,10 +111,11 @@ bool array_check_reducible(const array *held, const char *name, ddp_op op) {
                                      name, type_name(held, type));
 }
 
-bool array_check_same_type(const array *in, const array *out) {
-    char in_type[TYPE_NAME_CAPACITY];
-    char out_type[TYPE_NAME_CAPACITY];
-    return (in->kind == out->kind && in->element_bytes == out->element_bytes) ||
-           error_fail(DDP_ERROR_ARGUMENT, "array holds %s but out holds %s. Give both one dtype.",
-                      type_name(in, in_type), type_name(out, out_type));
+bool array_check_same_type(const array *one, const char *name, const array *other,
+                           const char *other_name) {
+    char type[TYPE_NAME_CAPACITY];
+    char other_type[TYPE_NAME_CAPACITY];
+    return (one->kind == other->kind && one->element_bytes == other->element_bytes) ||
+           error_fail(DDP_ERROR_ARGUMENT, "%s holds %s but %s holds %s. Give both one dtype.", name,
+                      type_name(one, type), other_name, type_name(other, other_type));
 }

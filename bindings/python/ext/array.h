@@ -36,7 +36,8 @@ void array_release(array *held);
 
 /* Fails unless the library can apply the op to the elements, or to their bytes with that effect. */
 bool array_check_reducible(const array *held, const char *name, ddp_op op);
-bool array_check_same_type(const array *in, const array *out);
+bool array_check_same_type(const array *one, const char *name, const array *other,
+                           const char *other_name);
 
 static inline size_t array_count(const array *held) {
     return held->bytes ? held->bytes / held->element_bytes : 0;

@@ -93,6 +93,8 @@ PyObject *calls_shortfall(const comm_call *first) {
 
 static void release_buffer(call_buffer *buffer) {
     array_release(&buffer->held);
+    for (int32_t i = 0; i < buffer->block_count; i++) array_release(&buffer->blocks[i]);
+    free(buffer->blocks);
     free(buffer->counts);
     free(buffer->offsets);
 }

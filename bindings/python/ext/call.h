@@ -34,17 +34,18 @@ enum { REDUCES = 1, COUNTED = 2, SAME_COUNTS = 4, POINT_TO_POINT = 8 };
       "Copies block r of the root's array to rank r's out. Other ranks may pass None as array.")   \
     X(alltoall, "array, out, *", BLOCK_PER_RANK, BLOCK_PER_RANK, 0,                                \
       "Copies block r of rank s's array to block s of rank r's out.")                              \
-    X(allgatherv, "array, out, counts, *, offsets=None", BLOCK, BLOCK_PER_RANK,                    \
+    X(allgatherv, "array, out, counts=None, *, offsets=None", BLOCK, BLOCK_PER_RANK,               \
       COUNTED | SAME_COUNTS, "Like allgather, with counts[r] elements from rank r.")               \
-    X(reduce_scatterv, "array, out, counts, op='sum', *, offsets=None", BLOCK_PER_RANK, BLOCK,     \
-      REDUCES | COUNTED | SAME_COUNTS, "Like reduce_scatter, with counts[r] elements for rank r.") \
+    X(reduce_scatterv, "array, out, counts=None, op='sum', *, offsets=None", BLOCK_PER_RANK,       \
+      BLOCK, REDUCES | COUNTED | SAME_COUNTS,                                                      \
+      "Like reduce_scatter, with counts[r] elements for rank r.")                                  \
     X(gatherv, "array, out=None, counts=None, root=0, *, offsets=None", BLOCK,                     \
       BLOCK_PER_RANK | ROOT_ONLY, COUNTED,                                                         \
       "Like gather, with counts[r] elements from rank r. Only the root needs out and counts.")     \
     X(scatterv, "array, out, counts=None, root=0, *, offsets=None", BLOCK_PER_RANK | ROOT_ONLY,    \
       BLOCK, COUNTED,                                                                              \
       "Like scatter, with counts[r] elements for rank r. Only the root needs array and counts.")   \
-    X(alltoallv, "array, out, counts, out_counts, *, offsets=None, out_offsets=None",              \
+    X(alltoallv, "array, out, counts=None, out_counts=None, *, offsets=None, out_offsets=None",    \
       BLOCK_PER_RANK, BLOCK_PER_RANK, COUNTED,                                                     \
       "Like alltoall, with counts[r] elements for rank r and out_counts[r] from it.")              \
     X(barrier, "*", 0, 0, 0, "Completes once every rank has called it.")                           \
@@ -69,6 +70,8 @@ typedef struct call_arguments {
 /* `array` or `out`. Counts are of the call's dtype. */
 typedef struct call_buffer {
     array held;
+    array *blocks; /* if the argument is a list, one for each rank; `held` then holds nothing */
+    int32_t block_count;
     size_t count; /* of one block, unless there are counts */
     size_t *counts;
     size_t *offsets;

@@ -1,6 +1,7 @@
 /* Turns Python arguments into a call. The library sees only pointers, so every length is checked
  * here. */
 #include "arguments.h"
+#include "block_list.h"
 #include "call.h"
 #include "errors.h"
 
@@ -48,8 +49,21 @@ static bool read_scalars(comm_call *self, const call_arguments *given) {
            argument_flag(given->allow_fewer, &self->allow_fewer);
 }
 
-static bool hold(const side *s, array_access access, ddp_dtype as) {
+static bool hold_list(const comm_call *self, const side *s, array_access access, ddp_dtype as) {
+    if (s->counts || s->offsets) {
+        return error_fail(DDP_ERROR_ARGUMENT,
+                          "%s is a list, whose arrays give the counts. Leave out %s and %s.",
+                          s->name, s->counts_name, s->offsets_name);
+    }
+    return block_list_hold(s->buffer, s->object, self->comm->size, s->name, access, as);
+}
+
+static bool hold(const comm_call *self, const side *s, array_access access, ddp_dtype as) {
     if (!s->holds) return true;
+    if ((forms[self->kind].traits & COUNTED) && (s->holds & BLOCK_PER_RANK) && s->object &&
+        PyList_Check(s->object)) {
+        return hold_list(self, s, access, as);
+    }
     if ((s->holds & ROOT_ONLY) && !absent_if_none(s->object)) {
         return error_fail(DDP_ERROR_ARGUMENT, "%s is None, but the root needs it. Pass an array.",
                           s->name);
@@ -103,6 +117,7 @@ static bool read_blocks(const comm_call *self, const side *s) {
 }
 
 static bool read_counts(const comm_call *self, const side *s) {
+    if (s->buffer->blocks) return block_list_describe(s->buffer, s->name, self->dtype);
     if (s->holds & BLOCK_PER_RANK) return read_blocks(self, s);
     s->buffer->count = array_count(&s->buffer->held) * self->scale;
     return true;
@@ -157,8 +172,10 @@ static bool read_buffers(comm_call *self, const call_arguments *given) {
 
     ddp_dtype as = 0;
     if (!argument_dtype(given->dtype, &as) ||
-        !hold(&in, self->in_place ? ARRAY_WRITE : ARRAY_READ, as) || !hold(&out, ARRAY_WRITE, as) ||
-        (in.holds && out.holds && !array_check_same_type(&self->in.held, &self->out.held))) {
+        !hold(self, &in, self->in_place ? ARRAY_WRITE : ARRAY_READ, as) ||
+        !hold(self, &out, ARRAY_WRITE, as) ||
+        (in.holds && out.holds &&
+         !array_check_same_type(&self->in.held, in.name, &self->out.held, out.name))) {
         return false;
     }
     bool out_leads = !in.holds || ((out.holds & BLOCK) && !(in.holds & BLOCK));

@@ -204,6 +204,15 @@ static PyObject *abort_communicator(communicator *self, PyObject *const *argumen
     Py_RETURN_NONE;
 }
 
+static PyObject *refuse(communicator *self, PyObject *argument) {
+    const char *reason = NULL;
+    if (!argument_text(argument, "reason", &reason) || !communicator_check(self) ||
+        !error_check(lib.ddp_comm_refuse(self->handle, reason))) {
+        return NULL;
+    }
+    Py_RETURN_NONE;
+}
+
 static PyObject *failure(communicator *self, PyObject *unused) {
     (void)unused;
     ddp_failure found = {.struct_size = sizeof found};
@@ -282,6 +291,9 @@ static PyMethodDef methods[] = {
      "alloc($self, /, nbytes)\n--\n\nZeroed memory that is reduced without a copy. Local."},
     {"abort", AS_METHOD(abort_communicator), FAST,
      "abort($self, /, reason=None)\n--\n\nFails pending and later work on every rank."},
+    {"refuse", AS_METHOD(refuse), METH_O,
+     "refuse($self, reason, /)\n--\n\nStands in for a collective whose arguments an adapter "
+     "rejected, so that the other ranks get the reason."},
     {"failure", AS_METHOD(failure), METH_NOARGS,
      "failure($self, /)\n--\n\nThe error that poisoned the communicator, or None."},
     {"counters", AS_METHOD(counters), METH_NOARGS,

@@ -86,7 +86,7 @@ static PyObject *request_capsule(PyObject *method) {
     return PyObject_CallNoArgs(method);
 }
 
-bool dlpack_hold(array *held, PyObject *object, const char *name) {
+static bool export_capsule(array *held, PyObject *object, const char *name) {
     PyObject *method = PyObject_GetAttr(object, method_name);
     if (!method) {
         if (!PyErr_ExceptionMatches(PyExc_AttributeError)) return array_fail_to_export(name);
@@ -96,11 +96,18 @@ bool dlpack_hold(array *held, PyObject *object, const char *name) {
                           "buffer protocol or __dlpack__.",
                           name, Py_TYPE(object));
     }
-    /* The capsule is kept, not consumed, so its own destructor gives the tensor back. */
     held->capsule = request_capsule(method);
     Py_DECREF(method);
-    if (!held->capsule) return array_fail_to_export(name);
+    return held->capsule || array_fail_to_export(name);
+}
 
+/* The capsule is kept, not consumed, so its own destructor gives the tensor back. */
+bool dlpack_hold(array *held, PyObject *object, const char *name) {
+    if (PyCapsule_CheckExact(object)) {
+        held->capsule = Py_NewRef(object);
+    } else if (!export_capsule(held, object, name)) {
+        return false;
+    }
     if (PyCapsule_IsValid(held->capsule, "dltensor")) {
         return describe(held, PyCapsule_GetPointer(held->capsule, "dltensor"), name);
     }

@@ -35,6 +35,7 @@ class _Async(_Typed):
     async_op: bool
 
 _Array: TypeAlias = ReadableBuffer | _HasDLPack
+_Blocks: TypeAlias = _Array | list[Any]
 # The Any stands for what the blocking call returns, should async_op turn out to be false.
 _Started: TypeAlias = Work | Any
 
@@ -166,8 +167,8 @@ class Communicator:
     def allgatherv(
         self,
         array: _Array,
-        out: _Array,
-        counts: _Ints,
+        out: _Blocks,
+        counts: _Ints | None = None,
         *,
         offsets: _Ints | None = None,
         **options: Unpack[_Blocking],
@@ -176,8 +177,8 @@ class Communicator:
     def allgatherv(
         self,
         array: _Array,
-        out: _Array,
-        counts: _Ints,
+        out: _Blocks,
+        counts: _Ints | None = None,
         *,
         offsets: _Ints | None = None,
         **options: Unpack[_Async],
@@ -185,9 +186,9 @@ class Communicator:
     @overload
     def reduce_scatterv(
         self,
-        array: _Array,
+        array: _Blocks,
         out: _Array,
-        counts: _Ints,
+        counts: _Ints | None = None,
         op: str = "sum",
         *,
         offsets: _Ints | None = None,
@@ -196,9 +197,9 @@ class Communicator:
     @overload
     def reduce_scatterv(
         self,
-        array: _Array,
+        array: _Blocks,
         out: _Array,
-        counts: _Ints,
+        counts: _Ints | None = None,
         op: str = "sum",
         *,
         offsets: _Ints | None = None,
@@ -208,7 +209,7 @@ class Communicator:
     def gatherv(
         self,
         array: _Array,
-        out: _Array | None = None,
+        out: _Blocks | None = None,
         counts: _Ints | None = None,
         root: int = 0,
         *,
@@ -219,7 +220,7 @@ class Communicator:
     def gatherv(
         self,
         array: _Array,
-        out: _Array | None = None,
+        out: _Blocks | None = None,
         counts: _Ints | None = None,
         root: int = 0,
         *,
@@ -229,7 +230,7 @@ class Communicator:
     @overload
     def scatterv(
         self,
-        array: _Array | None,
+        array: _Blocks | None,
         out: _Array,
         counts: _Ints | None = None,
         root: int = 0,
@@ -240,7 +241,7 @@ class Communicator:
     @overload
     def scatterv(
         self,
-        array: _Array | None,
+        array: _Blocks | None,
         out: _Array,
         counts: _Ints | None = None,
         root: int = 0,
@@ -251,10 +252,10 @@ class Communicator:
     @overload
     def alltoallv(
         self,
-        array: _Array,
-        out: _Array,
-        counts: _Ints,
-        out_counts: _Ints,
+        array: _Blocks,
+        out: _Blocks,
+        counts: _Ints | None = None,
+        out_counts: _Ints | None = None,
         *,
         offsets: _Ints | None = None,
         out_offsets: _Ints | None = None,
@@ -263,10 +264,10 @@ class Communicator:
     @overload
     def alltoallv(
         self,
-        array: _Array,
-        out: _Array,
-        counts: _Ints,
-        out_counts: _Ints,
+        array: _Blocks,
+        out: _Blocks,
+        counts: _Ints | None = None,
+        out_counts: _Ints | None = None,
         *,
         offsets: _Ints | None = None,
         out_offsets: _Ints | None = None,
@@ -313,6 +314,7 @@ class Communicator:
     def host(self, rank: int | None = None) -> int: ...
     def alloc(self, nbytes: int) -> Memory: ...
     def abort(self, reason: str | None = None) -> None: ...
+    def refuse(self, reason: str, /) -> None: ...
     def failure(self) -> Failure | None: ...
     def counters(self) -> Counters: ...
     def close(self) -> None: ...
@@ -355,17 +357,17 @@ class Group:
     def allgatherv(
         self,
         array: _Array,
-        out: _Array,
-        counts: _Ints,
+        out: _Blocks,
+        counts: _Ints | None = None,
         *,
         offsets: _Ints | None = None,
         **options: Unpack[_Typed],
     ) -> None: ...
     def reduce_scatterv(
         self,
-        array: _Array,
+        array: _Blocks,
         out: _Array,
-        counts: _Ints,
+        counts: _Ints | None = None,
         op: str = "sum",
         *,
         offsets: _Ints | None = None,
@@ -374,7 +376,7 @@ class Group:
     def gatherv(
         self,
         array: _Array,
-        out: _Array | None = None,
+        out: _Blocks | None = None,
         counts: _Ints | None = None,
         root: int = 0,
         *,
@@ -383,7 +385,7 @@ class Group:
     ) -> None: ...
     def scatterv(
         self,
-        array: _Array | None,
+        array: _Blocks | None,
         out: _Array,
         counts: _Ints | None = None,
         root: int = 0,
@@ -393,10 +395,10 @@ class Group:
     ) -> None: ...
     def alltoallv(
         self,
-        array: _Array,
-        out: _Array,
-        counts: _Ints,
-        out_counts: _Ints,
+        array: _Blocks,
+        out: _Blocks,
+        counts: _Ints | None = None,
+        out_counts: _Ints | None = None,
         *,
         offsets: _Ints | None = None,
         out_offsets: _Ints | None = None,
