@@ -2,7 +2,7 @@ add_executable(ddp_cli
   main.c messages.c options.c info.c run.c bench.c
   bench/measure.c bench/pattern.c bench/report.c bench/workload.c
   launch/cpus.c launch/descendants.c launch/environment.c launch/keeper.c launch/launch.c
-  launch/outcome.c launch/spawn.c launch/tagged_output.c launch/witness.c)
+  launch/liaison.c launch/outcome.c launch/roster.c launch/spawn.c launch/tagged_output.c launch/witness.c)
 target_include_directories(ddp_cli PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_libraries(ddp_cli PRIVATE ddp Threads::Threads)
 

@@ -33,6 +33,10 @@ int command_info(char **arguments) {
     if (ddp_get_info(&info) == DDP_OK) {
         printf("kernels     %s (available: %s)\n", info.kernels, info.available_kernels);
         printf("transports  %s\n", info.transports);
+        puts(info.capabilities & DDP_CAPABILITY_UCX
+                 ? "UCX         found, so a job may span hosts"
+                 : "UCX         not found, so jobs stay on one host: install libucx0, or set "
+                   "LIBDDP_UCX_LIBRARY");
     } else {
         snprintf(problem, sizeof problem, "%s", ddp_last_error());
     }

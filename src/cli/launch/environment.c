@@ -1,13 +1,9 @@
 #include "launch/environment.h"
 
 #include <errno.h>
-#include <inttypes.h>
-#include <netinet/in.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/random.h>
-#include <sys/socket.h>
 #include <unistd.h>
 
 #include "launch/cpus.h"
@@ -45,47 +41,55 @@ static void drop_torchelastic_variables(void) {
     }
 }
 
-/* Asks for all interfaces, as torch's store will. The socket never listens. */
-static int find_free_port(void) {
-    struct sockaddr_in address = {.sin_family = AF_INET};
-    socklen_t size = sizeof address;
-    int fd = socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0);
-    if (fd < 0 || bind(fd, (struct sockaddr *)&address, size) != 0 ||
-        getsockname(fd, (struct sockaddr *)&address, &size) != 0) {
-        give_up("cannot find a free port: %s. Name one with --port.", strerror(errno));
-    }
-    close(fd);
-    return ntohs(address.sin_port);
+/* Otherwise loading UCX takes signals and rewrites libc's mmap family under running threads. */
+static void switch_off_ucx_hooks(void) {
+    if (!is_set("UCX_MEM_EVENTS")) set_text("UCX_MEM_EVENTS", "n");
+    /* For this one, empty is a choice. */
+    if (!getenv("UCX_HANDLE_ERRORS")) set_text("UCX_HANDLE_ERRORS", "none");
+    if (!is_set("UCX_DEBUG_SIGNO")) set_text("UCX_DEBUG_SIGNO", "0");
 }
 
-const char *environment_set_for_job(const launch_plan *plan) {
-    static char job_name[33];
-    uint64_t bits[2];
-    if (getrandom(bits, sizeof bits, 0) != sizeof bits) {
-        give_up("cannot draw a name for the job: %s.", strerror(errno));
-    }
-    snprintf(job_name, sizeof job_name, "%016" PRIx64 "%016" PRIx64, bits[0], bits[1]);
+static void set_address(const char *address) {
+    set_text("LIBDDP_ADDRESS", address);
+    int brackets = *address == '[';
+    int length = (int)(strrchr(address, ':') - address) - 2 * brackets;
+    char host[256];
+    snprintf(host, sizeof host, "%.*s", length, address + brackets);
+    set_text("MASTER_ADDR", host);
+}
 
+void environment_set_for_job(const launch_plan *plan, const roster *roll) {
     drop_torchelastic_variables();
-    set_text("LIBDDP_JOB", job_name);
+    switch_off_ucx_hooks();
+    set_text("LIBDDP_JOB", roll->name);
+    set_number("LIBDDP_GENERATION", roll->generation);
+    if (!is_set("LIBDDP_TOKEN")) set_text("LIBDDP_TOKEN", roll->token);
     set_text("MASTER_ADDR", "127.0.0.1");
-    set_number("MASTER_PORT", plan->port ? plan->port : find_free_port());
-    set_number("WORLD_SIZE", plan->ranks);
+    if (plan->nodes > 1) set_address(plan->address);
+    set_number("MASTER_PORT", roll->port);
+    set_number("WORLD_SIZE", roll->world_size);
     set_number("LOCAL_WORLD_SIZE", plan->ranks);
-    set_number("ROLE_WORLD_SIZE", plan->ranks);
-    set_number("GROUP_RANK", 0);
-    set_number("GROUP_WORLD_SIZE", 1);
+    set_number("ROLE_WORLD_SIZE", roll->world_size);
+    set_number("GROUP_RANK", plan->node_rank);
+    set_number("GROUP_WORLD_SIZE", plan->nodes > 1 ? plan->nodes : 1);
     if (!is_set("OMP_NUM_THREADS")) {
         int share = cpus_usable() / plan->ranks;
         set_number("OMP_NUM_THREADS", share > 0 ? share : 1);
     }
     /* Python would hold back what it writes to our pipes. */
     if (plan->tag && !getenv("PYTHONUNBUFFERED")) set_number("PYTHONUNBUFFERED", 1);
-    return job_name;
 }
 
-void environment_set_for_rank(int rank) {
+void environment_set_for_rank(int rank, int local_rank) {
     set_number("RANK", rank);
-    set_number("LOCAL_RANK", rank);
+    set_number("LOCAL_RANK", local_rank);
     set_number("ROLE_RANK", rank);
+}
+
+void environment_set_for_liaison(void) {
+    switch_off_ucx_hooks();
+    set_number("LIBDDP_SPIN", 0);
+    unsetenv("LIBDDP_GENERATION");
+    /* Without a name, launchers on one machine would be taken for the spawners of two jobs. */
+    if (!is_set("LIBDDP_JOB")) set_text("LIBDDP_JOB", "ddp run");
 }

@@ -1,12 +1,11 @@
-/* The variables that ranks inherit. Both functions change this process's own environment. */
+/* The variables that ranks inherit. Each function changes this process's own environment. */
 #ifndef DDP_CLI_ENVIRONMENT_H
 #define DDP_CLI_ENVIRONMENT_H
 
-#include "launch/launch.h"
+#include "launch/roster.h"
 
-/* Returns the job's random name, which lives for ever. */
-const char *environment_set_for_job(const launch_plan *plan);
-
-void environment_set_for_rank(int rank);
+void environment_set_for_job(const launch_plan *plan, const roster *roll);
+void environment_set_for_rank(int rank, int local_rank);
+void environment_set_for_liaison(void);
 
 #endif

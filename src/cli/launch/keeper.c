@@ -13,6 +13,7 @@
 
 #include "launch/descendants.h"
 #include "launch/environment.h"
+#include "launch/liaison.h"
 #include "launch/outcome.h"
 #include "launch/spawn.h"
 #include "launch/tagged_output.h"
@@ -38,6 +39,10 @@ typedef struct keeper {
     int notices; /* -1 once ddp is gone */
     int child_events;
     int victim_reports;
+    roster roll;
+    int nodes; /* the liaison; -1 if there is none, or no longer */
+    bool has_reported_failure;
+    node_news order; /* the latest from node 0 */
 } keeper;
 
 static void enter_phase(keeper *job, job_phase phase, double seconds) {
@@ -53,7 +58,11 @@ static void record_exit(keeper *job, pid_t pid, int status) {
         record->status = status;
         record->end_order = ++job->ended;
         job->running--;
-        if (status != 0) enter_phase(job, GRACE, job->plan->grace);
+        if (status == 0) continue;
+        enter_phase(job, GRACE, job->plan->grace);
+        if (job->nodes < 0 || job->has_reported_failure) continue;
+        job->has_reported_failure = true;
+        liaison_tell(job->nodes, &(node_news){.kind = NEWS_FAILURE});
     }
 }
 
@@ -94,16 +103,29 @@ static void read_notice(keeper *job) {
     enter_phase(job, KILLING, 0);
 }
 
+static void hear_nodes(keeper *job) {
+    node_news news;
+    if (liaison_hear(job->nodes, &news)) {
+        job->order = news;
+        if (news.kind == NEWS_START) job->roll = news.roll;
+    } else {
+        job->nodes = -1;
+    }
+    if (job->nodes < 0 || news.kind == NEWS_FAILURE) enter_phase(job, GRACE, job->plan->grace);
+}
+
 static void wait_for_event(keeper *job, double until) {
     struct pollfd watched[] = {{.fd = job->notices, .events = POLLIN},
                                {.fd = job->child_events, .events = POLLIN},
-                               {.fd = job->victim_reports, .events = POLLIN}};
+                               {.fd = job->victim_reports, .events = POLLIN},
+                               {.fd = job->nodes, .events = POLLIN}};
     double seconds = until - seconds_now();
     int milliseconds = seconds > 3600 ? 3600 * 1000 : seconds > 0 ? (int)(seconds * 1000) + 1 : 0;
     poll(watched, sizeof watched / sizeof *watched, milliseconds);
     reap(job);
     victim_reports_read(job->victim_reports, job->ranks, job->plan->ranks);
     if (watched[0].revents) read_notice(job);
+    if (watched[3].revents) hear_nodes(job);
 }
 
 static void stop_ranks(keeper *job, int number) {
@@ -163,7 +185,10 @@ static bool drain_output(keeper *job, tagged_output *output) {
 /* Returns 0, or the exit code after one complaint. */
 static int start_ranks(keeper *job, tagged_output *output, const sigset_t *rank_mask) {
     for (int rank = 0; rank < job->plan->ranks; rank++) {
-        int code = spawn_rank(job->plan, rank, output, rank_mask, &job->ranks[rank].pid);
+        rank_record *record = &job->ranks[rank];
+        record->rank = job->roll.first_rank + rank;
+        environment_set_for_rank(record->rank, rank);
+        int code = spawn_rank(job->plan, rank, output, rank_mask, &record->pid);
         if (code != 0) return code;
         job->running++;
     }
@@ -181,37 +206,89 @@ static int open_child_events(void) {
     return fd;
 }
 
-int keeper_run(const launch_plan *plan, int notices, const sigset_t *rank_mask) {
+/* False if the ranks are not to start. */
+static bool meet_nodes(keeper *job) {
+    liaison_tell(job->nodes, &(node_news){.kind = NEWS_READY, .roll = job->roll});
+    while (job->phase == RUNNING && job->order.kind != NEWS_START) wait_for_event(job, INFINITY);
+    return job->phase == RUNNING;
+}
+
+/* Waits for the other nodes' ranks, and returns the code of the whole job. */
+static int part_from_nodes(keeper *job, int code, bool *is_final) {
+    liaison_tell(job->nodes, &(node_news){.kind = NEWS_END, .code = code, .is_final = *is_final});
+    double until = INFINITY;
+    while (job->nodes >= 0 && job->notices >= 0 && seconds_now() < until) {
+        if (job->stop_signal && until == INFINITY) {
+            until = seconds_now() + job->plan->grace + job->plan->kill_after;
+        }
+        wait_for_event(job, until);
+    }
+    if (job->order.kind != NEWS_END) return code ? code : 1;
+    *is_final = job->order.is_final;
+    if (job->order.node < 0 || job->order.node == job->plan->node_rank) return code;
+    complain("node %d failed first, with code %d. Its output has the cause.", job->order.node,
+             job->order.code);
+    return job->order.code > 0 && job->order.code < 256 ? job->order.code : 1;
+}
+
+/* Returns this node's exit code. Sets *is_final after a failure that a restart would not cure. */
+static int run_ranks(keeper *job, const sigset_t *rank_mask, bool *is_final) {
+    const launch_plan *plan = job->plan;
+    environment_set_for_job(plan, &job->roll);
+    job->victim_reports = victim_reports_open(job->roll.name);
+    tagged_output *output =
+        plan->tag ? tagged_output_create(plan->ranks, job->roll.first_rank) : NULL;
+
+    int code = start_ranks(job, output, rank_mask);
+    setpgid(0, 0);
+    if (code == 0 && output && !tagged_output_start(output)) code = 1;
+    if (code != 0) enter_phase(job, KILLING, 0);
+    watch_ranks(job);
+    remove_stragglers(job);
+
+    if (code == 0 && output && !drain_output(job, output)) {
+        code = EXIT_SIGNAL_BASE + job->stop_signal;
+    }
+    *is_final = true;
+    if (code != 0 || job->notices < 0) return code;
+    bool output_lost = output && tagged_output_report_loss(output);
+    *is_final = output_lost || job->stop_signal;
+    code = outcome_report(job->ranks, plan->ranks, job->stop_signal);
+    return code == 0 && output_lost ? 1 : code;
+}
+
+static void ask_for_restart(const keeper *job) {
+    if (job->roll.generation >= job->roll.max_restarts) return;
+    int next = job->roll.generation + 1;
+    complain("restart %d of %d.", next, job->roll.max_restarts);
+    send(job->notices, &next, sizeof next, MSG_NOSIGNAL);
+}
+
+int keeper_run(const launch_plan *plan, int generation, int notices, int nodes,
+               const sigset_t *rank_mask) {
     sigset_t all;
     sigfillset(&all);
     sigprocmask(SIG_SETMASK, &all, NULL);
     prctl(PR_SET_NAME, "rank-keeper");
     prctl(PR_SET_CHILD_SUBREAPER, 1);
-    const char *job_name = environment_set_for_job(plan);
     keeper job = {.plan = plan,
                   .ranks = allocate(plan->ranks, sizeof(rank_record)),
                   .deadline = INFINITY,
                   .ranks_group = getpgrp(),
                   .notices = notices,
                   .child_events = open_child_events(),
-                  .victim_reports = victim_reports_open(job_name)};
-    tagged_output *output = plan->tag ? tagged_output_create(plan->ranks) : NULL;
-
-    int code = start_ranks(&job, output, rank_mask);
-    setpgid(0, 0);
-    if (code == 0 && output && !tagged_output_start(output)) code = 1;
-    if (code != 0) enter_phase(&job, KILLING, 0);
-    watch_ranks(&job);
-    remove_stragglers(&job);
-
-    if (code == 0 && output && !drain_output(&job, output)) {
-        code = EXIT_SIGNAL_BASE + job.stop_signal;
+                  .victim_reports = -1,
+                  .roll = roster_draw(plan, generation),
+                  .nodes = nodes};
+    bool is_final = true;
+    int code = 0;
+    if (nodes >= 0 && !meet_nodes(&job)) {
+        code = job.stop_signal ? EXIT_SIGNAL_BASE + job.stop_signal : 1;
+    } else {
+        code = run_ranks(&job, rank_mask, &is_final);
+        if (nodes >= 0) code = part_from_nodes(&job, code, &is_final);
     }
-    if (code == 0 && job.notices >= 0) {
-        bool output_lost = output && tagged_output_report_loss(output);
-        code = outcome_report(job.ranks, plan->ranks, job.stop_signal);
-        if (code == 0 && output_lost) code = 1;
-    }
+    if (code != 0 && !is_final && !job.stop_signal) ask_for_restart(&job);
     free(job.ranks);
     return code;
 }

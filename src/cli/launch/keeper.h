@@ -12,7 +12,10 @@ typedef struct signal_notice {
 } signal_notice;
 
 /* Takes over a forked process and returns the job's exit code. `notices` delivers signal_notice
- * records, and its end means that ddp was killed. The ranks start with `rank_mask`. */
-int keeper_run(const launch_plan *plan, int notices, const sigset_t *rank_mask);
+ * records, and its end means that ddp was killed. To have the job restarted, the keeper writes the
+ * next generation there, as an int. `nodes` leads to the liaison, or is -1. The ranks start with
+ * `rank_mask`. */
+int keeper_run(const launch_plan *plan, int generation, int notices, int nodes,
+               const sigset_t *rank_mask);
 
 #endif

@@ -10,6 +10,7 @@
 #include <unistd.h>
 
 #include "launch/keeper.h"
+#include "launch/liaison.h"
 #include "launch/witness.h"
 #include "messages.h"
 
@@ -52,12 +53,11 @@ static void die_if_signal_ended_job(int code, const sigset_t *received) {
     sigprocmask(SIG_UNBLOCK, &only, NULL);
 }
 
-int launch(const launch_plan *plan) {
-    sigset_t watched = signals_to_watch(), original_mask;
-    signal(SIGCHLD, SIG_DFL); /* if our parent ignored it, exit codes would be lost */
-    sigprocmask(SIG_BLOCK, &watched, &original_mask);
-    witness bystander = witness_start();
-
+/* Runs the ranks once, and returns the exit code. */
+static int run_generation(const launch_plan *plan, const witness *bystander,
+                          const sigset_t *watched, const sigset_t *rank_mask, sigset_t *received,
+                          int *generation) {
+    liaison link = liaison_start(plan);
     int ends[2];
     if (socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends) != 0) {
         give_up("cannot make a socket: %s.", strerror(errno));
@@ -66,21 +66,41 @@ int launch(const launch_plan *plan) {
     if (keeper_pid < 0) give_up("cannot start a process: %s.", strerror(errno));
     if (keeper_pid == 0) {
         close(ends[0]);
-        close(bystander.fd);
-        _exit(keeper_run(plan, ends[1], &original_mask));
+        close(bystander->fd);
+        _exit(keeper_run(plan, *generation, ends[1], link.fd, rank_mask));
     }
-    close(ends[1]);
+    if (link.fd >= 0) close(link.fd);
 
-    sigset_t received;
-    sigemptyset(&received);
-    int status = relay_signals(keeper_pid, ends[0], &bystander, &watched, &received);
-    close(ends[0]);
-    witness_stop(&bystander);
-    if (WIFSIGNALED(status)) {
-        complain("the process that kept the ranks (pid %d) was killed, and they with it.",
-                 keeper_pid);
-        return EXIT_SIGNAL_BASE + WTERMSIG(status);
+    /* The keeper's end stays open: closing it over unread notices would lose its answer. */
+    int status = relay_signals(keeper_pid, ends[0], bystander, watched, received);
+    if (recv(ends[0], generation, sizeof *generation, MSG_DONTWAIT) != sizeof *generation) {
+        *generation = 0;
     }
-    die_if_signal_ended_job(WEXITSTATUS(status), &received);
-    return WEXITSTATUS(status);
+    close(ends[0]);
+    close(ends[1]);
+    liaison_stop(&link);
+    if (WIFEXITED(status)) return WEXITSTATUS(status);
+    complain("the process that kept the ranks (pid %d) was killed, and they with it.", keeper_pid);
+    return EXIT_SIGNAL_BASE + WTERMSIG(status);
+}
+
+static bool asks_to_stop(sigset_t signals) {
+    sigdelset(&signals, SIGUSR1);
+    sigdelset(&signals, SIGUSR2);
+    return !sigisemptyset(&signals);
+}
+
+int launch(const launch_plan *plan) {
+    sigset_t watched = signals_to_watch(), original_mask, received;
+    signal(SIGCHLD, SIG_DFL); /* if our parent ignored it, exit codes would be lost */
+    sigprocmask(SIG_BLOCK, &watched, &original_mask);
+    sigemptyset(&received);
+    witness bystander = witness_start();
+    int generation = 0, code = 0;
+    do {
+        code = run_generation(plan, &bystander, &watched, &original_mask, &received, &generation);
+    } while (generation > 0 && !asks_to_stop(received));
+    witness_stop(&bystander);
+    die_if_signal_ended_job(code, &received);
+    return code;
 }

@@ -2,24 +2,30 @@
  *
  *     ddp                  takes signals, and ends as the job did       (launch.c)
  *     |- signal-witness    sees signals sent to the whole process group (witness.c)
+ *     |- node-liaison      talks to the job's other nodes, if any       (liaison.c)
  *     `- rank-keeper       starts, watches and stops the ranks          (keeper.c)
  *        `- ranks
  *
  * The ranks stay in ddp's process group, so a terminal treats the job as one program. The keeper
- * leaves that group and adopts orphans, so it can clean up even after SIGKILL. */
+ * leaves that group and adopts orphans, so it can clean up even after SIGKILL. Each restart has a
+ * new keeper and liaison. */
 #ifndef DDP_CLI_LAUNCH_H
 #define DDP_CLI_LAUNCH_H
 
 #include <stdbool.h>
 
-enum { LAUNCH_MOST_RANKS = 4096 };
+enum { LAUNCH_MOST_RANKS = 4096, LAUNCH_MOST_NODES = 16384 };
 
 /* As in a shell. */
 enum { EXIT_NOT_RUNNABLE = 126, EXIT_NOT_FOUND = 127, EXIT_SIGNAL_BASE = 128 };
 
 typedef struct launch_plan {
     char **command; /* null-terminated */
-    int ranks;
+    int ranks;      /* on this node */
+    int nodes;      /* 0 counts as 1 */
+    int node_rank;
+    const char *address; /* of node 0, as host:port; for several nodes */
+    int max_restarts;
     int port; /* 0: a free one */
     bool tag;
     bool pin;

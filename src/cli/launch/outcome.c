@@ -28,8 +28,9 @@ void victim_reports_read(int fd, rank_record *ranks, int count) {
     for (int i = 0; fd >= 0 && i < count; i++) {
         char text[16] = "", *end = NULL;
         if (recv(fd, text, sizeof text - 1, 0) < 0) return;
-        long rank = strtol(text, &end, 10);
-        if (end != text && !*end && rank >= 0 && rank < count) ranks[rank].is_victim = true;
+        long rank = strtol(text, &end, 10), first = ranks[0].rank;
+        if (end == text || *end || rank < first || rank >= first + count) continue;
+        ranks[rank - first].is_victim = true;
     }
 }
 
@@ -51,7 +52,8 @@ static int find_cause(const rank_record *ranks, int count) {
     return cause;
 }
 
-static void report_cause(int rank, const rank_record *record) {
+static void report_cause(const rank_record *record) {
+    int rank = record->rank;
     if (WIFEXITED(record->status)) {
         complain("rank %d (pid %d) exited with code %d%s.", rank, record->pid,
                  WEXITSTATUS(record->status),
@@ -71,7 +73,7 @@ static void report_stopped(const rank_record *ranks, int count, int number, cons
     for (int rank = 0; rank < count; rank++) {
         if (ranks[rank].stopped_with != number || ++found > MOST_NAMED) continue;
         size_t used = strlen(list);
-        snprintf(list + used, sizeof list - used, "%s%d", used ? ", " : "", rank);
+        snprintf(list + used, sizeof list - used, "%s%d", used ? ", " : "", ranks[rank].rank);
     }
     if (found > MOST_NAMED) {
         complain("stopped ranks %s and %d more with %s.", list, found - MOST_NAMED, how);
@@ -86,11 +88,11 @@ int outcome_report(const rank_record *ranks, int count, int stop_signal) {
     int cause = find_cause(ranks, count);
     if (cause >= 0) {
         int status = ranks[cause].status;
-        report_cause(cause, &ranks[cause]);
+        report_cause(&ranks[cause]);
         return WIFEXITED(status) ? WEXITSTATUS(status) : EXIT_SIGNAL_BASE + WTERMSIG(status);
     }
     for (int rank = 0; rank < count; rank++) {
-        if (ranks[rank].stopped_with) return EXIT_SIGNAL_BASE + stop_signal;
+        if (ranks[rank].stopped_with) return stop_signal ? EXIT_SIGNAL_BASE + stop_signal : 1;
     }
     return 0;
 }

@@ -6,6 +6,7 @@
 #include <sys/types.h>
 
 typedef struct rank_record {
+    int rank;         /* in the whole job */
     pid_t pid;        /* 0 if it never started */
     int end_order;    /* 1 for the first rank to end; 0 until it has */
     int status;       /* from waitpid */

@@ -8,7 +8,6 @@
 #include <unistd.h>
 
 #include "launch/cpus.h"
-#include "launch/environment.h"
 #include "messages.h"
 
 typedef struct {
@@ -29,7 +28,6 @@ _Noreturn static void become_rank(const launch_plan *plan, int rank, const int s
                                   const sigset_t *mask, pid_t keeper_pid, int failure_fd) {
     prctl(PR_SET_PDEATHSIG, SIGKILL);
     if (getppid() != keeper_pid) _exit(1);
-    environment_set_for_rank(rank);
     start_failure failure = {.is_from_exec = prepare_rank(plan, rank, streams)};
     if (failure.is_from_exec) {
         sigprocmask(SIG_SETMASK, mask, NULL);

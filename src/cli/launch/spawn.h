@@ -7,8 +7,8 @@
 #include "launch/launch.h"
 #include "launch/tagged_output.h"
 
-/* Starts a rank that dies with this process. `output` may be null. Returns 0 and sets *pid, or
- * complains and returns an exit code. */
+/* Starts a rank, numbered within this node, that dies with this process. `output` may be null.
+ * Returns 0 and sets *pid, or complains and returns an exit code. */
 int spawn_rank(const launch_plan *plan, int rank, tagged_output *output, const sigset_t *mask,
                pid_t *pid);
 

@@ -47,6 +47,7 @@ struct tagged_output {
     source *sources;
     struct pollfd *watched; /* the sources, then the finish request */
     int source_count;
+    int first_rank;
     sink sinks[2];
     source *open_lines[2];
     int finish_request;
@@ -195,8 +196,9 @@ static bool output_and_error_are_one_file(void) {
            out.st_dev == error.st_dev && out.st_ino == error.st_ino;
 }
 
-tagged_output *tagged_output_create(int ranks) {
+tagged_output *tagged_output_create(int ranks, int first_rank) {
     tagged_output *output = allocate(1, sizeof *output);
+    output->first_rank = first_rank;
     output->source_count = 2 * ranks;
     output->sources = allocate(output->source_count, sizeof(source));
     output->watched = allocate(output->source_count + 1, sizeof(struct pollfd));
@@ -223,7 +225,7 @@ bool tagged_output_add(tagged_output *output, int rank, int write_ends[2]) {
         *from =
             (source){.fd = ends[0], .to = &output->sinks[i], .capacity = (size_t)2 * READ_BYTES};
         from->held = allocate(from->capacity, 1);
-        snprintf(from->tag, sizeof from->tag, "[%d] ", rank);
+        snprintf(from->tag, sizeof from->tag, "[%d] ", output->first_rank + rank);
     }
     return true;
 }

@@ -8,9 +8,9 @@
 /* Lives until the process ends, because its thread may be blocked until then. */
 typedef struct tagged_output tagged_output;
 
-tagged_output *tagged_output_create(int ranks);
+tagged_output *tagged_output_create(int ranks, int first_rank);
 
-/* Gives the write ends of a rank's standard output and error. Sets errno on failure. */
+/* Gives the write ends of a local rank's standard output and error. Sets errno on failure. */
 bool tagged_output_add(tagged_output *output, int rank, int write_ends[2]);
 
 /* Call after the last fork. Complains on failure. */
