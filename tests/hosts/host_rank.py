@@ -1,0 +1,67 @@
+"""What runs on the hosts: `host_rank.py FOLDER [OPTION...]`. Each process writes one report.
+
+store   meet through files in the folder
+hold    after the report, stay until the folder has a file named "release"
+"""
+
+import json
+import os
+import socket
+import sys
+import time
+from array import array
+from pathlib import Path
+
+import libddp
+
+FOLDER, OPTIONS = Path(sys.argv[1]), sys.argv[2:]
+
+
+def write(path, content):
+    draft = FOLDER / f"{os.getpid()}.draft"
+    draft.write_bytes(content)
+    draft.rename(path)
+
+
+class FileStore:
+    def path(self, key):
+        return FOLDER / key.replace("/", ".")
+
+    def set(self, key, value):
+        write(self.path(key), value)
+
+    def check(self, keys):
+        return all(self.path(key).exists() for key in keys)
+
+    def get(self, key):
+        return self.path(key).read_bytes()
+
+
+def report(**facts):
+    facts |= {"pid": os.getpid(), "name": socket.gethostname(), "environment": dict(os.environ)}
+    write(FOLDER / f"{os.getpid()}.json", json.dumps(facts).encode())
+
+
+def exchange(comm):
+    """Every pair of ranks talks, and a large sum takes the path for large messages."""
+    pids = array("q", [0] * comm.size)
+    comm.alltoall(array("q", [os.getpid()] * comm.size), pids)
+    values = array("i", [comm.rank + 1]) * 200_000
+    comm.allreduce(values)
+    assert values == array("i", [comm.size * (comm.size + 1) // 2]) * len(values)
+    return {"rank": comm.rank, "pids": list(pids), "hosts": list(comm.hosts)}
+
+
+def main():
+    try:
+        with libddp.Communicator(store=FileStore() if "store" in OPTIONS else None) as comm:
+            report(**exchange(comm))
+            while "hold" in OPTIONS and not (FOLDER / "release").exists():
+                time.sleep(0.02)
+            comm.barrier()
+    except libddp.Error as error:
+        report(error=type(error).__name__, message=str(error))
+
+
+if __name__ == "__main__":
+    main()

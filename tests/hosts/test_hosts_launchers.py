@@ -1,0 +1,140 @@
+"""`ddp run` and torchrun across hosts."""
+
+import os
+import re
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from sites import eventually
+
+import libddp
+
+
+def hosts_of(layout):
+    return [host for host, ranks in layout for _ in range(ranks)]
+
+
+def shell(source):
+    return ["sh", "-c", source]
+
+
+def test_unequal_nodes_get_torchruns_variables(lan, job):
+    layout = list(zip(lan.hosts, [1, 3, 2], strict=True))
+    for node in (2, 0, 1):
+        job.start_node(*layout[node], node, 3, lan.address)
+    ranks = [report["environment"] for report in job.assert_ran_on(hosts_of(layout))]
+
+    def values(name):
+        return "".join(rank[name] for rank in ranks)
+
+    assert (values("RANK"), values("WORLD_SIZE")) == ("012345", "666666")
+    assert (values("LOCAL_RANK"), values("LOCAL_WORLD_SIZE")) == ("001201", "133322")
+    assert (values("GROUP_RANK"), values("GROUP_WORLD_SIZE")) == ("011122", "333333")
+    assert values("MASTER_ADDR") == lan.ip * 6
+    for name in ("MASTER_PORT", "LIBDDP_JOB", "LIBDDP_TOKEN"):
+        assert values(name) == ranks[0][name] * 6
+    assert [process.output() for process in job.processes] == [""] * 3
+
+
+def test_ddp_run_over_ipv6(cluster, job):
+    a, b = cluster.add_host("a"), cluster.add_host("b")
+    cluster.connect("eth0", {a: ["fd00::1/64"], b: ["fd00::2/64"]})
+    job.start_nodes([(a, 1), (b, 1)], "[fd00::1]:29400")
+    assert job.assert_ran_on([a, b])[1]["environment"]["MASTER_ADDR"] == "fd00::1"
+
+
+@pytest.fixture(scope="module")
+def spirals(tmp_path_factory, pytestconfig):
+    root, library = pytestconfig.rootpath, Path(libddp.__file__).parent / "lib"
+    program = tmp_path_factory.mktemp("example") / "spirals"
+    flags = ["-O2", f"-I{root}/include", f"-Wl,-rpath,{library}"]
+    inputs = [root / "examples" / "spirals.c", library / "libddp.so.1", "-lm"]
+    subprocess.run(["cc", *flags, *inputs, "-o", program], check=True)
+    return program
+
+
+@pytest.mark.parametrize("counts", [[2, 2], [1, 3, 2]], ids=["2x2", "unequal"])
+def test_the_example_learns_what_it_learns_on_one_host(lan, job, spirals, counts):
+    alone = job.start(lan.hosts[0], [job.ddp, "run", "-n", sum(counts), spirals], sum(counts))
+    assert job.codes() == [0]
+    first, *_ = job.start_nodes(list(zip(lan.hosts, counts, strict=False)), lan.address, spirals)
+    assert set(job.codes()) == {0}
+
+    def figures(process):
+        return [float(text) for text in re.findall(r"\d+\.\d+", process.output())]
+
+    assert figures(alone)[-1] > 95
+    assert figures(first) == pytest.approx(figures(alone), abs=1e-5)
+
+
+def test_two_jobs_on_the_same_hosts(lan, new_job):
+    jobs, layout = [new_job(), new_job()], [(lan.hosts[0], 1), (lan.hosts[1], 2)]
+    for port, each in enumerate(jobs, lan.port):
+        each.start_nodes(layout, f"{lan.ip}:{port}", *each.program("hold"))
+    for each in jobs:
+        eventually(lambda each=each: len(each.reports()) == 3)
+    for each in jobs:
+        each.release()
+        each.assert_ran_on(hosts_of(layout))
+
+
+def test_a_failure_on_one_node_ends_all_with_its_code(lan, job):
+    program = shell("case $RANK in 0) ;; 3) echo bye; exit 7;; *) exec sleep 300;; esac")
+    layout = list(zip(lan.hosts, [1, 2, 1], strict=True))
+    first, second, third = job.start_nodes(layout, lan.address, "--grace=0.1", "--tag", *program)
+    assert job.codes() == [7, 7, 7]
+    assert "node 2 failed first, with code 7" in first.output()
+    assert "stopped ranks 1, 2 with SIGTERM" in second.output()
+    assert re.fullmatch(r"\[3\] bye\nddp run: rank 3 .* exited with code 7.\n", third.output())
+
+
+@pytest.mark.parametrize("victim", [0, 1])
+def test_a_killed_launcher_ends_the_others(lan, job, victim):
+    layout = [(host, 1) for host in lan.hosts]
+    nodes = job.start_nodes(layout, lan.address, "--grace=0", *shell("echo up; exec sleep 300"))
+    eventually(lambda: all(node.output() for node in nodes))
+    nodes[victim].kill()
+    assert job.codes() == [-signal.SIGKILL if node == victim else 1 for node in range(3)]
+    assert "lost contact with another node" in nodes[2].output()
+
+
+def test_a_signal_ends_the_wait_for_other_nodes(lan, job):
+    node = job.start_node(lan.hosts[0], 1, 0, 3, lan.address, "true", LIBDDP_LATE_WARNING=0.1)
+    eventually(lambda: "waiting for ranks 1-2" in node.output())
+    os.killpg(node.pid, signal.SIGINT)
+    assert job.codes() == [-signal.SIGINT]
+
+
+@pytest.mark.parametrize(
+    ("second", "cause"), [((0, 2), "both claim to be rank 0"), ((1, 3), "size of 3, rank 0 has 2")]
+)
+def test_nodes_that_disagree_start_nothing(lan, job, second, cause):
+    first = job.start_node(lan.hosts[0], 1, 0, 2, lan.address, LIBDDP_LATE_WARNING=0.05)
+    eventually(first.output)
+    job.start_node(lan.hosts[1], 1, *second, lan.address)
+    assert (job.codes(), job.reports()) == ([1, 1], [])
+    assert all(cause in process.output() for process in job.processes)
+
+
+def torchrun(ranks, *options):
+    return [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}", *options]
+
+
+def name_hosts(lan):
+    """torch needs every host's name to resolve."""
+    for host in lan.hosts if hasattr(lan.hosts[0], "add_name") else ():
+        for n, other in enumerate(lan.hosts, 1):
+            host.add_name(other.name, f"10.1.0.{n}")
+
+
+@pytest.mark.slow
+def test_torchrun_with_unequal_nodes(lan, job):
+    name_hosts(lan)
+    layout = [(lan.hosts[0], 2), (lan.hosts[1], 1)]
+    options = ["--nnodes=2", f"--master-addr={lan.ip}", f"--master-port={lan.port}", "--no-python"]
+    for node, (host, ranks) in enumerate(layout):
+        job.start(host, [*torchrun(ranks, *options, f"--node-rank={node}"), *job.program()], ranks)
+    job.assert_ran_on(hosts_of(layout))
