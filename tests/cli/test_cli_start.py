@@ -38,6 +38,22 @@ def test_ranks_get_torchruns_variables_in_place_of_inherited_ones(jobs):
     assert len({"outer", ranks[0]["LIBDDP_JOB"], other["LIBDDP_JOB"]}) == 3
 
 
+def test_ucxs_hooks_are_off_unless_the_user_chose(jobs):
+    off = {"UCX_MEM_EVENTS": "n", "UCX_HANDLE_ERRORS": "none", "UCX_DEBUG_SIGNO": "0"}
+    chosen = {"UCX_MEM_EVENTS": "y", "UCX_HANDLE_ERRORS": "bt", "UCX_DEBUG_SIGNO": "1"}
+    assert describe(jobs, 1, env=dict.fromkeys(off))[0].items() >= off.items()
+    assert describe(jobs, 1, env=chosen)[0].items() >= chosen.items()
+
+
+def test_each_job_gets_a_new_token_unless_the_user_has_one(jobs):
+    def tokens(chosen):
+        return {facts["LIBDDP_TOKEN"] for facts in describe(jobs, 2, env={"LIBDDP_TOKEN": chosen})}
+
+    [first], [second] = tokens(None), tokens(None)
+    assert first != second and len(first) == 32
+    assert tokens("mine") == {"mine"}
+
+
 def test_arguments_reach_the_program_untouched(jobs):
     arguments = ["-n", "5", "--help", "", "a b", "$HOME;*"]
     assert describe(jobs, 1, "--", arguments=arguments)[0]["arguments"] == arguments

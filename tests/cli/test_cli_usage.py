@@ -19,6 +19,12 @@ import pytest
         ("run -n 2 --kill-after=-1 true", "number of seconds"),
         ("run -n 2 --port 65536 true", "from 1 to 65535"),
         ("run -n 2 --tag=1 true", "takes no value"),
+        ("run -n 2 --node-rank 1 true", "Give --nnodes too"),
+        ("run -n 2 --nnodes 2 --address a:1 true", "its own --node-rank"),
+        ("run -n 2 --nnodes 2 --node-rank 2 true", "from 0 to 1"),
+        ("run -n 2 --nnodes 2 --node-rank 1 true", "such as node0:29400"),
+        ("run -n 2 --nnodes 2 --node-rank 1 --address node0 true", "such as node0:29400"),
+        ("run -n 2 --max-restarts -1 true", "from 0 to"),
         ("run -nproc 2 true", "-nproc is not an option"),
         ("bench --dtype float8", "float32, float64, float16, bfloat16, int8"),
         ("bench --collective scan", "allreduce, broadcast"),
@@ -65,6 +71,12 @@ def test_info_lists_kernels_and_settings(jobs):
     assert re.search(r"^transports +\S", result.stdout, re.MULTILINE)
     assert "LIBDDP_KERNELS = scalar (default: auto)" in result.stdout
     assert re.search(r"LIBDDP_TIMEOUT is not set \(default: \d+\)\n +Seconds", result.stdout)
+
+
+def test_info_says_whether_ucx_is_there(jobs):
+    assert re.search(r"^UCX +found", jobs.run("info").stdout, re.MULTILINE)
+    without = jobs.run("info", env={"LIBDDP_UCX_LIBRARY": "/no/libucp.so.0"})
+    assert re.search(r"^UCX +not found.*install", without.stdout, re.MULTILINE)
 
 
 def test_info_still_lists_when_a_variable_is_malformed(jobs):

@@ -1,7 +1,7 @@
 ddp_add_test(control_test
-  SOURCES address_and_store_test.cpp joining.cpp launcher_test.cpp pretend.cpp ways_test.cpp
+  SOURCES address_and_store_test.cpp hosts_test.cpp joining.cpp launcher_test.cpp pretend.cpp ways_test.cpp
           wire_test.cpp
   LIBRARIES ddp_core)
 # For pretend.cpp.
 target_link_options(control_test PRIVATE
-  LINKER:--wrap=connect,--wrap=getaddrinfo,--wrap=getsockopt,--wrap=sendmsg)
+  LINKER:--wrap=bind,--wrap=connect,--wrap=getaddrinfo,--wrap=getsockopt,--wrap=sendmsg)

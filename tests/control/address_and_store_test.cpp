@@ -7,18 +7,6 @@
 
 namespace {
 
-ddp_comm_options at(const char *address, int rank, int size) {
-    ddp_comm_options options = as_rank(rank, size);
-    options.address = address;
-    return options;
-}
-
-ddp_comm_options in(const ddp_store *store, int rank, int size) {
-    ddp_comm_options options = as_rank(rank, size);
-    options.store = store;
-    return options;
-}
-
 TEST(Address, MayBeIPv4OrIPv6OrAName) {
     const Port four;
     const Port six(true);
@@ -87,7 +75,7 @@ TEST(Address, LookUpsObeyTheDeadlineAndInterruption) {
         expect_failure(try_join(with_ticks(at("stuck.test:1", 1, 2), at_once)),
                        DDP_ERROR_INTERRUPTED, {});
         setenv("LIBDDP_TIMEOUT", "0.1", 1);
-        expect_failure(try_join(at("late.test:1", 0, 2)), DDP_ERROR_TIMEOUT,
+        expect_failure(try_join(at("late.test:1", 1, 2)), DDP_ERROR_TIMEOUT,
                        {"\"late.test\" did not resolve"});
         expect_failure(try_join(at("stuck.test:1", 1, 2)), DDP_ERROR_TIMEOUT, {"no answer"});
     });
@@ -143,31 +131,10 @@ TEST(Address, ASecondJobIsToldThatItIsTakenAndTheFirstGoesOn) {
     });
 }
 
-TEST(SeveralHosts, AreRefusedOnEveryRank) {
-    const Port port;
-    const FolderStore store;
-    // The second time, the store holds all that the first left behind.
-    for (const bool by_store : {false, true, true}) {
-        const Latch started(4);
-        run_processes(4, [&](int rank) {
-            if (rank >= 2) pretend_another_host();
-            started.count_down();
-            started.wait();
-            expect_failure(
-                try_join(by_store ? in(store.callbacks(), rank, 4) : at(port.address(), rank, 4)),
-                DDP_ERROR_UNSUPPORTED, {"spans several hosts", "one host only"});
-        });
-    }
-    run_processes(4, [&](int rank) {
-        if (rank % 2) sleep_seconds(0.15);
-        expect_join(rank, 4, in(store.callbacks(), rank, 4));
-    });
-}
-
 TEST(Store, GarbageInItIsHarmless) {
     const FolderStore store;
     for (const std::string &junk : {std::string(), std::string("junk"), std::string(99999, 'x')}) {
-        for (const char *key : {"libddp/location/0", "libddp/stranded/2"}) store.set(key, junk);
+        store.set("libddp/location/0", junk);
         run_processes(3, [&](int rank) {
             sleep_seconds(rank == 1 ? 0 : 0.03 + 0.05 * rank);
             expect_join(rank, 3, in(store.callbacks(), rank, 3));

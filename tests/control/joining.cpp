@@ -10,9 +10,11 @@
 #include <algorithm>
 #include <array>
 #include <csignal>
+#include <cstring>
 #include <filesystem>
 #include <fstream>
 #include <iterator>
+#include <numeric>
 #include <sstream>
 
 extern "C" {
@@ -34,12 +36,26 @@ bool holds_record_lock(int fd) {
     return fcntl(fd, F_OFD_GETLK, &probe) == 0 && probe.l_type != F_UNLCK;
 }
 
+using Content = std::array<int, 2>;
+
 int read_tag(const job_member &member) {
-    std::array<int, 2> content{};
-    EXPECT_EQ(pread(member.memory_fd, content.data(), sizeof content, 0), ssize_t{sizeof content});
+    Content content{};
+    if (member.memory_fd >= 0) {
+        EXPECT_EQ(pread(member.memory_fd, content.data(), sizeof content, 0),
+                  ssize_t{sizeof content});
+        EXPECT_EQ(fcntl(member.memory_fd, F_GETFD), FD_CLOEXEC);
+    } else if (member.address_bytes == sizeof content) {
+        std::memcpy(content.data(), member.address, sizeof content);
+    }
     EXPECT_EQ(content[0], member.pid);
-    EXPECT_EQ(fcntl(member.memory_fd, F_GETFD), FD_CLOEXEC);
     return content[1];
+}
+
+ddp_status give_content_as_address(void *content, const network_choice *, const void **address,
+                                   size_t *bytes) {
+    *address = content;
+    *bytes = sizeof(Content);
+    return DDP_OK;
 }
 
 } // namespace
@@ -49,7 +65,7 @@ Outcome try_join(const ddp_comm_options &options, int tag) {
     EXPECT_EQ(settings_read(&config), DDP_OK);
     const long descriptors = count_descriptors();
     const int memory = memfd_create("test", MFD_CLOEXEC);
-    const std::array<int, 2> content{getpid(), tag};
+    Content content{getpid(), tag};
     EXPECT_EQ(write(memory, content.data(), sizeof content), ssize_t{sizeof content});
     struct flock lock{};
     lock.l_type = F_WRLCK;
@@ -57,7 +73,8 @@ Outcome try_join(const ddp_comm_options &options, int tag) {
 
     job joined{};
     Outcome outcome;
-    outcome.status = job_join(&options, &config, memory, nullptr, &joined);
+    const network_opener opener{give_content_as_address, &content};
+    outcome.status = job_join(&options, &config, memory, &opener, &joined);
     EXPECT_TRUE(holds_record_lock(memory));
     if (outcome.status != DDP_OK) {
         outcome.message = status_message();
@@ -69,25 +86,34 @@ Outcome try_join(const ddp_comm_options &options, int tag) {
         for (int rank = 0; rank < joined.size; rank++) {
             const job_member &member = joined.members[rank];
             EXPECT_STREQ(member.host, host.data());
-            EXPECT_EQ(member.memory_fd == -1, rank == joined.rank);
+            const bool is_near = member.host_id == joined.members[joined.rank].host_id;
+            EXPECT_EQ(member.memory_fd >= 0, is_near && rank != joined.rank);
+            outcome.hosts.push_back(member.host_id);
             EXPECT_EQ(member.pid == getpid(), rank == joined.rank);
             outcome.pids.push_back(member.pid);
             outcome.tags.push_back(rank == joined.rank ? tag : read_tag(member));
             if (member.memory_fd >= 0) close(member.memory_fd);
         }
-        free(joined.members);
+        job_free(&joined);
     }
     close(memory);
     EXPECT_EQ(count_descriptors(), descriptors);
     return outcome;
 }
 
-void expect_join(int rank, int size, const ddp_comm_options &options, int tag) {
-    const Outcome outcome = try_join(options, tag * 10000 + rank);
-    ASSERT_EQ(outcome.status, DDP_OK) << outcome.message;
+Outcome join_as(int rank, int size, const ddp_comm_options &options, int tag) {
+    Outcome outcome = try_join(options, tag * 10000 + rank);
+    EXPECT_EQ(outcome.status, DDP_OK) << outcome.message;
+    if (outcome.status != DDP_OK) return outcome;
     EXPECT_EQ(outcome.rank, rank);
-    ASSERT_EQ(outcome.size, size);
-    for (int other = 0; other < size; other++) EXPECT_EQ(outcome.tags[other], tag * 10000 + other);
+    std::vector<int> tags(size);
+    std::iota(tags.begin(), tags.end(), tag * 10000);
+    EXPECT_EQ(outcome.tags, tags);
+    return outcome;
+}
+
+void expect_join(int rank, int size, const ddp_comm_options &options, int tag) {
+    join_as(rank, size, options, tag);
 }
 
 void expect_failure(const Outcome &outcome, ddp_status status,
@@ -101,6 +127,18 @@ ddp_comm_options as_rank(int rank, int size) {
     options.set = DDP_COMM_SET_RANK;
     options.rank = rank;
     options.size = size;
+    return options;
+}
+
+ddp_comm_options at(const char *address, int rank, int size) {
+    ddp_comm_options options = as_rank(rank, size);
+    options.address = address;
+    return options;
+}
+
+ddp_comm_options in(const ddp_store *store, int rank, int size) {
+    ddp_comm_options options = as_rank(rank, size);
+    options.store = store;
     return options;
 }
 

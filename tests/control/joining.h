@@ -23,7 +23,8 @@ struct Outcome {
     int rank = -1;
     int size = 0;
     std::vector<int> pids;
-    std::vector<int> tags; // read from each rank's memory
+    std::vector<int> hosts;
+    std::vector<int> tags; // read from each rank's memory or, on another host, its address
 };
 
 // Joins with a new memfd that holds this process's pid and `tag`. Fails the test if a descriptor
@@ -31,12 +32,15 @@ struct Outcome {
 Outcome try_join(const ddp_comm_options &options = {}, int tag = 0);
 
 // Also expects success as this rank, and the same tag from all.
+Outcome join_as(int rank, int size, const ddp_comm_options &options = {}, int tag = 0);
 void expect_join(int rank, int size, const ddp_comm_options &options = {}, int tag = 0);
 
 void expect_failure(const Outcome &outcome, ddp_status status,
                     std::initializer_list<std::string> parts);
 
 ddp_comm_options as_rank(int rank, int size);
+ddp_comm_options at(const char *address, int rank, int size);
+ddp_comm_options in(const ddp_store *store, int rank, int size);
 
 using Variables = std::map<std::string, std::string>;
 void set_variables(const Variables &variables);

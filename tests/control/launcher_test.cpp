@@ -1,6 +1,4 @@
 // Launchers' variables and the options that replace them. tests/launchers runs the real programs.
-#include <ifaddrs.h>
-#include <netdb.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -8,6 +6,7 @@
 #include <sstream>
 
 #include "control/joining.h"
+#include "control/pretend.h"
 
 namespace {
 
@@ -91,21 +90,6 @@ void expect_two_jobs_apart(const std::function<Variables(int rank, int job)> &va
     run_processes(4, body, without_launcher());
 }
 
-std::vector<std::string> own_addresses() {
-    std::vector<std::string> addresses = {"0.0.0.0", "127.0.1.1", "::"};
-    ifaddrs *interfaces = nullptr;
-    EXPECT_EQ(getifaddrs(&interfaces), 0);
-    for (const ifaddrs *next = interfaces; next && addresses.size() < 12; next = next->ifa_next) {
-        char text[NI_MAXHOST];
-        if (next->ifa_addr && getnameinfo(next->ifa_addr, sizeof(sockaddr_in6), text, sizeof text,
-                                          nullptr, 0, NI_NUMERICHOST) == 0) {
-            addresses.emplace_back(text);
-        }
-    }
-    freeifaddrs(interfaces);
-    return addresses;
-}
-
 TEST(Launcher, EachKindGivesRankAndSize) {
     const std::string job = unique_number();
     for (const auto launcher : {by_hand, torchrun, open_mpi, hydra, srun}) {
@@ -164,43 +148,62 @@ TEST(Launcher, AMalformedVariableIsNamed) {
     expect_refused(by_hand(0, 0, "1"), DDP_ERROR_SETTING, "WORLD_SIZE is \"0\"");
 }
 
-TEST(Launcher, SeveralHostsAreRefusedAtOnce) {
+TEST(Launcher, EachKindSpansHosts) {
+    const std::string job = unique_number();
+    const Variables master = {{"MASTER_ADDR", "127.0.0.1"}, {"MASTER_PORT", job}};
+    const Variables nodes = {{"SLURM_STEP_NUM_NODES", "2"},
+                             {"SLURM_STEP_NODELIST", "127.0.0.[1-2]"}};
+    const std::vector<std::pair<decltype(&srun), Variables>> cases = {
+        {torchrun, {{"LOCAL_WORLD_SIZE", "2"}}},
+        {open_mpi, with(master, {{"OMPI_COMM_WORLD_LOCAL_SIZE", "2"}})},
+        {hydra, with(master, {{"MPI_LOCALNRANKS", "2"}})},
+        {srun, nodes},
+        {by_hand, {{"MASTER_ADDR", "late.test"}}},
+    };
+    for (const auto &kind : cases) {
+        const auto body = [&](int rank) {
+            pretend_machine(rank / 2);
+            set_variables(with(kind.first(rank, 4, job), kind.second));
+            EXPECT_EQ(join_as(rank, 4).hosts, (std::vector<int>{0, 0, 2, 2}));
+        };
+        run_processes(4, body, without_launcher());
+    }
+}
+
+TEST(Launcher, SeveralHostsWithoutAMasterAreRefusedAtOnce) {
     for (const int rank : {0, 3}) {
         const std::vector<std::pair<Variables, std::string>> cases = {
-            {torchrun(rank, 4, "1"), "LOCAL_WORLD_SIZE"},
             {open_mpi(rank, 4, "1"), "OMPI_COMM_WORLD_LOCAL_SIZE"},
             {hydra(rank, 4, "1"), "MPI_LOCALNRANKS"},
             {srun(rank, 4, "1"), "SLURM_STEP_NUM_NODES"},
             {with(srun(rank, 4, "1"), {{"PMI_RANK", to_string(rank)}, {"PMI_SIZE", "4"}}),
              "SLURM_STEP_NUM_NODES"},
-            {with(srun(rank, 4, "1"), by_hand(rank, 4, "1")), "SLURM_STEP_NUM_NODES"},
         };
         for (const auto &[variables, name] : cases) {
             const Variables spread = with(variables, {{name, "2"}});
-            expect_refused(spread, DDP_ERROR_UNSUPPORTED, name + " is 2");
-            expect_refused(spread, DDP_ERROR_UNSUPPORTED, name + " is 2", as_rank(rank, 4));
+            expect_refused(spread, DDP_ERROR_SETTING, name + " is 2");
+            expect_refused(spread, DDP_ERROR_SETTING, "Set LIBDDP_ADDRESS", as_rank(rank, 4));
         }
     }
 }
 
-TEST(Launcher, AMasterElsewhereIsRefusedUnlessAllRanksAreKnownToBeHere) {
+TEST(Launcher, RanksOfOneHostNeedNotReachTheMaster) {
     const std::string job = unique_number();
-    // Reserved for documentation, and only compared with this host's addresses.
+    // pretend.cpp refuses these addresses without sending anything.
     for (const std::string master : {"203.0.113.77", "2001:db8::77"}) {
-        expect_refused(with(by_hand(1, 2, job), {{"MASTER_ADDR", master}}), DDP_ERROR_UNSUPPORTED,
-                       master);
-        run_processes(2, [&](int rank) {
-            set_variables({{"MASTER_ADDR", master}});
-            expect_join(rank, 2);
+        const Variables elsewhere = {{"MASTER_ADDR", master}};
+        for (const auto launcher : {by_hand, torchrun}) {
+            const auto body = [&](int rank) {
+                set_variables(with(launcher(rank, 2, job), elsewhere));
+                expect_join(rank, 2);
+            };
+            run_processes(2, body, without_launcher());
+        }
+        run_with(with(by_hand(1, 2, job), elsewhere), [&] {
+            setenv("LIBDDP_TIMEOUT", "0.1", 1);
+            expect_failure(try_join(), DDP_ERROR_TIMEOUT, {master, "Network is unreachable"});
         });
     }
-    const std::vector<std::string> here = own_addresses();
-    const int size = static_cast<int>(here.size());
-    const auto body = [&](int rank) {
-        set_variables(with(by_hand(rank, size, job), {{"MASTER_ADDR", here[rank]}}));
-        expect_join(rank, size);
-    };
-    run_processes(size, body, without_launcher());
 }
 
 TEST(Launcher, TwoStepsThatCopyTheirRanksOntoOnePortStayApart) {
@@ -335,8 +338,8 @@ TEST(Options, BadOnesAreRefused) {
 }
 
 TEST(Options, TooManyRanksAreRefusedAtOnce) {
-    expect_refused({}, DDP_ERROR_UNSUPPORTED, "limit on one host is 1024", as_rank(0, 1025));
-    expect_refused(by_hand(7, INT32_MAX, "1"), DDP_ERROR_UNSUPPORTED, "limit on one host");
+    expect_refused({}, DDP_ERROR_UNSUPPORTED, "the limit is 16384", as_rank(0, 16385));
+    expect_refused(by_hand(7, INT32_MAX, "1"), DDP_ERROR_UNSUPPORTED, "the limit is 16384");
 }
 
 } // namespace

@@ -1,7 +1,9 @@
 #include "control/pretend.h"
 
 #include <netdb.h>
+#include <netinet/in.h>
 #include <sys/socket.h>
+#include <sys/un.h>
 #include <unistd.h>
 
 #include <atomic>
@@ -11,14 +13,30 @@
 
 namespace {
 
-bool on_another_host = false;
+int machine = 0;
 bool among_strangers = false;
 int32_t claimed_version = 0;
 std::atomic<int> look_ups_to_fail{0};
 
+// Each machine has its own names.
+sockaddr_un on_this_machine(const sockaddr *at, socklen_t length) {
+    sockaddr_un moved{};
+    std::memcpy(&moved, at, length);
+    moved.sun_path[1] = static_cast<char>(moved.sun_path[1] + machine);
+    return moved;
+}
+
+bool is_loopback(const sockaddr *at) {
+    if (at->sa_family == AF_INET6) {
+        return IN6_IS_ADDR_LOOPBACK(&reinterpret_cast<const sockaddr_in6 *>(at)->sin6_addr);
+    }
+    return ntohl(reinterpret_cast<const sockaddr_in *>(at)->sin_addr.s_addr) >> 24 ==
+           IN_LOOPBACKNET;
+}
+
 } // namespace
 
-void pretend_another_host() { on_another_host = true; }
+void pretend_machine(int number) { machine = number; }
 void pretend_peers_are_another_user() { among_strangers = true; }
 void pretend_version(int32_t version) { claimed_version = version; }
 void pretend_failed_look_ups(int count) { look_ups_to_fail = count; }
@@ -26,14 +44,25 @@ void pretend_failed_look_ups(int count) { look_ups_to_fail = count; }
 // NOLINTBEGIN(bugprone-reserved-identifier): the linker chooses these names
 extern "C" {
 
+decltype(bind) __real_bind;
 decltype(connect) __real_connect;
 decltype(getsockopt) __real_getsockopt;
 decltype(sendmsg) __real_sendmsg;
 decltype(getaddrinfo) __real_getaddrinfo;
 
+int __wrap_bind(int fd, const sockaddr *at, socklen_t length) {
+    if (at->sa_family != AF_UNIX) return __real_bind(fd, at, length);
+    const sockaddr_un moved = on_this_machine(at, length);
+    return __real_bind(fd, reinterpret_cast<const sockaddr *>(&moved), length);
+}
+
 int __wrap_connect(int fd, const sockaddr *to, socklen_t length) {
-    if (!on_another_host || to->sa_family != AF_UNIX) return __real_connect(fd, to, length);
-    errno = ECONNREFUSED;
+    if (to->sa_family == AF_UNIX) {
+        const sockaddr_un moved = on_this_machine(to, length);
+        return __real_connect(fd, reinterpret_cast<const sockaddr *>(&moved), length);
+    }
+    if (is_loopback(to)) return __real_connect(fd, to, length);
+    errno = ENETUNREACH;
     return -1;
 }
 

@@ -1,12 +1,12 @@
 // Surroundings that a test without privileges cannot make, by wrapping libc at link time. Each
-// lasts for the rest of the calling process.
+// lasts for the rest of the calling process. No connection ever leaves the loopback interface.
 #ifndef DDP_TESTS_CONTROL_PRETEND_H
 #define DDP_TESTS_CONTROL_PRETEND_H
 
 #include <cstdint>
 
-// No other process's Unix socket can be reached.
-void pretend_another_host();
+// Unix sockets are shared only with processes that give the same number. The default is 0.
+void pretend_machine(int number);
 
 void pretend_peers_are_another_user();
 

@@ -334,10 +334,16 @@ TEST_P(Join, ADifferentVersionFailsEveryRank) {
     });
 }
 
+// Where the ranks have a port, the other user's rank counts as a host of its own.
 TEST_P(Join, MemoryGoesToNoOtherUser) {
     for (const int suspicious : {0, 1}) {
         run_processes(2, [&](int rank) {
+            setenv("LIBDDP_INTERFACE", "lo", 1);
             if (rank == suspicious) pretend_peers_are_another_user();
+            if (suspicious == 1 && GetParam() != Way::launcher) {
+                EXPECT_EQ(join_as(rank, 2, options(rank, 2)).hosts, (std::vector<int>{0, 1}));
+                return;
+            }
             if (rank == 0 || suspicious == 0) setenv("LIBDDP_TIMEOUT", "0.7", 1);
             const Outcome outcome = try_join(options(rank, 2));
             if (rank == 1 && suspicious == 1) {

@@ -49,7 +49,8 @@ def exchange(comm):
     values = array("i", [comm.rank + 1]) * 200_000
     comm.allreduce(values)
     assert values == array("i", [comm.size * (comm.size + 1) // 2]) * len(values)
-    return {"rank": comm.rank, "pids": list(pids), "hosts": list(comm.hosts)}
+    hosts = [comm.host(rank) for rank in range(comm.size)]
+    return {"rank": comm.rank, "pids": list(pids), "hosts": hosts}
 
 
 def main():

@@ -15,7 +15,7 @@ def test_an_address_of_another_host_than_rank_0s(cluster, job):
     a = cluster.add_host("a")
     cluster.connect("eth0", {a: ["10.1.0.1/24"]})
     job.start_rank(a, 0, 2, LIBDDP_ADDRESS="10.1.0.2:29400")
-    job.assert_all_fail("SystemError", "10.1.0.2:29400 does not belong to its host, a")
+    job.assert_all_fail("SystemCallError", "10.1.0.2:29400 does not belong to its host, a")
 
 
 def test_a_taken_port(lan, new_job):
@@ -27,7 +27,7 @@ def test_a_taken_port(lan, new_job):
     eventually(server.start(lan.hosts[0], [sys.executable, "-c", source]).output)
     for rank in (0, 1):
         job.start_rank(lan.hosts[rank], rank, 2, LIBDDP_ADDRESS=lan.address)
-    job.assert_all_fail("SystemError", lan.address, "is taken", "a port of its own")
+    job.assert_all_fail("SystemCallError", lan.address, "is taken", "a port of its own")
 
 
 def start_in_turn(job, lan, ranks_and_sizes):
@@ -73,7 +73,7 @@ def test_ranks_that_never_start_are_listed(lan, job):
 def test_without_ucx_on_one_host_every_rank_says_what_to_install(lan, job):
     job.start_rank(lan.hosts[0], 0, 2, LIBDDP_ADDRESS=lan.address)
     job.start_rank(lan.hosts[1], 1, 2, LIBDDP_ADDRESS=lan.address, LIBDDP_UCX_LIBRARY="/no/ucp.so")
-    job.assert_all_fail("UnsupportedError", "UCX", "/no/ucp.so")
+    job.assert_all_fail("SettingError", "UCX", "/no/ucp.so")
 
 
 def test_without_ucx_one_host_still_works(lan, job):

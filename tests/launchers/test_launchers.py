@@ -133,13 +133,6 @@ def assert_jobs(reports, sizes, rank_variable, job_of=lambda report: report["par
         assert [report["pids"] for report in job] == [pids] * len(job)
 
 
-def assert_refused_for_hosts(reports, size, evidence):
-    assert [report.get("error") for report in reports] == ["UnsupportedError"] * size
-    for report in reports:
-        assert "one host only" in report["message"]
-        assert evidence in report["message"]
-
-
 def test_torchrun_whose_store_holds_the_master_port(ranks):
     launcher = torchrun(3, "--master-addr=127.0.0.1", f"--master-port={free_port()}")
     assert_jobs(ranks.run(launcher + ranks.program()), [3], "RANK")
@@ -156,13 +149,6 @@ def test_torchrun_restart(ranks):
     reports = ranks.run(launcher + ranks.program("restarted"))
     assert_jobs(reports, [2], "RANK")
     assert {report["environment"]["TORCHELASTIC_RESTART_COUNT"] for report in reports} == {"1"}
-
-
-@pytest.mark.slow
-def test_torchrun_on_two_nodes_is_refused(ranks):
-    options = ["--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
-    nodes = [torchrun(1, *options, f"--node-rank={node}") + ranks.program() for node in (0, 1)]
-    assert_refused_for_hosts(ranks.run(*nodes), 2, "LOCAL_WORLD_SIZE")
 
 
 @pytest.mark.slow
@@ -202,9 +188,16 @@ def test_ddp_run_inside_mpirun(ranks, ddp_command, mpirun, rank_variable):
     assert_jobs(reports, [2, 2], "RANK", lambda report: report["environment"][rank_variable])
 
 
-def test_mpich_on_two_hosts_is_refused(ranks):
+def test_mpich_on_two_hosts_says_that_it_needs_an_address(ranks):
     reports = ranks.run(mpich(2, hosts="127.0.0.1,127.0.0.2") + ranks.program())
-    assert_refused_for_hosts(reports, 2, "MPI_LOCALNRANKS")
+    assert [report.get("error") for report in reports] == ["SettingError"] * 2
+    assert all("Set LIBDDP_ADDRESS" in report["message"] for report in reports)
+
+
+def test_mpich_on_two_hosts_with_an_address(ranks):
+    variables = ["env", f"LIBDDP_ADDRESS=127.0.0.1:{free_port()}", "LIBDDP_HOST_RANKS=1"]
+    reports = ranks.run(variables + mpich(2, hosts="127.0.0.1,127.0.0.2") + ranks.program())
+    assert_jobs(reports, [2], "PMI_RANK", job_of=lambda report: 0)
 
 
 def test_two_srun_steps(ranks):
@@ -217,9 +210,10 @@ def test_two_srun_steps(ranks):
     assert_jobs(reports, [2, 2], "SLURM_PROCID", lambda r: r["environment"]["SLURM_STEP_ID"])
 
 
-def test_srun_on_two_nodes_is_refused(ranks):
-    reports = ranks.run(*[srun_task(rank, 2, nodes=2) + ranks.program() for rank in (0, 1)])
-    assert_refused_for_hosts(reports, 2, "SLURM_STEP_NUM_NODES")
+def test_srun_on_two_nodes(ranks):
+    nodes = ["SLURM_STEP_NODELIST=127.0.0.[1-2]", "LIBDDP_HOST_RANKS=1"]
+    reports = ranks.run(*[srun_task(rank, 2, nodes=2) + nodes + ranks.program() for rank in (0, 1)])
+    assert_jobs(reports, [2], "SLURM_PROCID")
 
 
 def test_a_batch_script_of_many_tasks_is_a_world_of_one(ranks):
