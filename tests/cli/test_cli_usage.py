@@ -27,7 +27,7 @@ import pytest
         ("run -n 2 --max-restarts -1 true", "from 0 to"),
         ("run -nproc 2 true", "-nproc is not an option"),
         ("bench --dtype float8", "float32, float64, float16, bfloat16, int8"),
-        ("bench --collective scan", "allreduce, broadcast"),
+        ("bench --collective scan", "allreduce, reduce, broadcast"),
         ("bench --sizes 4K,", "such as 8,4K,25M"),
         ("bench --sizes -8", "such as 8,4K,25M"),
         ("bench --sizes 17179869184G", "such as 8,4K,25M"),

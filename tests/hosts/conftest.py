@@ -3,7 +3,9 @@ from types import SimpleNamespace
 
 import namespaces
 import pytest
-from sites import Job, PretendedHost, free_port
+
+pytest.register_assert_rewrite("sites")
+from sites import Job, PretendedHost, free_port  # noqa: E402
 
 
 def obstacle():

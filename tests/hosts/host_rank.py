@@ -6,6 +6,7 @@ hold    after the report, stay until the folder has a file named "release"
 
 import json
 import os
+import re
 import socket
 import sys
 import time
@@ -38,7 +39,9 @@ class FileStore:
 
 
 def report(**facts):
-    facts |= {"pid": os.getpid(), "name": socket.gethostname(), "environment": dict(os.environ)}
+    telling = re.compile("RANK|WORLD_SIZE|^MASTER_|^LIBDDP_|RESTART_COUNT")
+    variables = {name: text for name, text in os.environ.items() if telling.search(name)}
+    facts |= {"pid": os.getpid(), "name": socket.gethostname(), "environment": variables}
     write(FOLDER / f"{os.getpid()}.json", json.dumps(facts).encode())
 
 

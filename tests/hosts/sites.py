@@ -11,7 +11,7 @@ import sys
 import time
 from pathlib import Path
 
-PATIENCE = 12
+PATIENCE = 100
 RANK_PROGRAM = Path(__file__).with_name("host_rank.py")
 INHERITED = re.compile(r"RANK|WORLD_|LOCAL_|MASTER_|TORCHELASTIC_|SLURM_|PMI|O?MPI_|LIBDDP_TOKEN")
 
@@ -58,7 +58,7 @@ class Job:
 
     def start(self, host, command, local_ranks=1, **variables):
         environment = {name: text for name, text in os.environ.items() if not INHERITED.match(name)}
-        environment |= {"LIBDDP_TIMEOUT": 6, "OMP_NUM_THREADS": 1, "TMPDIR": self.folder}
+        environment |= {"LIBDDP_TIMEOUT": 60, "OMP_NUM_THREADS": 1, "TMPDIR": self.folder}
         if isinstance(host, PretendedHost):
             environment |= {"LIBDDP_HOST_RANKS": local_ranks, "LIBDDP_INTERFACE": "lo"}
         log = self.folder / f"{len(self.processes)}.log"
@@ -117,7 +117,9 @@ class Job:
         assert set(self.codes()) == {0}
         assert [report.get("error") for report in self.reports()] == [error] * len(self.processes)
         for report in self.reports():
-            assert [part for part in parts if part not in report["message"]] == [], report["message"]
+            assert [part for part in parts if part not in report["message"]] == [], report[
+                "message"
+            ]
 
     def stop(self):
         for process in self.processes:

@@ -64,7 +64,9 @@ def test_a_disagreeing_size(lan, job):
 
 
 def test_ranks_that_never_start_are_listed(lan, job):
-    waiting = job.start_rank(lan.hosts[1], 2, 5, LIBDDP_ADDRESS=lan.address, LIBDDP_LATE_WARNING=0.1)
+    waiting = job.start_rank(
+        lan.hosts[1], 2, 5, LIBDDP_ADDRESS=lan.address, LIBDDP_LATE_WARNING=0.1
+    )
     eventually(waiting.output)
     job.start_rank(lan.hosts[0], 0, 5, LIBDDP_ADDRESS=lan.address, LIBDDP_TIMEOUT=1.5)
     job.assert_all_fail("TimeoutError", "ranks 1, 3-4 of 5 never came")
@@ -73,7 +75,7 @@ def test_ranks_that_never_start_are_listed(lan, job):
 def test_without_ucx_on_one_host_every_rank_says_what_to_install(lan, job):
     job.start_rank(lan.hosts[0], 0, 2, LIBDDP_ADDRESS=lan.address)
     job.start_rank(lan.hosts[1], 1, 2, LIBDDP_ADDRESS=lan.address, LIBDDP_UCX_LIBRARY="/no/ucp.so")
-    job.assert_all_fail("SettingError", "UCX", "/no/ucp.so")
+    job.assert_all_fail("SettingError", "install libucx0", "/no/ucp.so")
 
 
 def test_without_ucx_one_host_still_works(lan, job):
