@@ -22,6 +22,11 @@ typedef struct record {
     uint32_t head_bytes, body_bytes;
 } record;
 
+/* A ticket: where exposed memory lies in its owner's file. */
+typedef struct extent {
+    uint64_t offset, bytes;
+} extent;
+
 typedef struct partner {
     int rank;
     arena_block *outgoing;
@@ -65,6 +70,11 @@ static link_result note_trouble(shm_link *self, partner *peer) {
     }
     self->has_trouble = true;
     return LINK_FAILED;
+}
+
+static link_result note_damage(shm_link *self, partner *peer) {
+    status_set_message("its packets are damaged. Look for a stray write on that rank");
+    return note_trouble(self, peer);
 }
 
 static ddp_status open_tube(shm_link *self, partner *peer) {
@@ -118,7 +128,12 @@ static void find_new_tubes(shm_link *self) {
         partner *peer = &self->partners[place];
         uint64_t offset = atomic_load(&own->tubes[place]);
         if (offset == 0 || peer->incoming) continue;
-        char *data = peer->rank == self->job->rank ? peer->outgoing->data : NULL;
+        bool is_own = peer->rank == self->job->rank;
+        if (offset % alignof(tube) != 0 || (is_own && !peer->outgoing)) {
+            note_damage(self, peer);
+            continue;
+        }
+        char *data = is_own ? peer->outgoing->data : NULL;
         if (!data && neighbours_resolve(self->neighbours, peer->rank, offset,
                                         sizeof(tube) + self->tube_bytes, &data) != DDP_OK) {
             note_trouble(self, peer);
@@ -141,9 +156,9 @@ static bool drain(shm_link *self, partner *peer) {
         memcpy(&header, start, sizeof header);
         size_t bytes = header.head_bytes ? record_bytes(header) : self->tube_bytes - at;
         if (written - peer->read > self->tube_bytes || bytes > written - peer->read ||
-            at + bytes > self->tube_bytes || header.head_bytes > LINK_HEAD_BYTES) {
-            status_set_message("its packets are damaged. Look for a stray write on that rank");
-            note_trouble(self, peer);
+            at + bytes > self->tube_bytes || header.head_bytes > LINK_HEAD_BYTES ||
+            header.body_bytes > self->base.packet_limit) {
+            note_damage(self, peer);
             break;
         }
         if (header.head_bytes) {
@@ -211,9 +226,9 @@ static bool expose(transport *base, const void *data, size_t bytes, link_ticket 
                    void **exposure) {
     arena_block *block = arena_find(((shm_link *)base)->arena, data, bytes);
     if (!block) return false;
-    uint64_t offset = arena_block_offset_of(block, data);
-    ticket->length = sizeof offset;
-    memcpy(ticket->bytes, &offset, sizeof offset);
+    const extent exposed = {arena_block_offset_of(block, data), bytes};
+    ticket->length = sizeof exposed;
+    memcpy(ticket->bytes, &exposed, sizeof exposed);
     *exposure = block;
     return true;
 }
@@ -227,13 +242,17 @@ static link_result pull(transport *base, int rank, const link_ticket *ticket, si
                         void *target, size_t bytes, void *token) {
     (void)token;
     shm_link *self = (shm_link *)base;
-    uint64_t start = 0;
-    memcpy(&start, ticket->bytes, size_min(ticket->length, sizeof start));
+    extent exposed = {0};
+    if (ticket->length == sizeof exposed) memcpy(&exposed, ticket->bytes, sizeof exposed);
+    if (offset > exposed.bytes || bytes > exposed.bytes - offset) {
+        return note_damage(self, partner_of(self, rank));
+    }
     char *source = NULL;
-    if (neighbours_resolve(self->neighbours, rank, start + offset, bytes, &source) != DDP_OK) {
+    if (neighbours_resolve(self->neighbours, rank, exposed.offset, exposed.bytes, &source) !=
+        DDP_OK) {
         return note_trouble(self, partner_of(self, rank));
     }
-    memcpy(target, source, bytes);
+    memcpy(target, source + offset, bytes);
     return LINK_DONE;
 }
 

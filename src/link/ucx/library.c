@@ -31,6 +31,7 @@ static const struct {
     SYMBOL(ucp_config_modify),
     SYMBOL(ucp_config_release),
     SYMBOL(ucp_init_version),
+    SYMBOL(ucp_context_query),
     SYMBOL(ucp_context_print_info),
     SYMBOL(ucp_cleanup),
     SYMBOL(ucp_worker_create),
@@ -188,6 +189,9 @@ static ddp_status load(const char *setting) {
     void *held = ucx_find_held("libucs.so.0");
     ddp_status status =
         held ? join_held_copy(path, held, &found, &version) : load_own_copy(path, &found, &version);
+    if (status == DDP_ERROR_UNSUPPORTED && *setting) {
+        return status_fail(DDP_ERROR_SETTING, "LIBDDP_UCX_LIBRARY is wrong. %s", status_message());
+    }
     if (status != DDP_OK) return status;
     ucx = found;
     ucx_version = version;

@@ -5,6 +5,7 @@
 #include "link/ucx/connection.h"
 #include "link/ucx/library.h"
 #include "link/ucx/memory.h"
+#include "link/ucx/quarantine.h"
 
 enum { MOST_SENDS = 4 };
 
@@ -12,11 +13,13 @@ typedef enum { SEND, PULL, NOTICE } purpose;
 
 struct ucx_transfer {
     ucx_transfer *next, *next_made;
+    const ucx_node *node;
     ucx_peer *peer; /* NULL when spare or abandoned */
     purpose purpose;
     void *token;
     int holds; /* UCX's requests, and the function that makes them */
     bool has_failed;
+    ucx_quarantine failed_request;
 
     ucx_key *key;
     ucx_registration *registration; /* of a pull's target */
@@ -47,6 +50,7 @@ static ucx_transfer *begin(ucx_peer *peer, purpose what, void *token) {
     if (self) {
         link->spare = self->next;
     } else if ((self = calloc(1, sizeof *self))) {
+        self->node = &link->node;
         self->next_made = link->made;
         link->made = self;
     } else {
@@ -73,12 +77,17 @@ static void settle(ucx_transfer *self) {
     self->peer = NULL;
 }
 
+static void give_back_to_ucx(ucx_transfer *self) {
+    ucx_quarantine_end(&self->failed_request);
+    if (self->key) ucx.ucp_rkey_destroy(self->key);
+    self->key = NULL;
+}
+
 static void end(ucx_transfer *self) {
     ucx_link *link = self->peer->link;
     settle(self);
-    if (self->key) ucx.ucp_rkey_destroy(self->key);
+    give_back_to_ucx(self);
     if (self->registration) ucx_registration_release(self->registration);
-    self->key = NULL;
     self->registration = NULL;
     self->next = link->spare;
     link->spare = self;
@@ -95,8 +104,12 @@ static void release_hold(ucx_transfer *self) {
 static void on_request_done(void *request, ucx_status status, void *user) {
     ucx_transfer *self = user;
     if (status != UCX_OK) self->has_failed = true;
+    if (status != UCX_OK && !self->failed_request.request) {
+        ucx_quarantine_hold(&self->failed_request, request, self->node->request_bytes, status);
+    } else {
+        ucx.ucp_request_free(request);
+    }
     release_hold(self);
-    ucx.ucp_request_free(request);
 }
 
 static ucx_request_params request_for(ucx_transfer *self, uint32_t mask) {
@@ -174,9 +187,9 @@ static void start_pull(ucx_transfer *self) {
     ucx_endpoint *endpoint = peer->outgoing->endpoint;
     uint64_t source = 0;
     const void *packed_key = NULL;
-    if (!ucx_read_ticket(&self->pull.ticket, self->pull.offset, self->pull.bytes, &source,
-                         &packed_key)) {
-        ucx_peer_fail(peer, "has sent a malformed ticket for its memory");
+    if (!peer->link->can_pull || !ucx_read_ticket(&self->pull.ticket, self->pull.offset,
+                                                  self->pull.bytes, &source, &packed_key)) {
+        ucx_peer_cut(peer->link, peer->rank, "has sent a malformed ticket for its memory");
     }
     if (peer->state != UCX_PEER_OPEN ||
         ucx.ucp_ep_rkey_unpack(endpoint, packed_key, &self->key) != UCX_OK) {
@@ -246,10 +259,8 @@ void ucx_transfers_abandon(ucx_peer *peer) {
     }
 }
 
-void ucx_transfers_drop_keys(ucx_link *link) {
-    for (const ucx_transfer *self = link->made; self; self = self->next_made) {
-        if (self->key) ucx.ucp_rkey_destroy(self->key);
-    }
+void ucx_transfers_give_back(ucx_link *link) {
+    for (ucx_transfer *self = link->made; self; self = self->next_made) give_back_to_ucx(self);
 }
 
 void ucx_transfers_free(ucx_link *link) {

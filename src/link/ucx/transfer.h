@@ -22,7 +22,7 @@ void ucx_transfers_report(ucx_link *link);
 void ucx_transfers_abandon(ucx_peer *peer);
 
 /* Before the worker goes, and after. */
-void ucx_transfers_drop_keys(ucx_link *link);
+void ucx_transfers_give_back(ucx_link *link);
 void ucx_transfers_free(ucx_link *link);
 
 #endif

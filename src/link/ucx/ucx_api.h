@@ -30,6 +30,7 @@ enum {
     UCX_ERROR_LAST = -100,
 
     UCX_CONTEXT_FEATURES = 1 << 0,
+    UCX_QUERY_REQUEST_BYTES = 1 << 0,
     UCX_FEATURE_TAGS = 1 << 0,
     UCX_FEATURE_RMA = 1 << 1,
     UCX_FEATURE_WAKEUP = 1 << 4,
@@ -85,6 +86,11 @@ typedef struct ucx_context_params {
     uint64_t mask, features;
 } ucx_context_params;
 
+typedef struct ucx_context_facts {
+    uint64_t mask;
+    size_t request_bytes;
+} ucx_context_facts;
+
 typedef struct ucx_worker_params {
     uint64_t mask;
     unsigned thread_mode;
@@ -126,6 +132,12 @@ typedef struct ucx_request_params {
     ucx_memory *memory;
 } ucx_request_params;
 
+typedef struct ucx_completion {
+    void *callback;
+    int count;
+    ucx_status status;
+} ucx_completion;
+
 typedef struct ucx_tag_facts {
     uint64_t tag;
     size_t bytes;
@@ -157,6 +169,7 @@ typedef struct ucx_functions {
     void (*ucp_config_release)(ucx_config *config);
     ucx_status (*ucp_init_version)(unsigned major, unsigned minor, const ucx_context_params *params,
                                    const ucx_config *config, ucx_context **context);
+    ucx_status (*ucp_context_query)(ucx_context *context, ucx_context_facts *facts);
     void (*ucp_context_print_info)(ucx_context *context, FILE *stream);
     void (*ucp_cleanup)(ucx_context *context);
     ucx_status (*ucp_worker_create)(ucx_context *context, const ucx_worker_params *params,

@@ -99,7 +99,7 @@ static void leave(ucx_link *self) {
     for (ucx_peer *peer = self->used; peer; peer = peer->next_used) ucx_peer_close(peer);
     /* Over TCP they have closed. More progress could bring a greeting that has no endpoint. */
     if (self->card.is_rdma) progress_until_zero(self, &self->closes);
-    ucx_transfers_drop_keys(self);
+    ucx_transfers_give_back(self);
 }
 
 static void destroy(transport *base) {

@@ -90,6 +90,9 @@ static ucx_status start(ucx_node *self, const ucx_tuning *wanted) {
 
     survey(self);
     self->port = wanted->port;
+    ucx_context_facts facts = {.mask = UCX_QUERY_REQUEST_BYTES};
+    ucx.ucp_context_query(self->context, &facts);
+    self->request_bytes = facts.request_bytes;
     ucx_worker_params worker = {UCX_WORKER_THREAD_MODE, UCX_THREADS_SERIALIZED};
     status = ucx.ucp_worker_create(self->context, &worker, &self->worker);
     if (status != UCX_OK) ucx_node_close(self);

@@ -8,6 +8,7 @@
 typedef struct ucx_node {
     ucx_context *context;
     ucx_worker *worker;
+    size_t request_bytes;
     int port;     /* on which UCX listens; 0 if unknown */
     int devices;  /* pairs of a transport and a device */
     bool is_rdma; /* one of them is InfiniBand or RoCE */
