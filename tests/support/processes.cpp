@@ -157,8 +157,10 @@ Latch::~Latch() { munmap(remaining_, sizeof(int)); }
 
 void Latch::count_down() const { __atomic_sub_fetch(remaining_, 1, __ATOMIC_SEQ_CST); }
 
+bool Latch::is_open() const { return __atomic_load_n(remaining_, __ATOMIC_SEQ_CST) <= 0; }
+
 void Latch::wait() const {
-    while (__atomic_load_n(remaining_, __ATOMIC_SEQ_CST) > 0) sleep_seconds(0.001);
+    while (!is_open()) sleep_seconds(0.001);
 }
 
 void stop_while(const std::function<void()> &meanwhile) {

@@ -25,6 +25,7 @@ class Latch {
     Latch(const Latch &) = delete;
     Latch &operator=(const Latch &) = delete;
     void count_down() const;
+    bool is_open() const;
     void wait() const;
 
   private:
