@@ -46,7 +46,8 @@ enum {
     DDP_ERROR_MISMATCH = 11,    /* the ranks disagree */
     DDP_ERROR_INTERRUPTED = 12, /* a rank's "interrupted" callback ended a blocking call */
     DDP_ERROR_ABORTED = 13,     /* a rank aborted, or destroyed a handle with work pending */
-    DDP_ERROR_FORKED = 14       /* the handle belongs to the parent of this process */
+    DDP_ERROR_FORKED = 14,      /* the handle belongs to the parent of this process */
+    DDP_ERROR_EXCLUDED = 15     /* a shrink went on without this rank, or found no majority */
 };
 
 /* The constant's name, such as "DDP_ERROR_TIMEOUT". Never null; lives for ever. */
@@ -219,13 +220,18 @@ int32_t ddp_comm_size(const ddp_comm *comm);
  * of their first ranks. Ranks are on one host if they share memory. */
 int32_t ddp_comm_host(const ddp_comm *comm, int32_t rank);
 
-/* Poisons the communicator: pending and later work fails on every rank, with DDP_ERROR_ABORTED and
- * the reason, which may be null. */
-ddp_status ddp_comm_abort(ddp_comm *comm, const char *reason);
+/* What a rank was numbered in the communicator that ddp_comm_create made, or -1 as above. */
+int32_t ddp_comm_job_rank(const ddp_comm *comm, int32_t rank);
 
 /* For bindings: stands in for a collective call whose arguments the binding itself rejected, so
  * that the other ranks get the reason and do not pair with this rank's next call. Does not wait. */
 ddp_status ddp_comm_refuse(ddp_comm *comm, const char *reason);
+
+/* ---- Failure, recovery and stopping ---------------------------------------------------------- */
+
+/* Poisons the communicator: pending and later work fails on every rank, with DDP_ERROR_ABORTED and
+ * the reason, which may be null. */
+ddp_status ddp_comm_abort(ddp_comm *comm, const char *reason);
 
 /* The strings live as long as the communicator. */
 typedef struct ddp_failure {
@@ -240,6 +246,27 @@ typedef struct ddp_failure {
 /* The first error poisons a communicator and stays. This reports it. */
 ddp_status ddp_comm_failure(ddp_comm *comm, ddp_failure *report);
 
+/* Derives a communicator from the ranks that call this, in their old order. Blocks. It poisons
+ * `comm`, which has usually failed already, can be shrunk only once, and must still be destroyed.
+ *
+ * Ranks that are alive are awaited for timeout_seconds, or the communicator's timeout if that is 0.
+ * Those that go on must be a majority of the ranks that are not known to have exited, and all get
+ * the same communicator. Any other rank gets DDP_ERROR_EXCLUDED, so a job never splits in two.
+ *
+ * `progress` is this rank's, such as its number of updates. `*furthest`, if not null, is the first
+ * new rank with the most: broadcast the training state from there. */
+ddp_status ddp_comm_shrink(ddp_comm *comm, int64_t progress, double timeout_seconds,
+                           ddp_comm **shrunk, int32_t *furthest);
+
+/* Asks all ranks to stop. They learn of it together, once: from the result of the next step, or
+ * from ddp_comm_should_stop. A signal handler may call this. Null is accepted. */
+void ddp_comm_request_stop(ddp_comm *comm);
+
+/* Collective; blocks. Sets *requester to the first rank that has asked to stop, or to -1. */
+ddp_status ddp_comm_should_stop(ddp_comm *comm, int32_t *requester);
+
+/* ---- What a rank has done -------------------------------------------------------------------- */
+
 /* Totals for this rank since the communicator was created, its bucket sets included. */
 typedef struct ddp_counters {
     size_t struct_size;
@@ -249,9 +276,41 @@ typedef struct ddp_counters {
     /* To and from other hosts, with libddp's headers. All communicators of one origin count. */
     uint64_t network_bytes_sent;
     uint64_t network_bytes_received;
+    /* The time in which operations were running: while a caller waited, and while none did. */
+    double seconds_waiting;
+    double seconds_overlapped;
+    double seconds_for_slowest; /* how much longer this rank has waited than the slowest has */
+    int32_t slowest_rank;       /* the one that had waited least, as of a recent collective */
+    int32_t running;            /* operations that have started and not ended */
 } ddp_counters;
 
 ddp_status ddp_comm_counters(ddp_comm *comm, ddp_counters *counters);
+
+typedef struct ddp_operation {
+    size_t struct_size;
+    const char *name;    /* such as "allreduce"; lives for ever */
+    uint64_t number;     /* in its communicator or bucket set, from 1; 0 for a send or a receive */
+    uint64_t bucket_set; /* counted from 1 in its communicator, or 0 */
+    uint64_t count;
+    double start;      /* seconds since 1970 */
+    double seconds;    /* so far, if it is running */
+    ddp_status status; /* DDP_PENDING while it is running */
+    ddp_dtype dtype;   /* 0 if it has none; likewise op */
+    ddp_op op;
+    int32_t peer;         /* the root, or the other end of a message; else -1 */
+    int32_t tag;          /* of a message; else -1 */
+    int32_t communicator; /* 0 for the job's; this rank counts its derived ones from 1 */
+    char label[64];       /* the caller's, or what the library's own operation is for */
+} ddp_operation;
+
+/* Copies this rank's last operations, oldest first, from all communicators of the same origin. Set
+ * struct_size in the first element. *count gets how many were copied, or with a capacity of 0 how
+ * many are kept: LIBDDP_HISTORY at most. Another thread may call this while one is stuck. */
+ddp_status ddp_comm_history(ddp_comm *comm, ddp_operation *operations, size_t capacity,
+                            size_t *count);
+
+/* Writes the same operations to a JSON file that Perfetto opens. */
+ddp_status ddp_comm_write_timeline(ddp_comm *comm, const char *path);
 
 /* ---- Memory ---------------------------------------------------------------------------------- */
 
@@ -309,7 +368,7 @@ typedef struct ddp_call_options {
     ddp_device_type device_type;
     int32_t device_index;
     void *stream;           /* null for host memory */
-    double timeout_seconds; /* default: the communicator's */
+    double timeout_seconds; /* default: the communicator's; infinity awaits any rank that lives */
     const char *label;      /* must be equal on all ranks; errors show its first 63 bytes */
     ddp_group *group;       /* adds the call to this group and returns; `work` must be null */
 } ddp_call_options;
@@ -505,6 +564,16 @@ ddp_status ddp_buckets_tensor(const ddp_buckets *buckets, int32_t index, ddp_reg
 /* A whole bucket, with the zeros that pad its tensors. */
 ddp_status ddp_buckets_bucket(const ddp_buckets *buckets, int32_t index, ddp_region *region);
 
+/* Says where the parameter of a declared tensor lies, or with null that it is not watched any more.
+ * Each begin hashes a few kilobytes of the next parameter in turn, which must be readable then. If
+ * the ranks' differ, the step fails with DDP_ERROR_MISMATCH, which poisons the communicator. */
+ddp_status ddp_buckets_watch(ddp_buckets *buckets, int32_t index, const void *parameter,
+                             size_t bytes);
+
+/* The only tensor whose parameter the next begin may read, or -1: for hosts that move parameters.
+ */
+int32_t ddp_buckets_next_watched(const ddp_buckets *buckets);
+
 /* Opens a step, once the previous one has completed. With B a rank's gradient, the result is
  *
  *     sum(multiplier * B) / (loss_scale * sum(weight))     summed over the ranks.
@@ -539,10 +608,17 @@ typedef struct ddp_step_result {
     int32_t unused_count;
     const int32_t *unused; /* ascending indices of the tensors that no rank of weight above 0 marked
                               ready; lives until the next begin */
+    int32_t should_stop;   /* 1 if a rank has called ddp_comm_request_stop */
+    int32_t stop_rank;     /* the first that has, or -1 */
 } ddp_step_result;
 
 /* Describes the last step, if it completed and was not cancelled, until the next begin. */
 ddp_status ddp_buckets_result(ddp_buckets *buckets, ddp_step_result *result);
+
+/* Collective; blocks. Compares every byte of the tensors' `data`, of any dtype, between the ranks,
+ * by hash. If one differs, all ranks get DDP_ERROR_MISMATCH, which names the first such tensor and
+ * a rank, and the communicator lives on. All elements have the struct_size of the first. */
+ddp_status ddp_check_replicas(ddp_comm *comm, const ddp_tensor *tensors, size_t count);
 
 #ifdef __cplusplus
 }

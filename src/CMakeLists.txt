@@ -2,22 +2,23 @@ find_package(Threads REQUIRED)
 
 # Everything under the exported functions, as an archive that unit tests can link too.
 add_library(ddp_core STATIC
-  base/dtype.c base/log.c base/machine.c base/pool.c base/settings.c base/status.c base/text.c
-  base/thread.c
-  link/team.c
+  base/dtype.c base/hash.c base/log.c base/machine.c base/pool.c base/settings.c base/status.c
+  base/text.c base/thread.c
+  link/knock.c link/team.c
   link/shm/arena.c link/shm/arena_file.c link/shm/doorbell.c link/shm/neighbours.c link/shm/pages.c
   link/shm/shm_link.c
   link/post/inquiry.c link/post/lines.c link/post/office.c link/post/receiving.c
-  link/post/requests.c link/post/sending.c
+  link/post/requests.c link/post/sending.c link/post/watch.c
   engine/collective.c engine/failure.c engine/reducer.c
   engine/shm/diagnose.c engine/shm/exposure.c engine/shm/operation.c engine/shm/pull.c
   engine/shm/reduce.c engine/shm/shm_engine.c
   engine/p2p/direct.c engine/p2p/opening.c engine/p2p/operation.c engine/p2p/p2p_engine.c
   engine/p2p/pipeline.c engine/p2p/plan.c engine/p2p/schedule.c engine/p2p/tasks.c
   engine/p2p/testimony.c
-  comm/bundle.c comm/callbacks.c comm/comm.c comm/context.c comm/deadline.c comm/derive.c
-  comm/group.c comm/mailbag.c comm/progress.c comm/queue.c comm/work.c
-  train/agreement.c train/arithmetic.c train/buckets.c train/layout.c train/step.c)
+  comm/ballot.c comm/bundle.c comm/callbacks.c comm/comm.c comm/context.c comm/deadline.c
+  comm/derive.c comm/election.c comm/exit.c comm/group.c comm/history.c comm/lateness.c
+  comm/mailbag.c comm/progress.c comm/queue.c comm/shrink.c comm/stop.c comm/timeline.c comm/work.c
+  train/agreement.c train/arithmetic.c train/buckets.c train/drift.c train/layout.c train/step.c)
 target_include_directories(ddp_core PUBLIC ${PROJECT_SOURCE_DIR}/include ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_libraries(ddp_core PUBLIC Threads::Threads)
 add_subdirectory(kernels)
@@ -26,7 +27,7 @@ add_subdirectory(link/ucx)
 
 add_library(ddp SHARED
   api/blocks.c api/buckets.c api/call.c api/checks.c api/collectives.c api/comm.c api/derive.c
-  api/groups.c api/library.c api/work.c)
+  api/groups.c api/insight.c api/library.c api/recovery.c api/replicas.c api/work.c)
 target_include_directories(ddp INTERFACE ${PROJECT_SOURCE_DIR}/include)
 target_compile_definitions(ddp PRIVATE VERSION_TEXT="${PROJECT_VERSION}")
 target_link_libraries(ddp PRIVATE ddp_core)

@@ -7,6 +7,7 @@
 #include "api/checks.h"
 #include "base/dtype.h"
 #include "base/limits.h"
+#include "train/drift.h"
 
 static ddp_status check_set(const ddp_buckets *set, const char *function) {
     return set ? check_comm(set->comm, function) : check_not_null(set, function, "buckets");
@@ -100,6 +101,20 @@ ddp_status ddp_buckets_bucket(const ddp_buckets *buckets, int32_t index, ddp_reg
     return write_struct(region, &ours, sizeof ours, __func__, "region");
 }
 
+ddp_status ddp_buckets_watch(ddp_buckets *buckets, int32_t index, const void *parameter,
+                             size_t bytes) {
+    ddp_status status = check_set(buckets, __func__);
+    if (status == DDP_OK) status = check_index(index, buckets->tensor_count, __func__, "tensors");
+    if (status != DDP_OK) return status;
+    buckets->tensors[index].parameter = parameter;
+    buckets->tensors[index].parameter_bytes = parameter ? bytes : 0;
+    return DDP_OK;
+}
+
+int32_t ddp_buckets_next_watched(const ddp_buckets *buckets) {
+    return buckets ? drift_tensor_of_step(buckets, buckets->step.number + 1) : -1;
+}
+
 static ddp_status check_term(double value, bool may_be_zero, const char *argument) {
     if (isfinite(value) && (value > 0 || (may_be_zero && value == 0))) return DDP_OK;
     return status_fail(DDP_ERROR_ARGUMENT, "ddp_buckets_begin: %s is %g. It must be finite and %s.",
@@ -113,7 +128,7 @@ ddp_status ddp_buckets_begin(ddp_buckets *buckets, double weight, double multipl
     if (status == DDP_OK) status = check_term(multiplier, true, "multiplier");
     if (status == DDP_OK) status = check_term(loss_scale, false, "loss_scale");
     if (status != DDP_OK) return status;
-    return step_begin(buckets, (step_terms){weight, multiplier, loss_scale});
+    return step_begin(buckets, (step_terms){weight, multiplier, loss_scale, 0});
 }
 
 ddp_status ddp_buckets_ready(ddp_buckets *buckets, int32_t index) {

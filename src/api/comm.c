@@ -4,7 +4,6 @@
 #include <inttypes.h>
 
 #include "api/checks.h"
-#include "base/text.h"
 
 ddp_status ddp_comm_create(const ddp_comm_options *options, ddp_comm **comm) {
     ddp_status status = check_not_null((const void *)comm, __func__, "comm");
@@ -41,15 +40,8 @@ int32_t ddp_comm_host(const ddp_comm *comm, int32_t rank) {
     return comm && rank >= 0 && rank < comm->size ? comm->team.hosts.host_of[rank] : -1;
 }
 
-ddp_status ddp_comm_abort(ddp_comm *comm, const char *reason) {
-    ddp_status status = check_comm(comm, __func__);
-    if (status != DDP_OK) return status;
-    char shown[512];
-    text_copy_printable(shown, sizeof shown, reason && *reason ? reason : "no reason was given.");
-    context_lock(comm->context);
-    comm_fail_here_locked(comm, DDP_ERROR_ABORTED, "aborted: %s", shown);
-    context_unlock(comm->context);
-    return DDP_OK;
+int32_t ddp_comm_job_rank(const ddp_comm *comm, int32_t rank) {
+    return comm && rank >= 0 && rank < comm->size ? comm->team.job_ranks[rank] : -1;
 }
 
 ddp_status ddp_comm_refuse(ddp_comm *comm, const char *reason) {
@@ -71,18 +63,6 @@ ddp_status ddp_comm_failure(ddp_comm *comm, ddp_failure *report) {
                              .message = found->message};
     }
     return write_struct(report, &ours, sizeof ours, __func__, "report");
-}
-
-ddp_status ddp_comm_counters(ddp_comm *comm, ddp_counters *counters) {
-    ddp_status status = check_comm(comm, __func__);
-    if (status != DDP_OK) return status;
-    context_lock(comm->context);
-    ddp_counters ours = comm->counters;
-    context_unlock(comm->context);
-    network_traffic network = post_traffic(comm->context->office);
-    ours.network_bytes_sent = network.sent;
-    ours.network_bytes_received = network.received;
-    return write_struct(counters, &ours, sizeof ours, __func__, "counters");
 }
 
 ddp_status ddp_mem_alloc(ddp_comm *comm, size_t bytes, const ddp_mem_options *options,

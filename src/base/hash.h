@@ -25,6 +25,9 @@ static inline uint64_t hash_number(uint64_t hash, uint64_t number) {
     return hash_bytes(hash, &number, sizeof number);
 }
 
+/* For large blocks, at about the speed of memory. */
+uint64_t hash_block(const void *data, size_t bytes);
+
 static inline uint32_t hash_fold(uint64_t hash) { return (uint32_t)(hash ^ hash >> 32); }
 
 #endif

@@ -93,6 +93,18 @@ static bool parse_host_ranks(const char *text, void *field) {
     return true;
 }
 
+static bool parse_history(const char *text, void *field) {
+    int64_t number = 0;
+    if (!text_to_integer(text, 1, LIMIT_HISTORY, &number)) return false;
+    *(size_t *)field = (size_t)number;
+    return true;
+}
+
+static bool parse_switch(const char *text, void *field) {
+    *(bool *)field = strcmp(text, "on") == 0;
+    return *(bool *)field || strcmp(text, "off") == 0;
+}
+
 static bool parse_text(const char *text, void *field) {
     *(const char **)field = text;
     return true;
@@ -107,6 +119,8 @@ static const setting_type log_level = {parse_log_level, "off, warning or debug"}
 static const setting_type algorithm = {parse_algorithm, "auto, latency or bandwidth"};
 static const setting_type ports = {parse_ports, "a range of ports, such as 40000-40999"};
 static const setting_type host_ranks = {parse_host_ranks, "a whole number from 1 to 1024"};
+static const setting_type history = {parse_history, "a whole number from 1 to 16777216"};
+static const setting_type on_or_off = {parse_switch, "on or off"};
 static const setting_type any_text = {parse_text, "text"};
 static const setting_type secret = {parse_text, "text"};
 
@@ -121,6 +135,14 @@ static const struct {
      "Seconds that joining or an operation may go without progress before it fails."},
     {"LIBDDP_LATE_WARNING", "60", &positive_seconds, offsetof(settings, late_warning),
      "Seconds of waiting after which one warning names the ranks that are late."},
+    {"LIBDDP_HEARTBEAT", "30", &positive_seconds, offsetof(settings, heartbeat),
+     "Seconds without an answer from another host after which its ranks count as lost."},
+    {"LIBDDP_DRIFT_CHECK", "on", &on_or_off, offsetof(settings, checks_drift),
+     "Whether each step compares a sample of the parameters between the ranks: on or off."},
+    {"LIBDDP_HISTORY", "1024", &history, offsetof(settings, history),
+     "How many of its last operations a rank remembers, for errors and the timeline."},
+    {"LIBDDP_TIMELINE", "", &any_text, offsetof(settings, timeline),
+     "A folder to which each rank writes its timeline, after a failure and at its end."},
     {"LIBDDP_SPIN", "0.0005", &seconds, offsetof(settings, spin),
      "Seconds that a waiting thread spins before it sleeps; none if ranks outnumber their CPUs."},
     {"LIBDDP_BUCKET_BYTES", "8M", &bytes, offsetof(settings, bucket_bytes),

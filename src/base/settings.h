@@ -2,6 +2,8 @@
 #ifndef DDP_BASE_SETTINGS_H
 #define DDP_BASE_SETTINGS_H
 
+#include <stdbool.h>
+
 #include "ddp_abi.h"
 
 /* From `first` to `last`, or any port if both are 0. */
@@ -21,6 +23,10 @@ const char *algorithm_name(algorithm_choice choice);
 typedef struct settings {
     double timeout;
     double late_warning;
+    double heartbeat;
+    bool checks_drift;
+    size_t history;
+    const char *timeline;
     double spin;
     size_t bucket_bytes;
     ddp_log_level log_level;

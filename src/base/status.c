@@ -25,6 +25,7 @@ static const char *const names[] = {
     [DDP_ERROR_INTERRUPTED] = "DDP_ERROR_INTERRUPTED",
     [DDP_ERROR_ABORTED] = "DDP_ERROR_ABORTED",
     [DDP_ERROR_FORKED] = "DDP_ERROR_FORKED",
+    [DDP_ERROR_EXCLUDED] = "DDP_ERROR_EXCLUDED",
 };
 
 const char *status_name(ddp_status status) {

@@ -12,6 +12,7 @@
 #include "comm/mailbag.h"
 #include "comm/progress.h"
 #include "comm/queue.h"
+#include "comm/timeline.h"
 #include "comm/work.h"
 
 ddp_status comm_make(context *owner, uint64_t id, const int32_t *job_ranks, int32_t size,
@@ -21,6 +22,7 @@ ddp_status comm_make(context *owner, uint64_t id, const int32_t *job_ranks, int3
     comm->context = owner;
     comm->references = 1;
     comm->id = id;
+    comm->timeout = owner->settings.timeout;
     list_init(&comm->mail.pending);
     ddp_status status = team_init(&comm->team, &owner->job, job_ranks, size);
     if (status == DDP_OK) status = mailbag_open(comm);
@@ -35,6 +37,7 @@ ddp_status comm_make(context *owner, uint64_t id, const int32_t *job_ranks, int3
     atomic_fetch_add(&owner->references, 1);
     context_lock(owner);
     owner->open_comms++;
+    comm->serial = owner->comms_made++;
     context_unlock(owner);
     *made = comm;
     return DDP_OK;
@@ -107,9 +110,11 @@ void comm_destroy(ddp_comm *comm) {
         progress_wait_locked(
             owner, &(wait_goal){.is_met_locked = has_no_callbacks, .subject = comm, .seconds = -1});
     }
+    timeline_report_failure_locked(owner);
     comm->is_closed = true;
     bool was_last = --owner->open_comms == 0;
     context_unlock(owner);
+    if (was_last) timeline_save(owner);
     if (was_last) context_stop(owner);
     comm_release(comm);
 }

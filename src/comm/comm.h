@@ -17,7 +17,15 @@ void comm_destroy(ddp_comm *comm);
 static inline void comm_retain(ddp_comm *comm) { atomic_fetch_add(&comm->references, 1); }
 void comm_release(ddp_comm *comm);
 
-typedef enum { PART_MAIL, PART_BUCKETS, PART_MEETING, PART_SPLIT, PART_SUBSET } comm_part;
+typedef enum {
+    PART_MAIL,
+    PART_BUCKETS,
+    PART_MEETING,
+    PART_SPLIT,
+    PART_SUBSET,
+    PART_ELECTION,
+    PART_SURVIVORS
+} comm_part;
 
 /* An id for a channel, line or communicator that stems from this one. Its ranks compute the same,
  * so they need no exchange to agree. */

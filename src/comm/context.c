@@ -7,10 +7,14 @@
 #include "base/log.h"
 #include "base/thread.h"
 #include "comm/callbacks.h"
+#include "comm/exit.h"
+#include "comm/history.h"
 #include "comm/progress.h"
 #include "engine/p2p/p2p_engine.h"
 #include "engine/shm/shm_engine.h"
+#include "link/knock.h"
 #include "link/shm/shm_link.h"
+#include "link/ucx/state.h"
 #include "link/ucx/ucx_link.h"
 
 static void *run_progress_thread(void *argument) {
@@ -41,6 +45,7 @@ static ddp_status start_threads(context *self) {
 typedef struct {
     context *owner;
     transport *near, *far;
+    char address[NETWORK_ADDRESS_CAPACITY];
 } links;
 
 static ddp_status open_network(void *user, const network_choice *network, const void **address,
@@ -48,8 +53,23 @@ static ddp_status open_network(void *user, const network_choice *network, const 
     links *opened = user;
     ddp_status status =
         ucx_link_create(&opened->owner->settings, network, opened->owner->arena, &opened->far);
-    if (status == DDP_OK) *address = ucx_link_address(opened->far, bytes);
-    return status;
+    if (status != DDP_OK) return status;
+    const void *of_link = ucx_link_address(opened->far, bytes);
+    doorstep door = doorstep_find(network, ((const ucx_link *)opened->far)->node.port);
+    if (*bytes + sizeof door > sizeof opened->address) {
+        return status_fail(DDP_ERROR_UNSUPPORTED,
+                           "UCX's address is too long. Name fewer devices in UCX_NET_DEVICES.");
+    }
+    memcpy(opened->address, of_link, *bytes);
+    memcpy(opened->address + *bytes, &door, sizeof door);
+    *address = opened->address;
+    *bytes += sizeof door;
+    return DDP_OK;
+}
+
+static bool has_neighbour_ended(void *user, int rank) {
+    return atomic_load(&neighbours_header(user, rank)->has_stopped) ||
+           neighbours_has_exited(user, rank);
 }
 
 static ddp_status reach_other_ranks(context *self, const ddp_comm_options *options) {
@@ -79,8 +99,12 @@ static ddp_status set_up(context *self, const ddp_comm_options *options) {
     if (options->timeout_seconds > 0) chosen->timeout = options->timeout_seconds;
     if (options->token && *options->token) chosen->token = options->token;
 
+    if (*chosen->timeline && !(self->timeline_folder = strdup(chosen->timeline)))
+        return status_fail_errno(ENOMEM, "Cannot create a context");
+
     const kernel_set *kernels = NULL;
     status = kernels_select(chosen->kernels, &kernels);
+    if (status == DDP_OK) status = history_init(&self->history, chosen->history);
     if (status == DDP_OK) status = arena_create(&self->arena);
     if (status == DDP_OK) status = reach_other_ranks(self, options);
     if (status != DDP_OK) return status;
@@ -91,7 +115,12 @@ static ddp_status set_up(context *self, const ddp_comm_options *options) {
         status = p2p_engine_create(self->office, self->arena, kernels, chosen->algorithm,
                                    &self->p2p_engine);
     }
-    if (status == DDP_OK) status = start_threads(self);
+    if (status != DDP_OK) return status;
+    post_begin_watch(self->office,
+                     &(watch_terms){chosen->heartbeat, has_neighbour_ended, self->neighbours});
+    history_calibrate_locked(&self->history);
+    exit_guard(self);
+    status = start_threads(self);
     if (status != DDP_OK) return status;
     log_write(DDP_LOG_DEBUG,
               "rank %d of %d joined: shared memory among %d, %s kernels, spins for %g s",
@@ -104,6 +133,8 @@ ddp_status context_create(const ddp_comm_options *options, context **created) {
     context *self = calloc(1, sizeof *self);
     if (!self) return status_fail_errno(ENOMEM, "Cannot create a context");
     pthread_mutex_init(&self->lock, NULL);
+    pthread_mutex_init(&self->timeline_lock, NULL);
+    list_init(&self->in_guarded);
     pthread_condattr_t monotonic;
     pthread_condattr_init(&monotonic);
     pthread_condattr_setclock(&monotonic, CLOCK_MONOTONIC);
@@ -145,6 +176,7 @@ void context_stop(context *self) {
     } else if (has_callback_thread) {
         pthread_join(self->callback_thread, NULL);
     }
+    exit_unguard(self);
     if (self->shm_engine) self->shm_engine->functions->destroy(self->shm_engine);
     if (self->p2p_engine) self->p2p_engine->functions->destroy(self->p2p_engine);
     if (self->office) post_destroy(self->office);
@@ -178,6 +210,9 @@ void context_release(context *self) {
     pool_empty(&self->pool);
     if (self->arena) arena_release(self->arena);
     job_free(&self->job);
+    history_free(&self->history);
+    free(self->timeline_folder);
+    pthread_mutex_destroy(&self->timeline_lock);
     pthread_cond_destroy(&self->callback_needed);
     pthread_cond_destroy(&self->progress_needed);
     pthread_mutex_destroy(&self->lock);

@@ -2,17 +2,17 @@
 
 #include "base/clock.h"
 #include "base/limits.h"
-#include "base/log.h"
 #include "base/text.h"
 #include "comm/comm.h"
+#include "comm/lateness.h"
 
 /* A longer gap between two checks means that this rank was not running either, as when a whole job
  * is suspended. The rest of it is not held against the others. */
 #define LONGEST_GAP 1.0
 
 /* Writes such as "barrier #3: rank 1 (node, pid 7) has not arrived". False if all just have. */
-static bool describe_late(const queue *blocked, const ddp_work *head, failure *cause) {
-    bool is_late[LIMIT_RANKS];
+static bool describe_late(const queue *blocked, const ddp_work *head, bool *is_late,
+                          failure *cause) {
     blocked->engine->find_late(blocked->channel, is_late);
     int first = -1;
     int count = 0;
@@ -46,27 +46,31 @@ static bool find_failure_of_origin(const ddp_comm *comm, failure *cause) {
     return found != NULL;
 }
 
+static bool is_overdue(queue *blocked, const ddp_work *head, failure *cause) {
+    const ddp_comm *comm = blocked->comm;
+    double timeout = deadline_timeout_of(head);
+    double warning = blocked->has_warned ? timeout : comm->context->settings.late_warning;
+    if (blocked->stalled + LATENESS_NOTICE < (warning < timeout ? warning : timeout)) return false;
+    bool is_late[LIMIT_RANKS];
+    if (!describe_late(blocked, head, is_late, cause)) return false;
+    if (blocked->stalled >= warning && blocked->stalled < timeout) {
+        blocked->has_warned = true;
+        lateness_warn(cause, comm, is_late, timeout);
+        return false;
+    }
+    failure_append(cause, " within %g s.", timeout);
+    lateness_append_activities(cause, comm, is_late);
+    failure_append(
+        cause, " Look there for a stuck data loader or a skipped call, or raise LIBDDP_TIMEOUT.");
+    return blocked->stalled >= timeout;
+}
+
 bool deadline_check(queue *blocked, const ddp_work *head, double now, failure *cause) {
-    const context *owner = blocked->comm->context;
     double gap = deadline_tick(&blocked->checked_at, now);
     if (gap == 0) return false;
     blocked->stalled += gap;
     if (blocked->engine->inspect(blocked->channel, cause)) return true;
     if (find_failure_of_origin(blocked->comm, cause)) return true;
 
-    double timeout = deadline_timeout_of(head);
-    if (blocked->stalled >= timeout && describe_late(blocked, head, cause)) {
-        failure_append(cause,
-                       " within %g s. Look there for a stuck data loader or a skipped call, or "
-                       "raise LIBDDP_TIMEOUT.",
-                       timeout);
-        return true;
-    }
-    if (blocked->stalled >= owner->settings.late_warning && !blocked->has_warned &&
-        describe_late(blocked, head, cause)) {
-        blocked->has_warned = true;
-        log_write(DDP_LOG_WARNING, "%s after %g s. Rank %d waits for up to %g s.", cause->message,
-                  owner->settings.late_warning, blocked->comm->rank, timeout);
-    }
-    return false;
+    return is_overdue(blocked, head, cause);
 }

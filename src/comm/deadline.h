@@ -10,8 +10,7 @@ static inline void deadline_reset(queue *blocked) {
 }
 
 static inline double deadline_timeout_of(const ddp_work *work) {
-    return work->submitted.timeout > 0 ? work->submitted.timeout
-                                       : work->comm->context->settings.timeout;
+    return work->submitted.timeout > 0 ? work->submitted.timeout : work->comm->timeout;
 }
 
 /* The seconds to count since the last check, or 0 if the next is not due. `checked_at` starts as 0.

@@ -7,6 +7,7 @@
 
 #include "comm/comm.h"
 #include "comm/queue.h"
+#include "comm/stop.h"
 
 static collective purpose_of(const char *what) {
     collective call = {.signature.flags = SIGNATURE_DERIVES};
@@ -35,6 +36,7 @@ static ddp_status meet(ddp_comm *comm, channel *lasting, channel_address own,
     queue_close_locked(&comm->order);
     comm->order = (queue){0};
     comm->counters = (ddp_counters){0};
+    comm->times = (stopwatch){0};
     queue_open_locked(&comm->order, comm, comm->engine, lasting);
     context_unlock(comm->context);
     return status;
@@ -52,8 +54,9 @@ static ddp_status open_channels(ddp_comm *comm, channel **lasting, channel_addre
     return comm->engine->functions->open(comm->engine, comm->id, &comm->team, lasting, address);
 }
 
-static ddp_status derive(ddp_comm *origin, uint64_t id, const int32_t *ranks, int32_t size,
-                         const char *function, ddp_comm **derived) {
+/* `*made` is set as soon as there is a communicator, which a failure then poisons. */
+static ddp_status make(ddp_comm *origin, uint64_t id, const int32_t *ranks, int32_t size,
+                       double timeout, const char *function, ddp_comm **made) {
     int32_t *job_ranks = calloc((size_t)size, sizeof *job_ranks);
     channel_address *addresses = calloc((size_t)size, sizeof *addresses);
     ddp_status status = DDP_OK;
@@ -61,24 +64,40 @@ static ddp_status derive(ddp_comm *origin, uint64_t id, const int32_t *ranks, in
     for (int32_t i = 0; status == DDP_OK && i < size; i++)
         job_ranks[i] = origin->team.job_ranks[ranks[i]];
 
-    ddp_comm *comm = NULL;
     channel *lasting = NULL;
     channel_address own = 0;
-    if (status == DDP_OK) status = comm_make(origin->context, id, job_ranks, size, &comm);
-    if (status == DDP_OK) status = open_channels(comm, &lasting, &own);
+    if (status == DDP_OK) status = comm_make(origin->context, id, job_ranks, size, made);
+    if (status == DDP_OK) status = open_channels(*made, &lasting, &own);
     if (status == DDP_OK) {
-        comm->origin = origin;
-        status = meet(comm, lasting, own, addresses, function);
+        (*made)->origin = origin->has_shrunk ? NULL : origin;
+        (*made)->timeout = timeout;
+        status = meet(*made, lasting, own, addresses, function);
+        (*made)->timeout = origin->timeout;
     } else {
         fail_origin(origin, status, function);
     }
     free(addresses);
     free(job_ranks);
+    return status;
+}
+
+static ddp_status derive(ddp_comm *origin, uint64_t id, const int32_t *ranks, int32_t size,
+                         const char *function, ddp_comm **derived) {
+    ddp_comm *comm = NULL;
+    ddp_status status = make(origin, id, ranks, size, origin->timeout, function, &comm);
     if (status == DDP_OK) {
         *derived = comm;
     } else if (comm) {
         comm_destroy(comm);
     }
+    return status;
+}
+
+ddp_status derive_survivors(ddp_comm *failed, const int32_t *ranks, int32_t count, double timeout,
+                            ddp_comm **made) {
+    ddp_status status = make(failed, comm_name_part(failed, PART_SURVIVORS, 0), ranks, count,
+                             timeout, "ddp_comm_shrink", made);
+    if (*made && stop_take_request(failed)) stop_request(*made);
     return status;
 }
 

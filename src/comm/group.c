@@ -3,6 +3,7 @@
 #include <errno.h>
 #include <stdlib.h>
 
+#include "base/limits.h"
 #include "base/text.h"
 #include "comm/bundle.h"
 #include "comm/comm.h"
@@ -46,19 +47,27 @@ void group_spoil(ddp_group *self, ddp_status status, bool is_collective) {
     text_copy(self->message, sizeof self->message, status_message());
 }
 
+static ddp_status make_room(ddp_group *self) {
+    if (self->count < self->capacity) return DDP_OK;
+    if (self->count == LIMIT_WORK) {
+        return status_fail(DDP_ERROR_RESOURCE,
+                           "A group holds at most %d calls. Submit them in several.", LIMIT_WORK);
+    }
+    size_t capacity = size_max(8, 2 * self->capacity);
+    submission *grown = realloc(self->calls, capacity * sizeof *grown);
+    if (!grown) return status_fail_errno(ENOMEM, "Cannot add a call to a group");
+    self->calls = grown;
+    self->capacity = capacity;
+    return DDP_OK;
+}
+
 ddp_status group_add(ddp_group *self, const submission *asked) {
     bool is_collective = !collective_is_message(&asked->call);
-    if (self->count == self->capacity) {
-        size_t capacity = size_max(8, 2 * self->capacity);
-        submission *grown = realloc(self->calls, capacity * sizeof *grown);
-        if (!grown) {
-            context_give_storage(self->comm->context, asked->storage);
-            ddp_status status = status_fail_errno(ENOMEM, "Cannot add a call to a group");
-            group_spoil(self, status, is_collective);
-            return status;
-        }
-        self->calls = grown;
-        self->capacity = capacity;
+    ddp_status status = make_room(self);
+    if (status != DDP_OK) {
+        context_give_storage(self->comm->context, asked->storage);
+        group_spoil(self, status, is_collective);
+        return status;
     }
     submission_copy(&self->calls[self->count++], asked);
     self->has_collective |= is_collective;

@@ -1,11 +1,15 @@
 #include "comm/mailbag.h"
 
 #include <inttypes.h>
+#include <math.h>
 
 #include "base/clock.h"
+#include "base/limits.h"
 #include "base/text.h"
 #include "comm/comm.h"
 #include "comm/deadline.h"
+#include "comm/history.h"
+#include "comm/lateness.h"
 #include "comm/queue.h"
 #include "comm/runner.h"
 #include "comm/work.h"
@@ -87,7 +91,19 @@ static bool describe_loss(const ddp_work *work, failure *cause) {
     return is_silent;
 }
 
-static void describe_timeout(const ddp_work *work, double timeout, failure *cause) {
+/* A rank that was killed or cut off ends the others' messages too. What it sent before may still be
+ * received, and the rank that misses it first has a moment to say more. */
+static bool find_casualty(const ddp_work *work, failure *cause) {
+    ddp_comm *comm = work->comm;
+    casualty lost = line_find_casualty(comm->mail.line);
+    if (lost.fate == FATE_ALIVE || lost.fate == FATE_ENDED) return false;
+    if (clock_now() - lost.since < SECONDS_FOR_NEWS) return false;
+    if (!find_told_cause(comm, cause))
+        failure_describe_casualty(cause, &comm->team, &work->submitted.call, 0, &lost);
+    return true;
+}
+
+static void describe_late(const ddp_work *work, failure *cause) {
     const submission *asked = &work->submitted;
     begin_failure(cause, DDP_ERROR_TIMEOUT, asked->peer, work);
     if (asked->peer == DDP_ANY_RANK) {
@@ -98,9 +114,28 @@ static void describe_timeout(const ddp_work *work, double timeout, failure *caus
     }
     failure_append(cause, "rank %" PRId32 " a message", work->comm->rank);
     if (asked->tag != DDP_ANY_TAG) failure_append(cause, " with tag %" PRId32, asked->tag);
-    failure_append(cause,
-                   " within %g s. Check the ranks and tags of both ends, or raise LIBDDP_TIMEOUT.",
-                   timeout);
+}
+
+/* Lets go of the lock for a warning. */
+static bool is_overdue(const ddp_work *work, failure *cause) {
+    ddp_comm *comm = work->comm;
+    double stalled = work->transfer.stalled;
+    double timeout = deadline_timeout_of(work);
+    bool is_late[LIMIT_RANKS] = {false};
+    if (work->submitted.peer != DDP_ANY_RANK) is_late[work->submitted.peer] = true;
+    describe_late(work, cause);
+    if (stalled < timeout && stalled >= comm->context->settings.late_warning &&
+        !comm->mail.has_warned) {
+        comm->mail.has_warned = true;
+        context_unlock(comm->context);
+        lateness_warn(cause, comm, is_late, timeout);
+        context_lock(comm->context);
+        return false;
+    }
+    failure_append(cause, " within %g s.", timeout);
+    lateness_append_activities(cause, comm, is_late);
+    failure_append(cause, " Check the ranks and tags of both ends, or raise LIBDDP_TIMEOUT.");
+    return stalled >= timeout;
 }
 
 /* True if the communicator has to fail. */
@@ -111,18 +146,24 @@ static bool check_deadlines(ddp_comm *comm, double now, double gap, failure *cau
         describe_loss(self->bereft, cause);
         return now >= self->news_due;
     }
+    double warning = self->has_warned ? INFINITY : comm->context->settings.late_warning;
+    const ddp_work *most_due = NULL;
+    double least_left = LATENESS_NOTICE;
     LIST_EACH(node, &self->pending) {
         ddp_work *work = work_in(node);
         transfer *state = &work->transfer;
         unsigned moves = atomic_load_explicit(&state->batch.moves, memory_order_relaxed);
         state->stalled = moves == state->moves ? state->stalled + gap : 0;
         state->moves = moves;
-        if (state->stalled < deadline_timeout_of(work) || atomic_load(&state->batch.pending) == 0)
-            continue;
-        describe_timeout(work, deadline_timeout_of(work), cause);
-        return true;
+        if (atomic_load(&state->batch.pending) == 0) continue;
+        if (state->stalled > 0 && find_casualty(work, cause)) return true;
+        double timeout = deadline_timeout_of(work);
+        double left = (warning < timeout ? warning : timeout) - state->stalled;
+        if (left >= least_left) continue;
+        most_due = work;
+        least_left = left;
     }
-    return false;
+    return most_due && is_overdue(most_due, cause);
 }
 
 /* ---- Driving ---- */
@@ -149,6 +190,7 @@ static void conclude(ddp_comm *comm, ddp_work *work) {
     } else {
         if (work->submitted.message) report_message(work);
         comm->counters.operations++;
+        self->has_warned = false;
         complete(work, DDP_OK);
     }
 }
@@ -203,6 +245,10 @@ void mailbag_submit_locked(ddp_work *work) {
     if (mailbag_is_empty(self)) runner_wake_locked(work->comm->context, &self->runner);
     *state = (transfer){.batch = {.is_reported = true}};
     list_append(&self->pending, &state->node);
+    history_start_locked(work, 0, 0);
+    /* Ranks that keep each other busy are never stalled, so they have to look here. */
+    failure cause;
+    if (!is_receive(work) && find_casualty(work, &cause)) queue_fail_all_locked(work->comm, &cause);
     if (is_receive(work)) {
         state->receipt = (receipt){.note = &state->note, .note_capacity = sizeof state->note - 1};
         line_receive(self->line, &state->batch, asked->peer,

@@ -5,7 +5,9 @@
 
 #include "base/clock.h"
 #include "comm/callbacks.h"
+#include "comm/history.h"
 #include "comm/runner.h"
+#include "comm/timeline.h"
 
 /* The progress thread takes its time from the backward pass, so it spins only for long enough to
  * bridge the gap between two chunks. */
@@ -38,7 +40,11 @@ static void return_from_office(context *self) {
 
 /* Other ranks have questions and messages for this one, whatever it is doing. */
 static void serve_other_ranks(context *self) {
+    char activity[POST_ACTIVITY_BYTES];
+    history_calibrate_locked(&self->history);
+    history_describe_activity_locked(&self->history, activity);
     post_office *office = go_to_office(self);
+    if (office) post_watch(office, activity);
     if (office) post_serve(office);
     return_from_office(self);
 }
@@ -134,7 +140,9 @@ static bool thread_is_not_needed(const void *subject) {
 }
 
 static void rest(context *self, double *next_tick) {
-    if (self->job.size == 1) {
+    if (self->has_unreported_failure && self->waiters == 0) {
+        timeline_report_failure_locked(self);
+    } else if (self->job.size == 1) {
         pthread_cond_wait(&self->progress_needed, &self->lock);
     } else if (clock_now() >= *next_tick) {
         serve_other_ranks(self);

@@ -1,6 +1,7 @@
 #include "comm/queue.h"
 
 #include "comm/deadline.h"
+#include "comm/history.h"
 #include "comm/mailbag.h"
 #include "comm/runner.h"
 #include "comm/work.h"
@@ -35,6 +36,7 @@ void queue_close_locked(queue *self) {
 void queue_fail_all_locked(ddp_comm *comm, const failure *cause) {
     if (comm->failure.status != DDP_OK) return;
     comm->failure = *cause;
+    comm->context->has_unreported_failure = true;
     for (queue *each = comm->queues; each; each = each->next_in_comm) leave(each);
     mailbag_leave_locked(comm);
     doorbell_ring(comm->context->bell);
@@ -105,6 +107,10 @@ static bool take_turn_locked(runner *base, bool may_spin, double now) {
 
     if (comm->failure.status == DDP_OK) {
         ddp_work *work = self->head;
+        if (!self->has_started) {
+            history_start_locked(work, self->completed + 1, self->bucket_set);
+            work->submitted.call.waited = history_seconds_waited_locked(comm);
+        }
         failure cause;
         context_unlock(owner);
         engine_step step = advance_head(self, work, may_spin, now, &cause);

@@ -14,6 +14,7 @@
 
 typedef struct context context;
 typedef struct queue queue;
+typedef struct record record;
 
 /* A function that waits for the callback thread. It lies in the struct that it belongs to. */
 typedef struct callback {
@@ -73,6 +74,9 @@ struct ddp_work {
     void *user;
     callback completion;
 
+    record *record;        /* in the history, while it runs; else NULL */
+    uint64_t record_count; /* as of then, which shows whether the ring has come round since */
+
     transfer transfer;
     submission submitted;
 };
@@ -94,6 +98,7 @@ struct queue {
     channel *channel; /* NULL once the queue is closed */
     ddp_work *head, *tail;
     uint64_t completed;
+    uint64_t bucket_set; /* that it belongs to, or 0 */
 
     /* These belong to the thread that drives it. */
     bool has_started;
@@ -109,9 +114,26 @@ typedef struct mailbag {
     line *line; /* NULL once it is closed */
     list pending;
     double checked_at;
+    bool has_warned;  /* since a message last completed */
     ddp_work *bereft; /* the first whose rank is gone without a word, */
     double news_due;  /* and until when a better cause is awaited */
 } mailbag;
+
+/* A ring of the last operations. */
+typedef struct history {
+    record *records;
+    size_t capacity, next;
+    uint64_t count;
+    uint64_t first_tick; /* the same moment by three clocks */
+    double first_second, first_date;
+    double tick_seconds;
+} history;
+
+/* The ticks in which a communicator had an operation running, with and without a caller waiting. */
+typedef struct stopwatch {
+    uint64_t changed_at, waited, overlapped;
+    int running, waiters;
+} stopwatch;
 
 /* What a process holds for one job: memory, the other ranks, the engines and two threads. */
 struct context {
@@ -147,6 +169,15 @@ struct context {
     bool has_callback_thread; /* until it has run its last callback */
 
     ddp_work *spare_handles;
+    int handles_in_use;
+
+    history history;
+    bool has_unreported_failure;
+    char *timeline_folder; /* or NULL */
+    pthread_mutex_t timeline_lock;
+    int serial; /* among the process's contexts */
+    uint32_t comms_made;
+    list in_guarded; /* under a lock of exit.c */
 };
 
 /* How often a list of ranks has been given to ddp_comm_subset. */
@@ -158,7 +189,9 @@ struct ddp_comm {
     context *context;
     atomic_int references; /* the user's, and one for each handle and waiting callback */
     uint64_t id;           /* the same on its ranks, and on no other communicator of the job */
+    uint32_t serial;       /* among this rank's communicators of the job */
     int32_t rank, size;
+    double timeout;
     team team;
     engine *engine; /* for its channels: on one host, that of shared memory */
     queue order;    /* the communicator's own queue */
@@ -169,6 +202,9 @@ struct ddp_comm {
     bool is_closed;        /* from its end */
     failure failure;       /* written once */
     ddp_counters counters;
+    stopwatch times;
+    atomic_bool is_stop_requested;
+    bool has_shrunk;
 
     uint64_t sets_committed, splits;
     subset_count *subsets;

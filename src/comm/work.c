@@ -3,9 +3,12 @@
 #include <errno.h>
 #include <stdlib.h>
 
+#include "base/limits.h"
 #include "comm/callbacks.h"
 #include "comm/comm.h"
+#include "comm/history.h"
 #include "comm/progress.h"
+#include "comm/timeline.h"
 
 void work_init(ddp_work *work, ddp_comm *comm) {
     work->comm = comm;
@@ -19,10 +22,17 @@ void work_init(ddp_work *work, ddp_comm *comm) {
     work->awaits_callbacks = false;
     work->references = 0;
     work->user_callback = NULL;
+    work->record = NULL;
 }
 
 ddp_status work_create_locked(ddp_comm *comm, ddp_work **created) {
     context *owner = comm->context;
+    if (owner->handles_in_use == LIMIT_WORK) {
+        return status_fail(DDP_ERROR_RESOURCE,
+                           "At most %d work handles may be pending or unreleased. Wait for some, "
+                           "and release them.",
+                           LIMIT_WORK);
+    }
     ddp_work *work = owner->spare_handles;
     if (work) {
         owner->spare_handles = work->next;
@@ -32,6 +42,7 @@ ddp_status work_create_locked(ddp_comm *comm, ddp_work **created) {
     }
     work_init(work, comm);
     work->references = 2;
+    owner->handles_in_use++;
     comm_retain(comm);
     *created = work;
     return DDP_OK;
@@ -42,6 +53,7 @@ static void drop_reference(ddp_work *work) {
     context *owner = work->comm->context;
     work->next = owner->spare_handles;
     owner->spare_handles = work;
+    owner->handles_in_use--;
 }
 
 void work_release(ddp_work *work) {
@@ -67,6 +79,7 @@ static void run_user_callback(void *owner) {
 void work_complete_locked(ddp_work *work, ddp_status status, const char *message) {
     context *owner = work->comm->context;
     if (work->submitted.storage) pool_give(&owner->pool, work->submitted.storage);
+    history_end_locked(work, status);
     work->message = message;
     atomic_store_explicit(&work->status, status, memory_order_release);
     if (work->user_callback) callbacks_post_locked(work->comm, &work->completion);
@@ -110,7 +123,12 @@ static wait_end wait_locked(ddp_work *work, double seconds, bool is_interruptibl
                             .seconds = seconds,
                             .is_interruptible = is_interruptible,
                             .awaits_callbacks = work->awaits_callbacks};
-    return progress_wait_locked(work->comm->context, &goal);
+    ddp_comm *comm = work->comm;
+    history_count_waiter_locked(comm, 1);
+    wait_end end = progress_wait_locked(comm->context, &goal);
+    history_count_waiter_locked(comm, -1);
+    timeline_report_failure_locked(comm->context);
+    return end;
 }
 
 ddp_status work_wait(ddp_work *work, double seconds) {

@@ -65,6 +65,7 @@ static const collective_shape *shape_of_untrusted(const signature *agreed) {
 
 const char *signature_name(const signature *agreed) {
     if (agreed->flags & SIGNATURE_INTERNAL) {
+        if (agreed->flags & SIGNATURE_CHECKS) return "check";
         return agreed->flags & SIGNATURE_DERIVES ? "split" : "buckets";
     }
     const collective_shape *shape = shape_of_untrusted(agreed);

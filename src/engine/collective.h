@@ -42,6 +42,7 @@ enum {
     SIGNATURE_DERIVES = 2,  /* such a call, for a new communicator */
     SIGNATURE_VARIED = 4,   /* the blocks have sizes of their own */
     SIGNATURE_GROUP = 8,    /* several calls, packed into one */
+    SIGNATURE_CHECKS = 16,  /* the library's own call, which compares the ranks' state */
 };
 
 /* What all ranks must agree on. It has no padding, and is compared as bytes. */
@@ -77,6 +78,7 @@ typedef struct collective {
     fused_pass *fused; /* for an allreduce; NULL for a plain operation */
     /* Set by any rank, it is set on all when the operation completes, and no data has moved. */
     bool is_withdrawn;
+    double waited; /* seconds for which this rank has waited on the communicator so far */
     char label[LABEL_CAPACITY];
 } collective;
 
@@ -89,6 +91,7 @@ static inline void collective_init(collective *call, signature agreed, const voi
     call->in_blocks = call->out_blocks = NULL;
     call->fused = NULL;
     call->is_withdrawn = false;
+    call->waited = 0;
     call->label[0] = '\0';
 }
 

@@ -14,6 +14,17 @@ typedef uint64_t channel_address;
 
 typedef enum { STEP_BLOCKED, STEP_MOVED, STEP_DONE, STEP_FAILED } engine_step;
 
+/* The rank that has waited least is the one for which the others wait. */
+typedef struct pace {
+    double waited; /* seconds */
+    int64_t rank;
+} pace;
+
+static inline pace pace_of_slower(pace one, pace other) {
+    if (one.waited != other.waited) return one.waited < other.waited ? one : other;
+    return one.rank < other.rank ? one : other;
+}
+
 typedef struct engine_functions {
     /* Opens this rank's end. All ranks of the team give the same id, and never give one twice.
      * Channel 0 is the whole job's, and is connected from the start. The team stays until close. */
@@ -33,11 +44,13 @@ typedef struct engine_functions {
     /* After leave: gives up the running call, whose buffers no other rank can write afterwards. */
     void (*abandon)(channel *self);
 
-    /* These two may be called while another thread drives. */
+    /* These three may be called while another thread drives. */
     /* Fails the other ranks' operations after number `completed`. The cause may be NULL. */
     void (*leave)(channel *self, uint64_t completed, const failure *cause);
     /* True if another rank has left with a cause. */
     bool (*find_failure)(channel *self, failure *cause);
+    /* As of a recent call. */
+    pace (*find_slowest)(channel *self);
 
     /* Leaves first, unless that is done. */
     void (*close)(channel *self);

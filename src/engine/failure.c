@@ -65,12 +65,28 @@ void failure_describe_loss(failure *self, const team *ranks, const collective *c
     failure_begin(self, is_self ? DDP_ERROR_RESOURCE : DDP_ERROR_PEER_LOST, rank, call, number);
     failure_append_rank(self, ranks, rank);
     size_t length = strlen(how);
-    failure_append(self, " %s%s", how, length > 0 && how[length - 1] == '.' ? "" : ".");
-    if (is_self) return;
+    bool is_whole = length > 0 && how[length - 1] == '.';
+    failure_append(self, " %s%s", how, is_whole ? "" : ".");
+    if (is_self || is_whole) return;
     failure_append(self, has_left_cleanly
                              ? " Look for an error on that rank, or for data that ran out early."
                              : " See its own output, or the kernel's log for a kill for lack of "
                                "memory.");
+}
+
+void failure_describe_casualty(failure *self, const team *ranks, const collective *call,
+                               uint64_t number, const casualty *lost) {
+    char how[192] = "";
+    if (lost->fate == FATE_CUT_OFF) {
+        text_append(how, sizeof how,
+                    "cannot be reached from rank %d: its host is down, or the network to it is "
+                    "cut. `ddp doctor` tests that.",
+                    lost->witness);
+    } else {
+        text_append(how, sizeof how, "has exited or %s",
+                    lost->fate == FATE_CRASHED ? "was killed" : "left the job");
+    }
+    failure_describe_loss(self, ranks, call, number, lost->rank, how, lost->fate == FATE_ENDED);
 }
 
 static void append_witness(failure *self, const team *ranks, const witness *who,

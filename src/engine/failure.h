@@ -5,7 +5,7 @@
 
 #include "base/status.h"
 #include "engine/collective.h"
-#include "link/team.h"
+#include "link/post/post.h"
 
 typedef struct failure {
     ddp_status status;
@@ -32,9 +32,14 @@ bool failure_adopt(failure *self, const failure *theirs, const team *ranks);
 void failure_describe_local(failure *self, ddp_status status, const team *ranks,
                             const collective *call, uint64_t number);
 
-/* A rank that is gone, and how: such as "has exited or was killed". */
+/* A rank that is gone, and how: such as "has exited or was killed". A `how` that ends its
+ * sentence has its own advice. */
 void failure_describe_loss(failure *self, const team *ranks, const collective *call,
                            uint64_t number, int32_t rank, const char *how, bool has_left_cleanly);
+
+/* The same for one of whose fate the job has learnt. */
+void failure_describe_casualty(failure *self, const team *ranks, const collective *call,
+                               uint64_t number, const casualty *lost);
 
 /* The first of the ranks that made one and the same call. */
 typedef struct witness {

@@ -28,6 +28,14 @@ ddp_status team_init(team *self, const job *joined, const int32_t *job_ranks, in
 /* Accepts a zeroed team. */
 void team_free(team *self);
 
+/* The rank here of a rank of the job, or -1. */
+static inline int team_find(const team *self, int job_rank) {
+    for (int rank = 0; rank < self->size; rank++) {
+        if (self->job_ranks[rank] == job_rank) return rank;
+    }
+    return -1;
+}
+
 static inline int topology_host_size(const topology *self, int host) {
     return self->start[host + 1] - self->start[host];
 }

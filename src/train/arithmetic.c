@@ -5,7 +5,8 @@
 #include <string.h>
 
 #include "comm/queue.h"
-#include "train/buckets.h"
+#include "comm/stop.h"
+#include "train/drift.h"
 
 static void fail_for_loss_scale(ddp_buckets *set, const ddp_work *work, int odd, int usual) {
     context *shared = set->comm->context;
@@ -29,6 +30,7 @@ void arithmetic_weigh(ddp_work *share_terms) {
     ddp_buckets *set = share_terms->owner;
     step *self = &set->step;
     const step_terms *terms = self->all_terms;
+    drift_compare_samples(set, share_terms);
     float_mode callers = float_mode_set_default();
     double total = 0;
     int first = -1;
@@ -49,21 +51,23 @@ void arithmetic_weigh(ddp_work *share_terms) {
     self->result = (ddp_step_result){.struct_size = sizeof self->result,
                                      .step = self->number,
                                      .total_weight = total,
-                                     .unused = self->unused};
+                                     .unused = self->unused,
+                                     .stop_rank = -1};
     float_mode_restore(callers);
 }
 
 /* By index and not by launch order, so that the order changes no bit. */
 void arithmetic_summarise(ddp_work *share_votes) {
     ddp_buckets *set = share_votes->owner;
-    step_summary own = {.has_cancelled = set->step.has_cancelled};
+    step_summary own = {.has_cancelled = set->step.has_cancelled,
+                        .requests_stop = stop_take_request(set->comm)};
     float_mode callers = float_mode_set_default();
     for (int32_t i = 0; i < set->bucket_count; i++) {
         const reduce_stats *found = &set->buckets[i].fused.stats;
         double scale = set->buckets[i].dtype == DDP_FLOAT16 ? set->step.loss_scale : 1;
         own.sum_of_squares += found->sum_of_squares / scale / scale;
         if (found->max_abs / scale > own.max_abs) own.max_abs = found->max_abs / scale;
-        own.not_finite |= found->not_finite;
+        if (found->not_finite) own.not_finite = 1;
     }
     set->step.summary = own;
     float_mode_restore(callers);
@@ -95,6 +99,10 @@ void arithmetic_conclude(ddp_work *share_summary) {
         result->sum_of_squares += theirs->sum_of_squares;
         if (theirs->max_abs > result->max_abs) result->max_abs = theirs->max_abs;
         if (theirs->not_finite) result->not_finite = 1;
+        if (theirs->requests_stop && !result->should_stop) {
+            result->should_stop = 1;
+            result->stop_rank = rank;
+        }
         if (theirs->has_cancelled && self->cancelled_by < 0) self->cancelled_by = rank;
     }
     if (result->not_finite) result->sum_of_squares = result->max_abs = INFINITY;

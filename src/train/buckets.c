@@ -107,6 +107,7 @@ ddp_status buckets_commit(ddp_buckets *set) {
     }
     context_lock(comm->context);
     comm->sets_committed++;
+    set->queue.bucket_set = set->id;
     queue_open_locked(&set->queue, comm, comm->engine, own_end);
     context_unlock(comm->context);
     set->is_committed = true;

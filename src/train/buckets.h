@@ -9,7 +9,9 @@ typedef struct gradient {
     char *name;
     size_t count;
     ddp_dtype dtype;
-    void *registered; /* the caller's own memory, or NULL */
+    void *registered;      /* the caller's own memory, or NULL */
+    const void *parameter; /* that the gradient belongs to, if it is watched */
+    size_t parameter_bytes;
     int32_t bucket;
     int32_t next_in_bucket; /* -1 after the last */
     size_t offset;          /* in the set's memory */
@@ -31,12 +33,14 @@ typedef struct bucket {
 /* What a rank gives to begin. The ranks exchange it as bytes. */
 typedef struct step_terms {
     double weight, multiplier, loss_scale;
+    uint64_t sample; /* the hash of a part of a parameter, or 0 */
 } step_terms;
 
 /* What a rank found in its share of the buckets. The ranks exchange it as bytes. */
 typedef struct step_summary {
     double sum_of_squares, max_abs;
-    int32_t not_finite, has_cancelled;
+    int16_t not_finite, has_cancelled;
+    int32_t requests_stop;
 } step_summary;
 
 typedef enum { STEP_NONE, STEP_OPEN, STEP_ENDING, STEP_ENDED } step_state;

@@ -13,8 +13,9 @@
 #include "comm/comm.h"
 #include "comm/progress.h"
 #include "comm/queue.h"
+#include "comm/stop.h"
 #include "comm/work.h"
-#include "train/buckets.h"
+#include "train/drift.h"
 
 ddp_status step_allocate(ddp_buckets *set) {
     step *self = &set->step;
@@ -56,6 +57,8 @@ static void complete_step(ddp_buckets *set) {
     self->state = STEP_ENDED;
     bool has_failed = set->comm->failure.status != DDP_OK;
     self->has_result = !has_failed && self->cancelled_by < 0;
+    if (!self->has_result && self->summary.requests_stop) stop_request(set->comm);
+    self->summary.requests_stop = false;
     if (has_failed) {
         work_complete_locked(outcome, set->comm->failure.status, set->comm->failure.message);
     } else if (self->has_result || self->has_cancelled) {
@@ -200,6 +203,7 @@ static void open_step(ddp_buckets *set, step_terms terms) {
 }
 
 ddp_status step_begin(ddp_buckets *set, step_terms terms) {
+    terms.sample = drift_sample(set, set->step.number + 1);
     context_lock(set->comm->context);
     ddp_status status = require_state(set, false, "ddp_buckets_begin");
     if (status == DDP_OK) open_step(set, terms);

@@ -21,6 +21,13 @@ ddp_add_test(layouts_test LIBRARIES layout_support SOURCES
 # Optimising these takes longer than it saves: the heavy loops are in layout_support.
 target_compile_options(layouts_test PRIVATE -Wno-dangling-else -O0)
 
+ddp_add_test(recovery_test LIBRARIES layout_support SOURCES
+  drift_test.cpp insight_test.cpp shrink_test.cpp watch_test.cpp)
+target_compile_options(recovery_test PRIVATE -Wno-dangling-else -O0)
+
+ddp_add_test(ballot_test LIBRARIES ddp_core SOURCES ballot_test.cpp ballots.c)
+target_compile_options(ballot_test PRIVATE -Wno-missing-field-initializers)
+
 if(NOT DDP_SANITIZE)
   ddp_add_test(allocation_across_hosts_test LIBRARIES layout_support SOURCES
     allocation_across_hosts_test.cpp)

@@ -134,7 +134,9 @@ TEST(Arguments, StructsOfOtherVersions) {
         struct {
             ddp_counters known;
             uint64_t future;
-        } counters = {{offsetof(ddp_counters, bytes_read), 0, 77, 77, 77, 77}, 77};
+        } counters{};
+        counters.known.struct_size = offsetof(ddp_counters, bytes_read);
+        counters.known.bytes_read = counters.future = 77;
         REQUIRE_OK(ddp_comm_counters(comm, &counters.known));
         EXPECT_EQ(counters.known.struct_size, offsetof(ddp_counters, bytes_read));
         EXPECT_EQ(counters.known.operations, 4U);

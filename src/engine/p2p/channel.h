@@ -113,6 +113,8 @@ struct channel {
     const team *team;
     line *line;
     reducer reducer;
+    _Atomic double least_waited; /* and by whom, as the last opening showed */
+    atomic_int slowest;
 
     /* The running operation. */
     collective *call;

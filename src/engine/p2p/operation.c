@@ -8,10 +8,14 @@
 /* The rank that finds the wrong count tells at once, unless it dies first. */
 #define SECONDS_FOR_NEWS_OF_COUNTS 5.0
 
+/* By then every answer that a rank is absent is newer than the news of a loss. */
+#define SECONDS_FOR_FRESH_ANSWERS 1.0
+
 void p2p_start(channel *self, collective *call, uint64_t number) {
     self->call = call;
     self->number = number;
     self->phase = PHASE_NEW;
+    line_start_operation(self->line, number);
     self->plan = plan_make(call, self->team, self->engine->choice);
     plan_log(&self->plan, call, number, self->team, self->engine->choice);
 }
@@ -62,6 +66,8 @@ static engine_step conclude_opening(channel *self, failure *cause) {
     if (find_mismatch(self, cause)) return STEP_FAILED;
     const testimony *all = &self->opening.own;
     self->call->is_withdrawn = all->is_withdrawn;
+    atomic_store_explicit(&self->least_waited, all->slowest.waited, memory_order_relaxed);
+    atomic_store_explicit(&self->slowest, (int)all->slowest.rank, memory_order_relaxed);
     if (all->is_withdrawn || self->plan.method == METHOD_NONE) return STEP_DONE;
     if (self->plan.method == METHOD_GATHER || self->plan.method == METHOD_COMBINE) {
         opening_deliver(self);
@@ -111,12 +117,24 @@ engine_step p2p_advance(channel *self, traffic *moved, failure *cause) {
     return p2p_fail_for(self, line_first_leaver(self->line), cause);
 }
 
+/* A rank that has exited may have completed the operation first, unless another has yet to start
+ * it. If all have started, whoever still needs that rank finds out by itself. */
+static bool find_casualty(channel *self, failure *cause) {
+    casualty lost = line_find_casualty(self->line);
+    if (lost.fate == FATE_ALIVE || clock_now() - lost.since < SECONDS_FOR_FRESH_ANSWERS)
+        return false;
+    if (lost.fate != FATE_CUT_OFF && !line_awaits_absentee(self->line)) return false;
+    if (!p2p_find_failure(self, cause))
+        failure_describe_casualty(cause, self->team, self->call, self->number, &lost);
+    return true;
+}
+
 bool p2p_inspect(channel *self, failure *cause) {
     if (self->phase == PHASE_AWAITING_NEWS) {
         *cause = self->suspicion;
         return clock_now() >= self->news_due;
     }
-    if (find_mismatch(self, cause)) return true;
+    if (find_mismatch(self, cause) || find_casualty(self, cause)) return true;
     line_inquire(self->line);
     return false;
 }

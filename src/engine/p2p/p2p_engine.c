@@ -87,6 +87,10 @@ static ddp_status connect_channel(channel *self, const channel_address *by_rank)
 
 static void find_late(channel *self, bool *by_rank) { line_find_late(self->line, by_rank); }
 
+static pace find_slowest(channel *self) {
+    return (pace){atomic_load(&self->least_waited), atomic_load(&self->slowest)};
+}
+
 /* A clean end is told only to the ranks that ask, since it ends nothing for the others. */
 static void leave_channel(channel *self, uint64_t completed, const failure *cause) {
     line_leave(self->line, completed, cause, cause ? sizeof *cause : 0, cause != NULL);
@@ -114,6 +118,7 @@ static const engine_functions functions = {
     .abandon = p2p_abandon,
     .leave = leave_channel,
     .find_failure = p2p_find_failure,
+    .find_slowest = find_slowest,
     .close = close_channel,
     .destroy = destroy_engine,
 };

@@ -3,7 +3,7 @@
 #include "base/hash.h"
 #include "base/text.h"
 
-static uint64_t hash_block(int from, int to, size_t bytes) {
+static uint64_t hash_delivery(int from, int to, size_t bytes) {
     return hash_number(hash_number(hash_number(HASH_START, bytes), (uint64_t)from), (uint64_t)to);
 }
 
@@ -12,10 +12,10 @@ static uint64_t balance_of(const collective *call, const team *ranks) {
     int own = ranks->rank;
     for (int other = 0; other < ranks->size; other++) {
         if (collective_sends(call, own) && collective_receives(call, other)) {
-            balance += hash_block(own, other, collective_outgoing(call, other).bytes);
+            balance += hash_delivery(own, other, collective_outgoing(call, other).bytes);
         }
         if (collective_sends(call, other) && collective_receives(call, own)) {
-            balance -= hash_block(other, own, collective_incoming(call, other).bytes);
+            balance -= hash_delivery(other, own, collective_incoming(call, other).bytes);
         }
     }
     return balance;
@@ -24,6 +24,7 @@ static uint64_t balance_of(const collective *call, const team *ranks) {
 void testimony_init(testimony *self, const collective *call, const team *ranks) {
     self->usual = (witness){call->signature, ranks->rank, 1};
     self->balance = collective_is_varied(call) ? balance_of(call, ranks) : 0;
+    self->slowest = (pace){call->waited, ranks->rank};
     self->is_withdrawn = call->is_withdrawn;
     self->is_divided = false;
     text_copy(self->usual_label, sizeof self->usual_label, call->label);
@@ -41,6 +42,7 @@ static bool is_plausible(const witness *who, const team *ranks) {
 bool testimony_check(testimony *self, size_t bytes, const team *ranks) {
     if (bytes <= offsetof(testimony, usual_label) || !is_plausible(&self->usual, ranks))
         return false;
+    if (self->slowest.rank < 0 || self->slowest.rank >= ranks->size) return false;
     ((char *)self)[bytes - 1] = '\0';
     self->usual_label[LABEL_CAPACITY - 1] = '\0';
     return !self->is_divided || (bytes == sizeof *self && is_plausible(&self->odd, ranks));
@@ -88,6 +90,7 @@ void testimony_merge(testimony *self, const testimony *other) {
         if (both[i]->is_divided) add_side(sides, &count, &both[i]->odd, both[i]->odd_label);
     }
     self->balance += other->balance;
+    self->slowest = pace_of_slower(self->slowest, other->slowest);
     self->is_withdrawn |= other->is_withdrawn;
     side usual = take_first(sides, &count);
     char label[LABEL_CAPACITY];

@@ -3,13 +3,14 @@
 #ifndef DDP_ENGINE_P2P_TESTIMONY_H
 #define DDP_ENGINE_P2P_TESTIMONY_H
 
-#include "engine/failure.h"
+#include "engine/engine.h"
 
 typedef struct testimony {
     witness usual;
     /* A hash of each block that the ranks send, less one of each that they expect. Over all ranks
      * it is 0 if their counts agree. */
     uint64_t balance;
+    pace slowest;
     uint32_t is_withdrawn;
     uint32_t is_divided; /* only then do the last two fields mean anything */
     char usual_label[LABEL_CAPACITY];

@@ -101,6 +101,7 @@ void diagnose_departure(const channel *self, int rank, failure *cause);
 bool diagnose_blocked(channel *self, failure *cause);
 bool diagnose_any_failure(channel *self, failure *cause);
 void diagnose_late(channel *self, bool *by_rank);
+pace diagnose_slowest(channel *self);
 
 static inline slot *slot_of(const channel *self, int rank) {
     return &self->mailboxes[rank]->slots[self->number & 1];

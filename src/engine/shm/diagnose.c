@@ -100,3 +100,12 @@ bool diagnose_any_failure(channel *self, failure *cause) {
 void diagnose_late(channel *self, bool *by_rank) {
     for (int rank = 0; rank < self->size; rank++) by_rank[rank] = !has_arrived(self, rank);
 }
+
+pace diagnose_slowest(channel *self) {
+    pace slowest = {atomic_load(&self->mailboxes[self->rank]->waited), self->rank};
+    for (int rank = 0; self->is_connected && rank < self->size; rank++) {
+        slowest =
+            pace_of_slower(slowest, (pace){atomic_load(&self->mailboxes[rank]->waited), rank});
+    }
+    return slowest;
+}

@@ -36,6 +36,7 @@ typedef struct mailbox {
     alignas(128) _Atomic uint64_t id;
     _Atomic uint64_t first_unserved; /* once the owner has left: the first number that must fail */
     alignas(128) _Atomic uint64_t round;
+    alignas(128) _Atomic double waited; /* as of its last call */
     slot slots[2];
     failure cause; /* of leaving; DDP_OK for none */
 } mailbox;

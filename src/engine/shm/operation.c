@@ -7,6 +7,7 @@ void operation_start(channel *self, collective *call, uint64_t number) {
     self->call = call;
     self->number = number;
     self->phase = PHASE_UNPUBLISHED;
+    atomic_store_explicit(&self->mailboxes[self->rank]->waited, call->waited, memory_order_relaxed);
     self->in_bytes = collective_in_bytes(call, self->size);
     self->is_inline = !collective_is_varied(call) && call->bytes <= self->inline_bytes &&
                       self->in_bytes <= MAILBOX_PAYLOAD_BYTES;

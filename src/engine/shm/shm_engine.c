@@ -126,6 +126,7 @@ static ddp_status give_mailbox(channel *self, uint64_t id) {
     atomic_store(&box->id, id);
     atomic_store(&box->first_unserved, 0);
     atomic_store(&box->round, 0);
+    atomic_store(&box->waited, 0);
     atomic_store(&box->slots[0].number, 0);
     atomic_store(&box->slots[1].number, 0);
     self->mailboxes[self->rank] = box;
@@ -196,6 +197,7 @@ static const engine_functions functions = {
     .abandon = operation_abandon,
     .leave = leave_channel,
     .find_failure = diagnose_any_failure,
+    .find_slowest = diagnose_slowest,
     .close = close_channel,
     .destroy = destroy_engine,
 };

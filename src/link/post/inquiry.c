@@ -1,17 +1,26 @@
 /* A rank that is stuck asks those that it waits for. They answer, also when idle, that they have
  * left, that they are the cause, or for whom they wait in turn. So a timeout names the rank at the
  * end of the chain, and no rank has to watch all the others. */
-#include "base/clock.h"
+#include <stdlib.h>
+#include <string.h>
+
 #include "link/post/office.h"
 
-/* A rank that has not answered by then is not running. */
-#define SECONDS_TO_ANSWER (5 * CLOCK_TICK)
+/* Every rank that waits calls the roll, so its connections grow with the square of this. */
+enum { LARGEST_ROLL = 128 };
 
 static void ask(line *self, int peer) {
+    const envelope outside = {
+        .kind = ENVELOPE_INQUIRY, .line = self->id, .tag = atomic_load(&self->operation)};
+    office_contact(self->office, peer)->inquired_in = self->office->serial;
+    notice_queue(self->office, peer, outside, NULL, 0);
+}
+
+/* Questions must not pile up before a stopped rank, where they would block what matters. */
+static void ask_once(line *self, int peer) {
     correspondent *other = office_contact(self->office, peer);
-    other->inquired_in = self->office->serial;
-    notice_queue(self->office, peer, (envelope){.kind = ENVELOPE_INQUIRY, .line = self->id}, NULL,
-                 0);
+    if (!other->owes_answer) ask(self, peer);
+    other->owes_answer = true;
 }
 
 static void probe(post_office *office, int peer) {
@@ -30,10 +39,37 @@ static void poll_next(line *self) {
             requests_fail_with(self, peer);
             continue;
         }
-        if (list_is_empty(&office_contact(self->office, peer)->outbox)) ask(self, peer);
+        ask_once(self, peer);
         probe(self->office, peer);
         return;
     }
+}
+
+void line_ask(line *self, int rank) {
+    int peer = self->team->job_ranks[rank];
+    office_lock(self->office);
+    ask_once(self, peer);
+    probe(self->office, peer);
+    sending_flush(self->office);
+    office_unlock(self->office);
+}
+
+void line_start_operation(line *self, uint64_t number) {
+    atomic_store_explicit(&self->operation, number, memory_order_relaxed);
+}
+
+static bool awaits_absentee(const line *self) {
+    LIST_EACH(node, &self->requests) {
+        if (LIST_OWNER(node, request, in_line)->awaits_absentee) return true;
+    }
+    return false;
+}
+
+bool line_awaits_absentee(line *self) {
+    office_lock(self->office);
+    bool is_known = awaits_absentee(self);
+    office_unlock(self->office);
+    return is_known;
 }
 
 void line_inquire(line *self) {
@@ -53,6 +89,7 @@ void line_inquire(line *self) {
             if (other->inquired_in != sweep) ask(self, each->peer);
         } else if (now - each->asked_at > SECONDS_TO_ANSWER) {
             each->blamed = each->rank;
+            each->awaits_absentee = false;
         }
     }
     /* Apart from the loop above, since a probe may end any request. */
@@ -72,6 +109,9 @@ void inquiry_answer(post_office *office, int peer, const envelope *outside) {
         return;
     }
     envelope state = {.kind = ENVELOPE_STATE, .rank = BLAME_SELF, .line = outside->line};
+    state.bytes = on ? atomic_load(&on->operation) : 0;
+    state.tag =
+        state.bytes < outside->tag || (on && state.bytes == outside->tag && awaits_absentee(on));
     if (on) {
         LIST_EACH(node, &on->requests) {
             state.rank = LIST_OWNER(node, request, in_line)->blamed;
@@ -84,10 +124,12 @@ void inquiry_answer(post_office *office, int peer, const envelope *outside) {
 void inquiry_hear_state(post_office *office, int peer, const envelope *outside) {
     line *on = line_find(office, outside->line);
     if (!on || !on->team) return;
+    if (on->is_absent) on->is_absent[peer] = outside->bytes < on->roll_operation;
     LIST_EACH(node, &on->requests) {
         request *each = LIST_OWNER(node, request, in_line);
         if (each->peer != peer) continue;
         each->asked_at = 0;
+        each->awaits_absentee = outside->tag != 0;
         each->blamed = outside->rank == BLAME_SELF ? each->rank : outside->rank;
         if (each->blamed >= on->team->size || each->blamed == on->team->rank) {
             each->blamed = BLAME_UNKNOWN;
@@ -95,11 +137,31 @@ void inquiry_hear_state(post_office *office, int peer, const envelope *outside) 
     }
 }
 
+/* Marks the ranks that have said that they are absent. True if there is any. */
+static bool call_roll(line *self, bool *by_rank) {
+    const team *ranks = self->team;
+    size_t job_size = (size_t)ranks->job->size;
+    if (ranks->size > LARGEST_ROLL) return false;
+    if (!self->is_absent) self->is_absent = calloc(job_size, sizeof(bool));
+    if (!self->is_absent) return false;
+    if (self->roll_operation != atomic_load(&self->operation)) memset(self->is_absent, 0, job_size);
+    self->roll_operation = atomic_load(&self->operation);
+    bool has_absentee = false;
+    for (int rank = 0; rank < ranks->size; rank++) {
+        if (rank == ranks->rank) continue;
+        ask_once(self, ranks->job_ranks[rank]);
+        by_rank[rank] = self->is_absent[ranks->job_ranks[rank]];
+        has_absentee |= by_rank[rank];
+    }
+    sending_flush(self->office);
+    return has_absentee;
+}
+
 void line_find_late(line *self, bool *by_rank) {
     office_lock(self->office);
-    bool knows_any = false;
-    LIST_EACH(node, &self->requests) knows_any |= LIST_OWNER(node, request, in_line)->blamed >= 0;
     for (int rank = 0; rank < self->team->size; rank++) by_rank[rank] = false;
+    bool knows_any = call_roll(self, by_rank);
+    LIST_EACH(node, &self->requests) knows_any |= LIST_OWNER(node, request, in_line)->blamed >= 0;
     LIST_EACH(node, &self->requests) {
         const request *each = LIST_OWNER(node, request, in_line);
         int rank = knows_any ? each->blamed : each->rank;

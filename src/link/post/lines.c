@@ -80,7 +80,8 @@ void line_close(line *self) {
     if (!self->own_unserved) self->own_unserved = 1;
     receiving_drop_unexpected(self);
     free(self->has_left);
-    self->has_left = NULL;
+    free(self->is_absent);
+    self->has_left = self->is_absent = NULL;
     make_dormant(self);
     office_unlock(office);
 }

@@ -30,6 +30,7 @@ correspondent *office_contact(post_office *self, int peer) {
     list *lists[] = {&other->posted,  &other->unexpected, &other->outbox,   &other->offered,
                      &other->streams, &other->pulls,      &other->fetching, &other->in_busy};
     for (size_t i = 0; i < sizeof lists / sizeof lists[0]; i++) list_init(lists[i]);
+    list_append(&self->contacted, &other->in_contacted);
     return other;
 }
 
@@ -68,6 +69,18 @@ static void dispatch(post_office *self, correspondent *other, const envelope *ou
         other->has_said_goodbye = true;
         office_give_up(self, other, "has left: it destroyed its communicator");
         break;
+    case ENVELOPE_EXITING:
+        other->is_exiting = true;
+        break;
+    case ENVELOPE_PING:
+        watch_answer_ping(self, other->peer);
+        break;
+    case ENVELOPE_PONG:
+        watch_hear_pong(other, arrived);
+        break;
+    case ENVELOPE_OBITUARY:
+        watch_hear_obituary(self, outside);
+        break;
     case ENVELOPE_CREDIT:
         break;
     default:
@@ -82,6 +95,8 @@ static void on_packet(void *user, int peer, const packet *arrived) {
     envelope outside = {0};
     if (arrived->head_bytes >= sizeof outside) memcpy(&outside, arrived->head, sizeof outside);
     other->has_written = true;
+    other->owes_answer = false;
+    other->silence = 0;
     if (outside.consumed <= other->spent) other->credited = outside.consumed;
     if (other->link == self->far) {
         self->traffic.received += arrived->head_bytes + arrived->body_bytes;
@@ -97,7 +112,7 @@ static void on_lost(void *user, int peer, link_loss how, const char *why) {
     post_office *self = user;
     correspondent *other = office_contact(self, peer);
     other->is_lost = true;
-    other->has_crashed = how == LOSS_ABRUPT && !other->has_said_goodbye;
+    other->has_crashed = how == LOSS_ABRUPT && !other->has_said_goodbye && !other->is_exiting;
     self->has_moved = true;
     other->why_lost = strdup(other->trouble ? other->trouble : why);
     LIST_EACH(node, &other->outbox) request_end(self, LIST_OWNER(node, request, node), true);
@@ -171,6 +186,7 @@ ddp_status post_create(const job *joined, transport *near, transport *far, doorb
     self->bell = bell;
     self->correspondents = all;
     self->window = size_max(size_min(8 * MIB / (size_t)joined->size, 2 * MIB), 16 * KIB);
+    list_init(&self->contacted);
     list_init(&self->busy);
     list_init(&self->wildcards);
     list_init(&self->open_lines);
@@ -184,11 +200,11 @@ ddp_status post_create(const job *joined, transport *near, transport *far, doorb
     return DDP_OK;
 }
 
-static void say_goodbye(post_office *self) {
+static void say_last_word(post_office *self, envelope_kind kind) {
     for (int peer = 0; peer < self->job->size; peer++) {
         const correspondent *other = &self->correspondents[peer];
         if (!other->is_written_to || peer == self->job->rank) continue;
-        notice_queue(self, peer, (envelope){.kind = ENVELOPE_GOODBYE}, NULL, 0);
+        notice_queue(self, peer, (envelope){.kind = kind}, NULL, 0);
     }
     double give_up_at = clock_now() + SECONDS_TO_FLUSH;
     for (sending_flush(self); clock_now() < give_up_at; office_progress(self)) {
@@ -197,8 +213,20 @@ static void say_goodbye(post_office *self) {
     }
 }
 
+/* The exiting thread may hold the lock itself, if a signal handler called exit. */
+void post_announce_exit(post_office *self) {
+    double give_up_at = clock_now() + SECONDS_TO_FLUSH;
+    while (pthread_mutex_trylock(&self->lock) != 0) {
+        if (clock_now() >= give_up_at) return;
+        usleep(10);
+    }
+    say_last_word(self, ENVELOPE_EXITING);
+    office_unlock(self);
+}
+
 void post_destroy(post_office *self) {
-    say_goodbye(self);
+    say_last_word(self, ENVELOPE_GOODBYE);
+    watch_end(self);
     for (int peer = 0; peer < self->job->size; peer++) {
         correspondent *other = &self->correspondents[peer];
         if (!other->link || other->is_lost) continue;

@@ -11,9 +11,15 @@
 
 #include <pthread.h>
 
+#include "base/clock.h"
 #include "base/list.h"
+#include "base/numbers.h"
 #include "base/pool.h"
+#include "link/knock.h"
 #include "link/post/post.h"
+
+/* A rank that has not answered by then is not running. */
+#define SECONDS_TO_ANSWER (5 * CLOCK_TICK)
 
 typedef enum envelope_kind {
     ENVELOPE_LETTER = 1, /* the body is the data */
@@ -24,11 +30,17 @@ typedef enum envelope_kind {
     ENVELOPE_PULLED,
     ENVELOPE_CONFIRM,
     ENVELOPE_CREDIT,  /* carries only what every envelope does */
-    ENVELOPE_INQUIRY, /* answered by STATE or LEFT */
-    ENVELOPE_STATE,   /* `rank` is the one that holds the line up, or a BLAME_ constant */
+    ENVELOPE_INQUIRY, /* answered by STATE or LEFT; `tag` is the sender's operation */
+    /* `rank` is the one that holds the line up, or a BLAME_ constant. `tag` is 1 if some rank has
+     * not started the operation in question, and `bytes` is the last that the sender has. */
+    ENVELOPE_STATE,
     ENVELOPE_LEFT,    /* `tag` is the first number unserved; the body is the cause, or empty */
     ENVELOPE_NEWS,    /* LEFT, passed on by another rank */
     ENVELOPE_GOODBYE, /* the end of the office */
+    ENVELOPE_EXITING, /* the process is about to end, with the office open */
+    ENVELOPE_PING,
+    ENVELOPE_PONG,     /* the body is the sender's activity */
+    ENVELOPE_OBITUARY, /* `tag` is the fate of the job's rank `rank`, as rank `key` found it */
 } envelope_kind;
 
 enum { BLAME_UNKNOWN = -1, BLAME_SELF = -2 };
@@ -76,6 +88,7 @@ typedef struct request {
 
     double asked_at; /* of an inquiry without an answer; else 0 */
     int blamed;
+    bool awaits_absentee;
 } request;
 
 /* Another rank of the job, or this one. All zero until the first contact. */
@@ -90,16 +103,28 @@ typedef struct correspondent {
     list pulls;      /* receives that read its memory */
     list fetching;   /* receives that await its parts or its confirmation */
     list in_busy;    /* among those with an outbox, streams or pulls to work on */
+    list in_contacted;
 
     /* The cost of letters, which bounds what a receiver has to keep. */
     uint64_t spent, credited;    /* ours, and what it has said that it consumed of them */
     uint64_t consumed, reported; /* its own, and what we have told it */
 
     int in_link;
-    bool has_written, is_written_to, has_said_goodbye, is_lost, has_crashed;
+    bool has_written, is_written_to, has_said_goodbye, is_exiting, is_lost, has_crashed;
+    bool owes_answer;    /* to an inquiry for no request */
     const char *trouble; /* a reason to cut it off, once the link may be called again */
     char *why_lost;      /* NULL if there was no memory for it */
     uint64_t awaited_in, inquired_in; /* the last sweeps that found it awaited, and asked it */
+
+    bool is_watched, is_fate_told;
+    fate fate;
+    int witness; /* of that, as a rank of the job */
+    double fate_at;
+    double silence, lost_for; /* seconds in which this rank was running */
+    double pinged_at;         /* 0 once it has answered */
+    knock knock;
+    char *activity; /* NULL until it is asked for */
+    double activity_at;
 } correspondent;
 
 struct line {
@@ -120,6 +145,12 @@ struct line {
     void *cause;
     size_t cause_bytes;
     int next_polled; /* for receives from any rank, the one to ask next */
+
+    _Atomic uint64_t operation;
+    uint64_t roll_operation;
+    bool *is_absent; /* by rank in the job, as the roll call for that one found; else NULL */
+    unsigned fates_seen;
+    casualty casualty; /* as of then */
 };
 
 enum { LINE_TABLE = 1024 };
@@ -133,13 +164,20 @@ struct post_office {
     size_t window; /* the cost of letters that may be on their way to one rank */
 
     correspondent *correspondents; /* by rank in the job */
-    list busy;
+    list contacted, busy;
     list wildcards;  /* receives from any rank */
     uint64_t serial; /* numbers offers, receives and sweeps */
     int next_sender; /* where a receive from any rank starts to look */
     int in_link;
     bool has_moved, has_trouble;
     network_traffic traffic;
+
+    watch_terms watch;
+    double watched_at;
+    int knocks; /* pending */
+    atomic_uint fates_learnt;
+    char activity[POST_ACTIVITY_BYTES];
+    char why_silent[192];
 
     line *table[LINE_TABLE];
     list open_lines;
@@ -189,6 +227,12 @@ void lines_hear_departure(post_office *office, int peer, const envelope *outside
 void line_tell_departure(const line *self, int peer);
 bool line_is_gone(const line *self, int peer);
 void lines_free(post_office *office);
+
+/* watch.c */
+void watch_answer_ping(post_office *office, int peer);
+void watch_hear_pong(correspondent *other, const packet *arrived);
+void watch_hear_obituary(post_office *office, const envelope *outside);
+void watch_end(post_office *office);
 
 /* inquiry.c */
 void inquiry_answer(post_office *office, int peer, const envelope *outside);

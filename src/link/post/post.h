@@ -12,7 +12,8 @@
 #include "link/shm/doorbell.h"
 #include "link/team.h"
 
-enum { POST_NOTE_BYTES = 704, POST_ANY_RANK = -1 };
+enum { POST_NOTE_BYTES = 704, POST_ACTIVITY_BYTES = 192, POST_ANY_RANK = -1 };
+#define POST_NO_ACTIVITY "no operation yet"
 #define POST_ANY_TAG UINT64_MAX
 
 typedef struct post_office post_office;
@@ -49,6 +50,32 @@ typedef struct network_traffic {
     uint64_t sent, received;
 } network_traffic;
 
+/* What has become of a rank. A later one replaces an earlier one. */
+typedef enum fate {
+    FATE_ALIVE,
+    FATE_CUT_OFF, /* some rank cannot reach it, but it may live on */
+    FATE_ENDED,   /* it has destroyed its last communicator, or has exited */
+    FATE_CRASHED, /* it is known to have exited without a word */
+} fate;
+
+typedef struct casualty {
+    int rank, witness;
+    fate fate;
+    double since;
+} casualty;
+
+typedef struct standing {
+    fate fate;
+    bool is_lost; /* this rank can exchange nothing with it any more */
+    bool is_gone; /* that, or it has left the line */
+} standing;
+
+typedef struct watch_terms {
+    double heartbeat;                        /* seconds */
+    bool (*has_ended)(void *user, int peer); /* for a rank of this host, by its rank in the job */
+    void *user;
+} watch_terms;
+
 /* `near` reaches this host's ranks and `far`, which may be NULL, all others. The office destroys
  * them at its end, but not if this fails. It rings the bell whenever a batch may have moved. */
 ddp_status post_create(const job *joined, transport *near, transport *far, doorbell *bell,
@@ -62,6 +89,19 @@ bool post_progress(post_office *self);
 
 /* For a few times a second, also while nothing is pending: answers the other ranks. */
 void post_serve(post_office *self);
+
+/* Before any other thread uses the office: starts to watch the next rank of the job, and waits a
+ * moment for that connection and for the one from the rank before. */
+void post_begin_watch(post_office *self, const watch_terms *terms);
+
+/* For a few times a second after that. `activity` is what this rank tells those that ask. */
+void post_watch(post_office *self, const char *activity);
+
+/* Asks a rank of the job what it is doing, and gives what it said last, if that is recent. */
+void post_ask_activity(post_office *self, int peer, char activity[POST_ACTIVITY_BYTES]);
+
+/* From a process that is exiting in good order: keeps the others from taking that for a crash. */
+void post_announce_exit(post_office *self);
 
 /* Before a sleep on the bell: false if there is more to do first. */
 bool post_arm(post_office *self);
@@ -103,11 +143,26 @@ bool line_find_cause(line *self, void *cause, size_t bytes);
  * gone without a word, so that news of a cause may still be on its way. */
 bool line_explain(line *self, int rank, char *why, size_t capacity);
 
+/* The member whose fate is the worst, and of several the first to meet it. Cheap. */
+casualty line_find_casualty(line *self);
+
+void line_survey(line *self, standing *by_rank);
+
+/* For a line whose ranks all count the same operations: this rank has started that one. */
+void line_start_operation(line *self, uint64_t number);
+
+/* True if some rank is known not to have started it, so that none can have completed it. */
+bool line_awaits_absentee(line *self);
+
+/* For a few times a second: finds out whether the rank has left or is gone. */
+void line_ask(line *self, int rank);
+
 /* For a few times a second while requests are stuck: finds out whether their ranks are gone, and
  * for whom those wait in turn. */
 void line_inquire(line *self);
 
-/* Marks the ranks at the end of those chains; while none is known, the ranks that are awaited. */
+/* Marks the ranks at the end of those chains; while none is known, the ranks that are awaited. A
+ * team of moderate size is asked as a whole too, so that the next call marks all its absentees. */
 void line_find_late(line *self, bool *by_rank);
 
 #endif

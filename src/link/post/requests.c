@@ -95,15 +95,8 @@ static bool all_others_are_gone(const line *on) {
     return true;
 }
 
-static int rank_of(const team *ranks, int peer) {
-    for (int rank = 0; rank < ranks->size; rank++) {
-        if (ranks->job_ranks[rank] == peer) return rank;
-    }
-    return -1;
-}
-
 void requests_fail_with(line *on, int peer) {
-    int rank = list_is_empty(&on->requests) ? -1 : rank_of(on->team, peer);
+    int rank = list_is_empty(&on->requests) ? -1 : team_find(on->team, peer);
     if (rank < 0) return;
     /* A receive from any rank goes on while a sender is left, unless one is known to have crashed.
      */
