@@ -44,6 +44,16 @@ need_cmake() {
     pip_install 'cmake>=3.26' ninja
 }
 
+# From its makers' wheel, and outside .venv, where libddp would find it by itself.
+current_ucx_wheel=libucx-cu12==1.22.0
+current_ucx=$tools/ucx-${current_ucx_wheel#*==}/libucx
+
+need_current_ucx() {
+    [[ -e $current_ucx/lib/libucp.so.0 ]] && return
+    need_venv
+    pip_install --no-deps --upgrade --target "${current_ucx%/*}" "$current_ucx_wheel"
+}
+
 # A first install of PyTorch takes minutes, so pip stays audible, except about what it leaves alone.
 pip_install() { python -m pip install "$@" | sed -u '/^Requirement already satisfied/d' >&2; }
 

@@ -1,6 +1,8 @@
 # Programs and libraries that PyPI does not have. Sourced by setup.sh.
 
 unpacked=$tools/debian
+triplet=$(uname -m)-linux-gnu
+unpacked_libraries=$unpacked/usr/lib/$triplet:$unpacked/lib/$triplet
 export GTest_ROOT=${GTest_ROOT:-$unpacked/usr}
 
 # ---- Debian packages
@@ -50,21 +52,21 @@ get_packages() {
 # expose PROGRAM [ARGUMENT...]: puts an unpacked program on the PATH, with what it needs to run away
 # from /usr. Nothing else sees the unpacked libraries.
 expose() {
-    local program=$1 triplet
+    local program=$1 path=$unpacked/usr/bin/$1
     shift
-    [[ -e $unpacked/usr/bin/$program ]] || return 0
-    triplet=$(uname -m)-linux-gnu
+    [[ -e $path ]] || path=$unpacked/bin/$program
+    [[ -e $path ]] || return 0
     mkdir -p "$tools/bin"
     {
         echo '#!/usr/bin/env bash'
         printf 'export LD_LIBRARY_PATH=%q${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}\n' \
-            "$unpacked/usr/lib/$triplet:$unpacked/lib/$triplet"
+            "$unpacked_libraries"
         if [[ $program == *.openmpi ]]; then
             printf 'export OPAL_DESTDIR=%q PMIX_MCA_mca_base_component_path=%q\n' \
                 "$unpacked" "$unpacked/usr/lib/$triplet/pmix2/lib/pmix"
             printf 'export PATH=$PATH:%q\n' "$unpacked/usr/bin" # it will not start without an ssh
         fi
-        printf '%q ' exec "$unpacked/usr/bin/$program" "$@"
+        printf '%q ' exec "$path" "$@"
         echo '"$@"'
     } >"$tools/bin/$program"
     chmod +x "$tools/bin/$program"
@@ -95,6 +97,40 @@ need_mpi_launchers() {
     get_packages "Open MPI's launcher as mpirun.openmpi and MPICH's as mpiexec.hydra" \
         'openmpi|libpmix' openmpi-bin mpich
     for program in {mpirun,mpiexec}.{openmpi,mpich} mpiexec.hydra; do expose "$program"; done
+}
+
+has_ucx() {
+    "${CC:-cc}" -x c - -l:libucp.so.0 -o /dev/null 2>/dev/null \
+        <<<$'#include <ucp/api/ucp.h>\nint main(void) { return 0; }'
+}
+
+# The system's UCX, with its headers. An unpacked one gets folders of its own, with what it needs.
+need_ucx() {
+    local own=$tools/ucx-debian found=$unpacked/usr/lib/$triplet/libucp.so.0
+    if [[ ! -d $own ]]; then
+        has_ucx && return
+        get_packages "UCX 1.13 or later with its headers" '^libucx' libucx0 libucx-dev
+        [[ -e $found ]] || return 0
+        mkdir -p "$own"/{lib,include}
+        ln -s "$unpacked"/usr/include/uc[mpst] "$own/include"
+        LD_LIBRARY_PATH=$unpacked_libraries ldd "$found" |
+            awk -v folder="$unpacked/" 'index($3, folder) == 1 { print $3 }' |
+            xargs -d '\n' ln -s -t "$own/lib" "$found"
+    fi
+    use_ucx "$own"
+}
+
+# use_ucx PREFIX: the tests load this copy, and compile against it.
+use_ucx() {
+    [[ :${CPATH:-}: == *:$1/include:* ]] && return
+    export LD_LIBRARY_PATH=$1/lib${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}
+    export CPATH=$1/include${CPATH:+:$CPATH}
+}
+
+need_iproute() {
+    PATH=$PATH:/usr/sbin:/sbin have ip && return
+    get_packages "iproute2's ip, which joins network namespaces" '^iproute2$' iproute2
+    expose ip
 }
 
 need_arm64_compilers() {
