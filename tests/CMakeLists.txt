@@ -9,7 +9,7 @@ target_link_libraries(test_support PUBLIC GTest::gtest GTest::gtest_main)
 # ddp_add_test(name SOURCES ... LIBRARIES ...): each test case gets a process of its own.
 function(ddp_add_test name)
   cmake_parse_arguments(test "" "" "SOURCES;LIBRARIES" ${ARGN})
-  add_executable(${name} ${test_SOURCES})
+  add_executable(${name} ${test_SOURCES} ${PROJECT_SOURCE_DIR}/tests/support/sanitizers.cpp)
   target_link_libraries(${name} PRIVATE test_support ${test_LIBRARIES})
   gtest_discover_tests(${name} DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 NO_PRETTY_VALUES)
 endfunction()
