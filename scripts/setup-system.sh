@@ -133,6 +133,12 @@ need_iproute() {
     expose ip
 }
 
+need_spin() {
+    have spin && return
+    get_packages "the model checker spin" '^spin$' spin
+    expose spin
+}
+
 need_arm64_compilers() {
     have aarch64-linux-gnu-gcc && have aarch64-linux-gnu-g++ && return
     get_packages "the cross compilers aarch64-linux-gnu-gcc and aarch64-linux-gnu-g++" \
