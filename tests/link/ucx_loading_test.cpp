@@ -150,6 +150,7 @@ TEST(UcxFinding, TheSettingChoosesTheCopy) {
 
 TEST(UcxFinding, ACopyThatTheProcessHoldsIsUsed) {
     run_on_two_hosts([](int) {
+        setenv("UCX_MEM_EVENTS", "n", 1); // its hooks crash ThreadSanitizer
         ASSERT_TRUE(dlopen("libucp.so.0", RTLD_LAZY));
         hides_installed_ucx = true;
         use_the_network();

@@ -21,32 +21,20 @@ static ucx_sockets *sets;
 static void lock(void) { pthread_mutex_lock(&sets_lock); }
 static void unlock(void) { pthread_mutex_unlock(&sets_lock); }
 
-/* 0 for anything but a socket. */
+/* 0 for anything but a socket. Not fstat, which ThreadSanitizer takes for a race with the thread
+ * that UCX accepts on. */
 static ino_t socket_inode(int fd) {
     struct stat facts;
-    return fstat(fd, &facts) == 0 && S_ISSOCK(facts.st_mode) ? facts.st_ino : 0;
+    return fstatat(fd, "", &facts, AT_EMPTY_PATH) == 0 && S_ISSOCK(facts.st_mode) ? facts.st_ino : 0;
 }
 
 static bool is_still_open(const ucx_sockets *self, int fd) {
     return self->inodes[fd] != 0 && socket_inode(fd) == self->inodes[fd];
 }
 
-static void close_in_child(void) {
-    for (const ucx_sockets *set = sets; set; set = set->next) {
-        for (int fd = 0; (size_t)fd < set->capacity; fd++) {
-            if (is_still_open(set, fd)) close(fd);
-        }
-    }
-    unlock();
-}
-
-__attribute__((constructor)) static void watch_forks(void) {
-    pthread_atfork(lock, unlock, close_in_child);
-}
-
 void ucx_sockets_guard(ucx_sockets *self) {
     lock();
-    self->next = sets;
+    *self = (ucx_sockets){.next = sets, .event_fd = -1};
     sets = self;
     unlock();
 }
@@ -117,12 +105,34 @@ static void walk(ucx_sockets *self, int event_fd, int depth) {
     fclose(file);
 }
 
-void ucx_sockets_find_watched(ucx_sockets *self, int event_fd) {
-    walk(self, event_fd, WATCH_DEPTH);
+void ucx_sockets_set_watcher(ucx_sockets *self, int event_fd) {
+    lock();
+    self->event_fd = event_fd;
+    unlock();
+}
+
+void ucx_sockets_find_watched(ucx_sockets *self) {
+    if (self->event_fd >= 0) walk(self, self->event_fd, WATCH_DEPTH);
 }
 
 void ucx_sockets_stop_writing(const ucx_sockets *self) {
     for (int fd = 0; (size_t)fd < self->capacity; fd++) {
         if (is_still_open(self, fd)) shutdown(fd, SHUT_WR);
     }
+}
+
+static void close_in_child(void) {
+    ucx_sockets *inherited = sets;
+    sets = NULL;
+    unlock();
+    for (ucx_sockets *set = inherited; set; set = set->next) {
+        ucx_sockets_find_watched(set); /* UCX's thread accepts at any time */
+        for (int fd = 0; (size_t)fd < set->capacity; fd++) {
+            if (is_still_open(set, fd)) close(fd);
+        }
+    }
+}
+
+__attribute__((constructor)) static void watch_forks(void) {
+    pthread_atfork(lock, unlock, close_in_child);
 }

@@ -12,15 +12,19 @@ typedef struct ucx_sockets {
     struct ucx_sockets *next;
     ino_t *inodes; /* by descriptor, or 0. UCX may have closed it since, and the host reused it. */
     size_t capacity;
+    int event_fd;
 } ucx_sockets;
 
 /* From here until forget, a forked child closes what the set has found. */
 void ucx_sockets_guard(ucx_sockets *self);
 void ucx_sockets_forget(ucx_sockets *self);
 
+/* The worker's event descriptor, or -1 before that is closed. */
+void ucx_sockets_set_watcher(ucx_sockets *self, int event_fd);
+
 /* These also mark what they find as close-on-exec. */
 void ucx_sockets_find_listeners(ucx_sockets *self, int port);
-void ucx_sockets_find_watched(ucx_sockets *self, int event_fd);
+void ucx_sockets_find_watched(ucx_sockets *self);
 
 /* What the kernel holds is still delivered, and any further write fails at once. */
 void ucx_sockets_stop_writing(const ucx_sockets *self);

@@ -78,7 +78,6 @@ struct ucx_link {
     const job *job;
     arena *arena;
     ucx_registration *registrations;
-    int event_fd;
     ucx_waker waker;
     ucx_sockets sockets;
     ucx_card card;

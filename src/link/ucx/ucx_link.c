@@ -42,7 +42,7 @@ static bool progress(transport *base) {
     }
     if (self->has_new_sockets) {
         self->has_new_sockets = false;
-        ucx_sockets_find_watched(&self->sockets, self->event_fd);
+        ucx_sockets_find_watched(&self->sockets);
     }
     self->is_settled = !has_moved;
     return has_moved;
@@ -94,7 +94,7 @@ static void leave(ucx_link *self) {
     }
     if (self->card.is_rdma) progress_until_zero(self, &self->notices);
     /* Or UCX would wait for room in the socket of a stopped peer, to announce the end. */
-    ucx_sockets_find_watched(&self->sockets, self->event_fd);
+    ucx_sockets_find_watched(&self->sockets);
     ucx_sockets_stop_writing(&self->sockets);
     for (ucx_peer *peer = self->used; peer; peer = peer->next_used) ucx_peer_close(peer);
     /* Over TCP they have closed. More progress could bring a greeting that has no endpoint. */
@@ -110,6 +110,7 @@ static void destroy(transport *base) {
     if (self->used) leave(self);
     ucx_waker_stop(&self->waker);
     ucx_registrations_sweep(self);
+    ucx_sockets_set_watcher(&self->sockets, -1);
     ucx_node_close(&self->node);
     ucx_sockets_forget(&self->sockets);
     ucx_transfers_free(self);
@@ -164,11 +165,13 @@ static ddp_status listen_to_worker(ucx_link *self) {
                                   .callback = ucx_on_message,
                                   .user = self};
     ucx_status status = ucx.ucp_worker_set_am_recv_handler(self->node.worker, &handler);
-    if (status == UCX_OK) status = ucx.ucp_worker_get_efd(self->node.worker, &self->event_fd);
+    int event_fd = -1;
+    if (status == UCX_OK) status = ucx.ucp_worker_get_efd(self->node.worker, &event_fd);
     if (status != UCX_OK) return ucx_fail(status, "report messages");
+    ucx_sockets_set_watcher(&self->sockets, event_fd);
     ucx_sockets_find_listeners(&self->sockets, self->node.port);
-    ucx_sockets_find_watched(&self->sockets, self->event_fd);
-    return ucx_waker_start(&self->waker, self->event_fd, &arena_get_header(self->arena)->bell);
+    ucx_sockets_find_watched(&self->sockets);
+    return ucx_waker_start(&self->waker, event_fd, &arena_get_header(self->arena)->bell);
 }
 
 static ddp_status create(const settings *config, const network_choice *network, arena *own,
