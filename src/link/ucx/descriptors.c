@@ -25,7 +25,8 @@ static void unlock(void) { pthread_mutex_unlock(&sets_lock); }
  * that UCX accepts on. */
 static ino_t socket_inode(int fd) {
     struct stat facts;
-    return fstatat(fd, "", &facts, AT_EMPTY_PATH) == 0 && S_ISSOCK(facts.st_mode) ? facts.st_ino : 0;
+    return fstatat(fd, "", &facts, AT_EMPTY_PATH) == 0 && S_ISSOCK(facts.st_mode) ? facts.st_ino
+                                                                                  : 0;
 }
 
 static bool is_still_open(const ucx_sockets *self, int fd) {
