@@ -11,4 +11,4 @@ endforeach()
 
 # Compiled when it is tested, so that CPATH can choose among copies of UCX.
 add_test(NAME UcxApi.AgreesWithTheHeadersOfUcx COMMAND ${CMAKE_CXX_COMPILER} -std=c++17
-  -fsyntax-only -I${PROJECT_SOURCE_DIR}/src ${CMAKE_CURRENT_SOURCE_DIR}/ucx_api_check.cpp)
+  -fsyntax-only ${CMAKE_CURRENT_SOURCE_DIR}/ucx_api_check.cpp)

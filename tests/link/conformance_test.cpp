@@ -240,7 +240,7 @@ TEST_P(Link, ExposesOnlyItsOwnMemoryAndAPeerPullsAnyPartOfThat) {
             call.expose(end.link(), block + 3, content.size(), &ticket, &exposure);
         EXPECT_EQ(is_exposed, GetParam() != RIG_TCP);
         if (is_exposed && rank == 0) {
-            std::memcpy(block + 3, content.data(), content.size());
+            content.copy(block + 3, content.size());
             end.send(1, packet_of(ticket));
             end.await_loss(1);
         } else if (is_exposed) {

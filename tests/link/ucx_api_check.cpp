@@ -7,7 +7,7 @@
 
 #include <type_traits>
 
-#include "link/ucx/ucx_api.h"
+#include "../../src/link/ucx/ucx_api.h"
 
 namespace {
 
@@ -26,6 +26,7 @@ constexpr bool is_called_alike(OurResult (*)(Ours...), TheirResult (*)(Theirs...
     return is_passed_alike<OurResult, TheirResult>() && (is_passed_alike<Ours, Theirs>() && ...);
 }
 
+// NOLINTBEGIN(bugprone-macro-parentheses): the arguments are types
 #define SAME_VALUE(ours, theirs) static_assert(static_cast<int>(ours) == static_cast<int>(theirs))
 #define SAME_CALL(ours, theirs) static_assert(is_called_alike(ours{}, theirs{}))
 #define SAME_FUNCTION(name)                                                                        \
@@ -33,6 +34,7 @@ constexpr bool is_called_alike(OurResult (*)(Ours...), TheirResult (*)(Theirs...
 #define SAME_FIELD(Ours, ours, Theirs, theirs)                                                     \
     static_assert(offsetof(Ours, ours) == offsetof(Theirs, theirs) &&                              \
                   is_passed_alike<decltype(Ours::ours), decltype(Theirs{}.theirs)>())
+// NOLINTEND(bugprone-macro-parentheses)
 
 static_assert(is_passed_alike<ucx_status, ucs_status_t>());
 SAME_VALUE(UCX_OK, UCS_OK);

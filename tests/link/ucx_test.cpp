@@ -18,12 +18,13 @@ template <auto function> struct Calls;
 template <typename Result, typename... Arguments, Result (*ucx_functions::*function)(Arguments...)>
 struct Calls<function> {
     Calls() { real = std::exchange(ucx.*function, call); }
+    int count() const { return made; }
     static Result call(Arguments... arguments) {
-        count++;
+        made++;
         return real(arguments...);
     }
     static inline Result (*real)(Arguments...);
-    static inline int count;
+    static inline int made;
 };
 
 TEST(UcxLink, ConnectsOnlyToTheRanksThatItTalksToAndOnlyOnce) {
@@ -33,7 +34,7 @@ TEST(UcxLink, ConnectsOnlyToTheRanksThatItTalksToAndOnlyOnce) {
         const Calls<&ucx_functions::ucp_ep_create> endpoints;
         for (int i = 0; i < 5 && rank < 2; i++) end.greet(1 - rank);
         end.meet(have_talked);
-        EXPECT_EQ(endpoints.count, rank < 2 ? 2 : 0);
+        EXPECT_EQ(endpoints.count(), rank < 2 ? 2 : 0);
     });
 }
 
@@ -65,10 +66,10 @@ TEST(UcxLink, RegistersABlockOnceAndUntilItIsFreed) {
             sleep_seconds(0.002);
             call.probe(end.link(), -1);
         }
-        EXPECT_EQ(maps.count, 1);
-        EXPECT_EQ(unmaps.count, 0);
+        EXPECT_EQ(maps.count(), 1);
+        EXPECT_EQ(unmaps.count(), 0);
         rig_free(bucket);
-        end.await([&] { return unmaps.count == 1 && end.has_all_back(); });
+        end.await([&] { return unmaps.count() == 1 && end.has_all_back(); });
     });
 }
 
@@ -81,7 +82,7 @@ TEST(UcxLink, FallsBackToTcpIfUcxDoesNotServeTheKernelsDevices) {
         ASSERT_EQ(ucx_load(""), DDP_OK);
         const Calls<&ucx_functions::ucp_init_version> starts;
         End end(RIG_TCP, folder.c_str());
-        EXPECT_GE(starts.count, 2);
+        EXPECT_GE(starts.count(), 2);
         end.greet(1 - rank);
     });
     std::filesystem::remove_all(folder);
