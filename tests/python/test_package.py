@@ -74,6 +74,7 @@ def test_the_stub_matches_the_extension():
         assert {method.name for method in public} == {name for name in dir(kind) if name[0] != "_"}
         for method in (method for method in public if callable(getattr(kind, method.name))):
             declared = method.args.posonlyargs + method.args.args + method.args.kwonlyargs
+            declared += [method.args.vararg] if method.args.vararg else []
             names = [parameter.arg for parameter in declared]
             actual = list(inspect.signature(getattr(kind, method.name)).parameters)
             unpacked = keys_of(method.args.kwarg.annotation.slice) if method.args.kwarg else set()

@@ -1,5 +1,7 @@
 #include "arguments.h"
 
+#include <math.h>
+
 #include "errors.h"
 #include "library.h"
 
@@ -93,7 +95,7 @@ bool argument_timeout(PyObject *argument, double *value) {
     const double thirty_years = 1e9;
     if (!argument) return true;
     if (!argument_number(argument, "timeout", value)) return false;
-    if (*value > thirty_years) *value = thirty_years;
+    if (*value > thirty_years && !isinf(*value)) *value = thirty_years;
     return *value > 0 ||
            argument_refuse(argument, "timeout", "seconds above 0, or None for the default");
 }
@@ -117,7 +119,7 @@ bool argument_text(PyObject *argument, const char *name, const char **value) {
            argument_refuse(argument, name, "a str of valid Unicode without null characters");
 }
 
-bool argument_op(PyObject *argument, ddp_op *value) {
+const char *op_name(ddp_op op) {
     static const char *const names[] = {[DDP_SUM] = "sum",
                                         [DDP_AVG] = "avg",
                                         [DDP_PROD] = "prod",
@@ -129,9 +131,13 @@ bool argument_op(PyObject *argument, ddp_op *value) {
                                         [DDP_LOGICAL_AND] = "logical_and",
                                         [DDP_LOGICAL_OR] = "logical_or",
                                         [DDP_LOGICAL_XOR] = "logical_xor"};
+    return op >= DDP_SUM && op <= DDP_LOGICAL_XOR ? names[op] : NULL;
+}
+
+bool argument_op(PyObject *argument, ddp_op *value) {
     if (!argument) return true;
     for (ddp_op op = DDP_SUM; op <= DDP_LOGICAL_XOR && PyUnicode_Check(argument); op++) {
-        if (PyUnicode_CompareWithASCIIString(argument, names[op]) != 0) continue;
+        if (PyUnicode_CompareWithASCIIString(argument, op_name(op)) != 0) continue;
         *value = op;
         return true;
     }

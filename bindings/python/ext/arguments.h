@@ -43,6 +43,9 @@ bool argument_text(PyObject *argument, const char *name, const char **value);
 /* Zero for a name that the library does not know. Sets no exception. */
 ddp_dtype dtype_from_name(const char *name);
 
+/* Null for an op that the library does not know. */
+const char *op_name(ddp_op op);
+
 #define DTYPE_NAMES "float32, float64, float16, bfloat16, int8, uint8, int32 or int64"
 
 #endif

@@ -43,6 +43,11 @@ bucket_set *bucket_set_new(communicator *comm, size_t bucket_bytes, PyObject *on
     return set;
 }
 
+static void drop(array *held) {
+    if (held) array_release(held);
+    free(held);
+}
+
 static void destroy(void *argument) {
     bucket_set *set = argument;
     if (set->generation == fork_generation) {
@@ -58,6 +63,8 @@ static void destroy(void *argument) {
         array_release(&first->held);
         free(first);
     }
+    for (int32_t i = 0; set->watched && i < set->tensor_count; i++) drop(set->watched[i]);
+    free((void *)set->watched);
     free(set->regions);
     free(set);
 }
@@ -83,6 +90,22 @@ bool bucket_set_read_regions(bucket_set *set) {
     }
     set->regions = regions;
     return true;
+}
+
+bool bucket_set_watch(bucket_set *set, int32_t index, array *held) {
+    if (!set->watched)
+        set->watched = (array **)calloc((size_t)set->tensor_count + 1, sizeof(array *));
+    bool ok = set->watched
+                  ? error_check(lib.ddp_buckets_watch(set->handle, index, held ? held->data : NULL,
+                                                      held ? held->bytes : 0))
+                  : PyErr_NoMemory() != NULL;
+    array *unused = held;
+    if (ok) {
+        unused = set->watched[index];
+        set->watched[index] = held;
+    }
+    drop(unused);
+    return ok;
 }
 
 PyObject *bucket_set_memory(bucket_set *set, const ddp_region *region) {

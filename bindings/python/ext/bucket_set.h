@@ -19,6 +19,7 @@ typedef struct bucket_set {
     PyObject *on_bucket;
     PyObject *hook_error; /* the first that on_bucket raised in this step */
     registered_array *registered;
+    array **watched; /* for each tensor, or null; made by the first watch */
     int32_t tensor_count;
     int32_t bucket_count;
     /* Tensors, then buckets; null until commit. Hooks read it while another thread is in finish. */
@@ -33,6 +34,9 @@ void bucket_set_release(void *argument);
 
 /* Follows a successful commit. */
 bool bucket_set_read_regions(bucket_set *set);
+
+/* Keeps `held`, which is from malloc or null, in place of what the tensor had. Takes it always. */
+bool bucket_set_watch(bucket_set *set, int32_t index, array *held);
 
 PyObject *bucket_set_memory(bucket_set *set, const ddp_region *region);
 

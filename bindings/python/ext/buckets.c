@@ -245,6 +245,33 @@ static PyObject *get_bucket_count(buckets *self, void *unused) {
     return check_committed(self) ? PyLong_FromLong(self->set->bucket_count) : NULL;
 }
 
+static PyObject *watch(buckets *self, PyObject *const *arguments, Py_ssize_t count,
+                       PyObject *keywords) {
+    static const signature shape = {"watch", 2, 2, {"index", "parameter"}};
+    PyObject *values[2] = {0};
+    int32_t index = 0;
+    if (!arguments_sort(&shape, arguments, count, keywords, values) ||
+        !argument_index(values[0], "index", &index)) {
+        return NULL;
+    }
+    array *held = values[1] == Py_None ? NULL : calloc(1, sizeof *held);
+    if (values[1] != Py_None && !held) return PyErr_NoMemory();
+    if ((!held || array_hold(held, values[1], "parameter", ARRAY_READ, DDP_UINT8)) &&
+        check_callable(self, EXCLUSIVE) && check_committed(self)) {
+        return bucket_set_watch(self->set, index, held) ? Py_NewRef(Py_None) : NULL;
+    }
+    if (held) array_release(held);
+    free(held);
+    return NULL;
+}
+
+static PyObject *next_watched(buckets *self, PyObject *unused) {
+    (void)unused;
+    if (!check_callable(self, EXCLUSIVE)) return NULL;
+    int32_t index = lib.ddp_buckets_next_watched(self->set->handle);
+    return index < 0 ? Py_NewRef(Py_None) : PyLong_FromLong(index);
+}
+
 static PyObject *begin(buckets *self, PyObject *const *arguments, Py_ssize_t count,
                        PyObject *keywords) {
     enum { WEIGHT, MULTIPLIER, LOSS_SCALE };
@@ -366,9 +393,11 @@ static PyObject *result(buckets *self, PyObject *unused) {
         PyObject *index = PyLong_FromLong(step.unused[i]);
         if (!index || PyTuple_SetItem(indices, i, index) < 0) Py_CLEAR(indices);
     }
-    return record_new("StepResult", "(KdddON)", (unsigned long long)step.step, step.total_weight,
+    if (step.should_stop) self->comm->owes_stop = false;
+    PyObject *stop_rank = step.should_stop ? PyLong_FromLong(step.stop_rank) : Py_NewRef(Py_None);
+    return record_new("StepResult", "(KdddONON)", (unsigned long long)step.step, step.total_weight,
                       step.sum_of_squares, step.max_abs, step.not_finite ? Py_True : Py_False,
-                      indices);
+                      indices, step.should_stop ? Py_True : Py_False, stop_rank);
 }
 
 static PyObject *enter(buckets *self, PyObject *unused) {
@@ -399,6 +428,12 @@ static PyMethodDef methods[] = {
      "bucket($self, bucket, /)\n--\n\nA whole bucket, with the zeros that pad its tensors."},
     {"bucket_of", AS_METHOD(bucket_of), METH_O,
      "bucket_of($self, index, /)\n--\n\nThe bucket that holds a gradient."},
+    {"watch", AS_METHOD(watch), FAST,
+     "watch($self, /, index, parameter)\n--\n\nHas the steps compare samples of a gradient's "
+     "parameter between the ranks. None ends that."},
+    {"next_watched", AS_METHOD(next_watched), METH_NOARGS,
+     "next_watched($self, /)\n--\n\nThe only gradient whose parameter the next begin() may read, "
+     "or None."},
     {"begin", AS_METHOD(begin), FAST,
      "begin($self, /, weight=1.0, multiplier=None, loss_scale=1.0)\n--\n\nOpens a step whose "
      "result is sum(multiplier * gradient) / (loss_scale * sum(weight)) over the ranks. The "

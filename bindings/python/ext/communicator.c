@@ -9,10 +9,11 @@
 #include "fork.h"
 #include "gate.h"
 #include "group.h"
+#include "insight.h"
 #include "library.h"
 #include "memory.h"
 #include "methods.h"
-#include "records.h"
+#include "recovery.h"
 #include "store.h"
 #include "waiting.h"
 
@@ -111,23 +112,26 @@ static void dealloc(communicator *self) {
     if (self->handle && !is_inherited(self)) {
         courier_run_outside_callbacks(destroy_handle, self->handle);
     }
+    Py_XDECREF((PyObject *)self->successor);
     object_free(self);
 }
 
 static bool read_options(PyObject *arguments, PyObject *keywords, ddp_comm_options *options,
                          ddp_store *store) {
-    static char *names[] = {"rank", "size", "address", "store", "timeout", NULL};
+    static char *names[] = {"rank", "size", "address", "store", "timeout", "token", NULL};
     PyObject *rank = Py_None;
     PyObject *size = Py_None;
     PyObject *address = Py_None;
     PyObject *store_object = Py_None;
     PyObject *timeout = Py_None;
+    PyObject *token = Py_None;
     int64_t rank_count = 0;
-    if (!PyArg_ParseTupleAndKeywords(arguments, keywords, "|$OOOOO:Communicator", names, &rank,
-                                     &size, &address, &store_object, &timeout) ||
+    if (!PyArg_ParseTupleAndKeywords(arguments, keywords, "|$OOOOOO:Communicator", names, &rank,
+                                     &size, &address, &store_object, &timeout, &token) ||
         !argument_index(absent_if_none(rank), "rank", &options->rank) ||
         !argument_integer(absent_if_none(size), "size", 1, INT32_MAX, &rank_count) ||
         !argument_text(absent_if_none(address), "address", &options->address) ||
+        !argument_text(absent_if_none(token), "token", &options->token) ||
         !argument_timeout(absent_if_none(timeout), &options->timeout_seconds)) {
         return false;
     }
@@ -160,12 +164,20 @@ PyObject *communicator_publish(communicator *self, bool succeeded) {
     return &self->base;
 }
 
+static bool close_at_end_of_child(void) {
+    PyObject *arrange = import_from("libddp._children", "close_at_end");
+    PyObject *result = arrange ? PyObject_CallNoArgs(arrange) : NULL;
+    Py_XDECREF(arrange);
+    Py_XDECREF(result);
+    return result != NULL;
+}
+
 static PyObject *create(PyTypeObject *type, PyObject *arguments, PyObject *keywords) {
     (void)type;
     ddp_comm_options options = {.struct_size = sizeof options, .interrupted = waiting_poll_signals};
     ddp_store store;
     if (!read_options(arguments, keywords, &options, &store) || !communicator_check_not_exiting() ||
-        !waiting_check_not_in_signal_handler()) {
+        !waiting_check_not_in_signal_handler() || !close_at_end_of_child()) {
         return NULL;
     }
     communicator *self = communicator_new();
@@ -211,32 +223,6 @@ static PyObject *refuse(communicator *self, PyObject *argument) {
         return NULL;
     }
     Py_RETURN_NONE;
-}
-
-static PyObject *failure(communicator *self, PyObject *unused) {
-    (void)unused;
-    ddp_failure found = {.struct_size = sizeof found};
-    if (!communicator_check(self) || !error_check(lib.ddp_comm_failure(self->handle, &found))) {
-        return NULL;
-    }
-    if (found.status == DDP_OK) Py_RETURN_NONE;
-    PyObject *operation = text_from_library(found.operation);
-    PyObject *message = operation ? text_from_library(found.message) : NULL;
-    return record_new("Failure", "(iiKNN)", found.status, found.rank,
-                      (unsigned long long)found.number, operation, message);
-}
-
-static PyObject *counters(communicator *self, PyObject *unused) {
-    (void)unused;
-    ddp_counters totals = {.struct_size = sizeof totals};
-    if (!communicator_check(self) || !error_check(lib.ddp_comm_counters(self->handle, &totals))) {
-        return NULL;
-    }
-    return record_new("Counters", "(KKKKK)", (unsigned long long)totals.operations,
-                      (unsigned long long)totals.bytes_read,
-                      (unsigned long long)totals.bytes_written,
-                      (unsigned long long)totals.network_bytes_sent,
-                      (unsigned long long)totals.network_bytes_received);
 }
 
 static void free_now(void *data) {
@@ -287,6 +273,9 @@ static PyMethodDef methods[] = {
      "it."},
     {"host", AS_METHOD(derive_host), FAST,
      "host($self, /, rank=None)\n--\n\nThe number of a rank's host, by default this one's."},
+    {"job_rank", AS_METHOD(derive_job_rank), FAST,
+     "job_rank($self, /, rank=None)\n--\n\nWhat a rank, by default this one, was numbered when the "
+     "job began."},
     {"alloc", AS_METHOD(alloc), FAST,
      "alloc($self, /, nbytes)\n--\n\nZeroed memory that is reduced without a copy. Local."},
     {"abort", AS_METHOD(abort_communicator), FAST,
@@ -294,10 +283,32 @@ static PyMethodDef methods[] = {
     {"refuse", AS_METHOD(refuse), METH_O,
      "refuse($self, reason, /)\n--\n\nStands in for a collective whose arguments an adapter "
      "rejected, so that the other ranks get the reason."},
-    {"failure", AS_METHOD(failure), METH_NOARGS,
+    {"failure", AS_METHOD(insight_failure), METH_NOARGS,
      "failure($self, /)\n--\n\nThe error that poisoned the communicator, or None."},
-    {"counters", AS_METHOD(counters), METH_NOARGS,
-     "counters($self, /)\n--\n\nThis rank's totals of operations and bytes."},
+    {"counters", AS_METHOD(insight_counters), METH_NOARGS,
+     "counters($self, /)\n--\n\nThis rank's totals of operations, bytes and time."},
+    {"history", AS_METHOD(insight_history), METH_NOARGS,
+     "history($self, /)\n--\n\nThis rank's last operations, oldest first. Another thread may call "
+     "it while one is stuck."},
+    {"write_timeline", AS_METHOD(insight_write_timeline), METH_O,
+     "write_timeline($self, path, /)\n--\n\nWrites the history to a JSON file that Perfetto "
+     "opens."},
+    {"shrink", AS_METHOD(recovery_shrink), FAST,
+     "shrink($self, /, progress=0, *, timeout=None)\n--\n\nA communicator of the ranks that call "
+     "this after a failure, and its first rank with the most progress."},
+    {"request_stop", AS_METHOD(recovery_request_stop), METH_NOARGS,
+     "request_stop($self, /)\n--\n\nAsks all ranks to stop. A signal handler may call it."},
+    {"should_stop", AS_METHOD(recovery_should_stop), METH_NOARGS,
+     "should_stop($self, /)\n--\n\nWhether any rank has a new request to stop. Collective."},
+    {"stop_on_signal", AS_METHOD(recovery_stop_on_signal), METH_VARARGS,
+     "stop_on_signal($self, /, *signals)\n--\n\nMakes these signals call request_stop(); by "
+     "default SIGTERM and SIGUSR1."},
+    {"rank_zero_first", AS_METHOD(recovery_rank_zero_first), METH_NOARGS,
+     "rank_zero_first($self, /)\n--\n\nA context manager whose block the other ranks enter once "
+     "rank 0 has left it, however long that takes. Collective."},
+    {"check_replicas", AS_METHOD(recovery_check_replicas), METH_O,
+     "check_replicas($self, arrays, /)\n--\n\nRaises MismatchError on all ranks if any array of "
+     "this dict differs between them. Collective."},
     {"close", AS_METHOD(close_communicator), METH_NOARGS,
      "close($self, /)\n--\n\nLeaves without waiting for other ranks. Pending work is aborted."},
     {"__enter__", AS_METHOD(enter), METH_NOARGS, NULL},
@@ -308,13 +319,16 @@ static PyMemberDef members[] = {
     {"rank", T_INT, offsetof(communicator, rank), READONLY, "This process's number, from 0."},
     {"size", T_INT, offsetof(communicator, size), READONLY, "The number of ranks."},
     {"closed", T_BOOL, offsetof(communicator, closed), READONLY, "Whether close() was called."},
+    {"successor", T_OBJECT, offsetof(communicator, successor), READONLY,
+     "What shrink() made of it, or None."},
     {"__weaklistoffset__", T_PYSSIZET, offsetof(communicator, weak_references), READONLY, NULL},
     {0}};
 
 static PyType_Slot slots[] = {
-    {Py_tp_doc, "Communicator(*, rank=None, size=None, address=None, store=None, timeout=None)"
-                "\n--\n\nJoins a group of ranks. What is not given comes from the launcher; with "
-                "no launcher the group has one rank."},
+    {Py_tp_doc,
+     "Communicator(*, rank=None, size=None, address=None, store=None, timeout=None, token=None)"
+     "\n--\n\nJoins a group of ranks. What is not given comes from the launcher; with "
+     "no launcher the group has one rank."},
     {Py_tp_new, (void *)create},
     {Py_tp_dealloc, (void *)dealloc},
     {Py_tp_repr, (void *)represent},

@@ -12,6 +12,8 @@ typedef struct communicator {
     int32_t size;
     int calls; /* threads that use the handle with the GIL released */
     bool closed;
+    bool owes_stop; /* it has requested a stop of which the ranks have not learned */
+    struct communicator *successor; /* what shrink made of it */
     unsigned generation;
     struct communicator *next; /* among all that exist */
     PyObject *weak_references;

@@ -81,9 +81,10 @@ PyObject *derive_subset(communicator *self, PyObject *const *arguments, Py_ssize
     return result;
 }
 
-PyObject *derive_host(communicator *self, PyObject *const *arguments, Py_ssize_t count,
-                      PyObject *keywords) {
-    static const signature shape = {"host", 0, 1, {"rank"}};
+static PyObject *look_up(communicator *self, const char *name,
+                         int32_t (*find)(const ddp_comm *, int32_t), PyObject *const *arguments,
+                         Py_ssize_t count, PyObject *keywords) {
+    const signature shape = {name, 0, 1, {"rank"}};
     PyObject *argument = NULL;
     int64_t rank = self->rank;
     if (!arguments_sort(&shape, arguments, count, keywords, &argument) ||
@@ -91,5 +92,15 @@ PyObject *derive_host(communicator *self, PyObject *const *arguments, Py_ssize_t
         !communicator_check(self)) {
         return NULL;
     }
-    return PyLong_FromLong(lib.ddp_comm_host(self->handle, (int32_t)rank));
+    return PyLong_FromLong(find(self->handle, (int32_t)rank));
+}
+
+PyObject *derive_host(communicator *self, PyObject *const *arguments, Py_ssize_t count,
+                      PyObject *keywords) {
+    return look_up(self, "host", lib.ddp_comm_host, arguments, count, keywords);
+}
+
+PyObject *derive_job_rank(communicator *self, PyObject *const *arguments, Py_ssize_t count,
+                          PyObject *keywords) {
+    return look_up(self, "job_rank", lib.ddp_comm_job_rank, arguments, count, keywords);
 }

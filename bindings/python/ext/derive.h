@@ -10,5 +10,7 @@ PyObject *derive_subset(communicator *self, PyObject *const *arguments, Py_ssize
                         PyObject *keywords);
 PyObject *derive_host(communicator *self, PyObject *const *arguments, Py_ssize_t count,
                       PyObject *keywords);
+PyObject *derive_job_rank(communicator *self, PyObject *const *arguments, Py_ssize_t count,
+                          PyObject *keywords);
 
 #endif

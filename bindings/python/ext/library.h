@@ -21,7 +21,13 @@
     X(ddp_comm_rank)                                                                               \
     X(ddp_comm_size)                                                                               \
     X(ddp_comm_host)                                                                               \
+    X(ddp_comm_job_rank)                                                                           \
     X(ddp_comm_abort)                                                                              \
+    X(ddp_comm_shrink)                                                                             \
+    X(ddp_comm_request_stop)                                                                       \
+    X(ddp_comm_should_stop)                                                                        \
+    X(ddp_comm_history)                                                                            \
+    X(ddp_comm_write_timeline)                                                                     \
     X(ddp_comm_refuse)                                                                             \
     X(ddp_comm_failure)                                                                            \
     X(ddp_comm_counters)                                                                           \
@@ -57,6 +63,9 @@
     X(ddp_buckets_count)                                                                           \
     X(ddp_buckets_tensor)                                                                          \
     X(ddp_buckets_bucket)                                                                          \
+    X(ddp_check_replicas)                                                                          \
+    X(ddp_buckets_watch)                                                                           \
+    X(ddp_buckets_next_watched)                                                                    \
     X(ddp_buckets_begin)                                                                           \
     X(ddp_buckets_ready)                                                                           \
     X(ddp_buckets_finish)                                                                          \

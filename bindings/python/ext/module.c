@@ -67,12 +67,11 @@ static PyObject *shut_down(PyObject *module, PyObject *unused) {
     Py_RETURN_NONE;
 }
 
-static bool register_exit_handler(void) {
-    static PyMethodDef definition = {"shut_down", shut_down, METH_NOARGS, NULL};
+static bool register_exit_handler(PyObject *module) {
     PyObject *atexit_module = PyImport_ImportModule("atexit");
     if (!atexit_module) return false;
-    PyObject *result =
-        PyObject_CallMethod(atexit_module, "register", "N", PyCFunction_New(&definition, NULL));
+    PyObject *result = PyObject_CallMethod(atexit_module, "register", "N",
+                                           PyObject_GetAttrString(module, "shut_down"));
     Py_DECREF(atexit_module);
     Py_XDECREF(result);
     return result != NULL;
@@ -83,6 +82,7 @@ static PyMethodDef functions[] = {
      "info()\n--\n\nThe loaded library's version, kernels and transports."},
     {"settings", settings, METH_NOARGS,
      "settings()\n--\n\nEvery LIBDDP_* variable by name, with its value, default and meaning."},
+    {"shut_down", shut_down, METH_NOARGS, "shut_down()\n--\n\nFor the end of the process."},
     {0}};
 
 PyMODINIT_FUNC PyInit__ext(void);
@@ -96,7 +96,7 @@ PyMODINIT_FUNC PyInit__ext(void) {
     if (module && library_load(module) && errors_init() && records_init() && dlpack_init() &&
         memory_init(module) && work_init(module) && communicator_init(module) &&
         group_init(module) && buckets_init(module) && fork_init() && log_start() &&
-        register_exit_handler()) {
+        register_exit_handler(module)) {
         return module;
     }
     Py_XDECREF(module);

@@ -46,5 +46,6 @@ bool waiting_check_not_in_signal_handler(void) {
     return !in_signal_handler ||
            error_fail(DDP_ERROR_STATE,
                       "This signal handler interrupted a blocking libddp call, so it may only call "
-                      "close() or abort(). Set a flag here and act on it after that call.");
+                      "close(), abort() or request_stop(). Set a flag here and act on it after "
+                      "that call.");
 }

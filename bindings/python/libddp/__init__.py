@@ -5,6 +5,7 @@ from libddp._errors import (
     AbortedError,
     ArgumentError,
     Error,
+    ExcludedError,
     ForkedError,
     InterruptedError,
     MismatchError,
@@ -18,7 +19,7 @@ from libddp._errors import (
     UnsupportedError,
 )
 from libddp._ext import Buckets, Communicator, Group, Memory, Work, info, settings
-from libddp._records import Counters, Failure, Info, Message, Setting, StepResult
+from libddp._records import Counters, Failure, Info, Message, Operation, Setting, Shrunk, StepResult
 from libddp._world import world
 
 __all__ = [
@@ -28,6 +29,7 @@ __all__ = [
     "Communicator",
     "Counters",
     "Error",
+    "ExcludedError",
     "Failure",
     "ForkedError",
     "Group",
@@ -36,10 +38,12 @@ __all__ = [
     "Memory",
     "Message",
     "MismatchError",
+    "Operation",
     "PeerLostError",
     "ResourceError",
     "Setting",
     "SettingError",
+    "Shrunk",
     "StateError",
     "StepCancelled",
     "StepResult",

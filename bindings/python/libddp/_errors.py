@@ -87,6 +87,12 @@ class ForkedError(Error):
     status = 14
 
 
+class ExcludedError(Error):
+    """A shrink went on without this rank, or found no majority."""
+
+    status = 15
+
+
 _BY_STATUS = {kind.status: kind for kind in Error.__subclasses__()}
 
 for _kind in (Error, *_BY_STATUS.values()):

@@ -1,6 +1,9 @@
 """What the library reports, as named tuples."""
 
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    from libddp._ext import Communicator
 
 
 class Info(NamedTuple):
@@ -47,6 +50,39 @@ class Counters(NamedTuple):
     bytes_written: int
     network_bytes_sent: int
     network_bytes_received: int
+    seconds_waiting: float
+    """In which operations ran while a caller waited for them."""
+    seconds_overlapped: float
+    """In which operations ran while no caller waited."""
+    seconds_for_slowest: float
+    """How much longer this rank has waited than `slowest_rank`, which has waited least."""
+    slowest_rank: int
+    running: int
+
+
+class Operation(NamedTuple):
+    """An entry of the history, with the fields of ddp_operation. `status` is 1 while it runs."""
+
+    name: str
+    number: int
+    bucket_set: int
+    size: int
+    start: float
+    seconds: float
+    status: int
+    dtype: str | None
+    op: str | None
+    peer: int
+    tag: int
+    communicator: int
+    label: str
+
+
+class Shrunk(NamedTuple):
+    """The survivors' communicator, and its first rank with the most progress."""
+
+    comm: "Communicator"
+    furthest: int
 
 
 class Message(NamedTuple):
@@ -66,3 +102,5 @@ class StepResult(NamedTuple):
     max_abs: float
     not_finite: bool
     unused: tuple[int, ...]
+    should_stop: bool
+    stop_rank: int | None

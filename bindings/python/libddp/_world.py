@@ -7,6 +7,13 @@ from libddp._errors import StateError
 from libddp._ext import Communicator
 
 
+def latest(comm: Communicator) -> Communicator:
+    """What has become of a communicator after all shrinks."""
+    while comm.successor is not None:
+        comm = comm.successor
+    return comm
+
+
 class _World:
     def __init__(self) -> None:
         self.communicator: Communicator | None = None
@@ -21,6 +28,8 @@ class _World:
         with self.lock:
             if self.joining:
                 raise StateError("libddp.world() was called while this thread is still joining.")
+            if self.communicator is not None:
+                self.communicator = latest(self.communicator)
             if self.communicator is None or self.communicator.closed:
                 try:
                     self.joining = True
@@ -38,5 +47,6 @@ def world() -> Communicator:
     """The default communicator, which is closed at exit.
 
     The first call joins the launcher's ranks and so is collective, as is the first after close().
+    After its shrink(), this gives the survivors' communicator.
     """
     return _world.get()
