@@ -135,6 +135,8 @@ static ddp_buckets *prepare_network(ddp_comm *comm) {
         ddp_region region = {.struct_size = sizeof region};
         check(ddp_buckets_tensor(buckets, l->tensor, &region));
         l->gradient = region.data;
+        /* Should the ranks' weights ever drift apart, a step fails and names the layer. */
+        check(ddp_buckets_watch(buckets, l->tensor, l->weights, weight_count(l) * sizeof(float)));
     }
     return buckets;
 }

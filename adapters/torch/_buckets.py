@@ -1,14 +1,15 @@
 """A bucket set, seen as one gradient tensor for each parameter."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
 
-from libddp import Buckets, Communicator, Memory, UnsupportedError
+from libddp import Buckets, Communicator, Memory, StepResult, UnsupportedError
 
 from ._inventory import Spec, dtype_named
+from ._wire import stored_bytes
 
 # For each dtype of gradient: the library's element, and how many of them make one value.
 _ELEMENTS = {
@@ -76,6 +77,7 @@ class GradientBuckets:
         self.begun = False
         self._set: Buckets | None = None
         dense = [spec for spec in specs if spec.grad_dtype and not spec.sparse and all(spec.shape)]
+        self._names = [spec.name for spec in dense]
         if not dense:
             return
         self._set = Buckets(comm, bucket_bytes=bucket_bytes)
@@ -86,27 +88,37 @@ class GradientBuckets:
         for index, spec in enumerate(dense):
             self.slots[spec.name] = Slot(index, spec, self._set.tensor(index))
 
-    def begin(self, weight: float, multiplier: float) -> None:
-        if self._set is not None and not self.begun:
+    def begin(self, weight: float, multiplier: float, watched: Mapping[str, Tensor]) -> None:
+        if self._set is None or self.begun:
+            return
+        # Parameters may move or die between steps, so the one that is sampled is lent only now.
+        index = self._set.next_watched()
+        if index is None or (parameter := watched.get(self._names[index])) is None:
             self._set.begin(weight, multiplier)
-            self.begun = True
+        else:
+            self._set.watch(index, torch.to_dlpack(stored_bytes(parameter)))
+            try:
+                self._set.begin(weight, multiplier)
+            finally:
+                self._set.watch(index, None)
+        self.begun = True
 
     def launch(self, slot: Slot) -> None:
         assert self._set is not None
         slot.ready = True
         self._set.ready(slot.index)
 
-    def finish(self) -> Iterable[int]:
-        """Returns the indices of the slots that no rank filled."""
+    def finish(self) -> StepResult | None:
+        """None if the model has no dense gradient."""
         if self._set is None:
-            return ()
+            return None
         self._reset()
         self._set.finish()
-        return self._set.result().unused
+        return self._set.result()
 
     def cancel(self) -> None:
         if self._set is not None:
-            self.begin(0.0, 0.0)
+            self.begin(0.0, 0.0, {})
             self._reset()
             self._set.cancel()
 

@@ -72,3 +72,5 @@ def _on_optimizer_step(optimizer: Optimizer, *_: object) -> None:
             missed.append(replica)
         replica.saw_backward = False
     end_steps(missed, raised=False)
+    for replica in replicas:
+        replica.team.note_update()

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from libddp import Error, MismatchError, StateError
+from libddp import Communicator, Error, MismatchError, StateError
 
 from . import _backward, _sparse
 from ._backward import BackwardPass
@@ -70,19 +70,21 @@ class Replica:
         overlap: bool,
         sync_buffers: bool,
         bucket_bytes: int | None,
+        check_drift: bool,
     ) -> None:
         self.team = team
-        self.comm = team.comm
         self.model = WatchedModel(model, self._on_gradient)
         self.order = next(_creation_order)
         self.weight = StepWeight()
         self.syncing = True
         self.sync_buffers = sync_buffers
         self.last_step: Step | None = None
+        self.step_count = 0
         self.saw_backward = False  # since the last step of any optimizer
         self.backward: BackwardPass | None = None
         self.layer_names: dict[int, str] = {}
         self._overlap = overlap
+        self._check_drift = check_drift
         self._bucket_bytes = bucket_bytes
         self._buckets = GradientBuckets(self.comm, [], None)
         self._specs: list[Spec] = []
@@ -100,6 +102,10 @@ class Replica:
             self.remove()
             raise
         replicas.add(self)
+
+    @property
+    def comm(self) -> Communicator:
+        return self.team.comm
 
     def _start(self) -> None:
         refusal: Error | None = None
@@ -125,6 +131,17 @@ class Replica:
             self._buckets = GradientBuckets(self.comm, self._specs, self._bucket_bytes)
         self.model.has_new_parameters = False
 
+    def restart(self, step_count: int) -> None:
+        """Collective, once all ranks have the same state on a new communicator."""
+        self.leave_backward()
+        self.weight = StepWeight()
+        self.step_count = step_count
+        self.last_step = None
+        _clear(self.scan())
+        self.model.has_new_parameters = False
+        self._buckets.close()
+        self._buckets = GradientBuckets(self.comm, self._specs, self._bucket_bytes)
+
     def remove(self) -> None:
         self.model.unhook()
         self._buckets.close()
@@ -146,6 +163,10 @@ class Replica:
 
     def _buffers(self) -> dict[str, Tensor]:
         return buffers_of(self.model.modules()) if self.sync_buffers else {}
+
+    def _watched(self, parameters: dict[str, Tensor]) -> dict[str, Tensor]:
+        """New parameters are made equal only at the end of their first step."""
+        return parameters if self._check_drift and not self.model.has_new_parameters else {}
 
     # ---- During backward
 
@@ -197,7 +218,9 @@ class Replica:
         self.weight.use()
         self._launching = bool(slots) and self.syncing and self._overlap and self.weight.current > 0
         if self._launching:
-            self._buckets.begin(self.weight.total, self.weight.multiplier)
+            self._buckets.begin(
+                self.weight.total, self.weight.multiplier, self._watched(parameters)
+            )
         return True
 
     def leave_backward(self) -> None:
@@ -347,7 +370,8 @@ class Replica:
         else:
             own = parameters
 
-        buckets.begin(weight, multiplier)
+        # A joined rank's parameters are out of date.
+        buckets.begin(weight, multiplier, {} if role is Role.JOINED else self._watched(own))
         if weight:
             # The library learns its order of launch from the order of these calls. A gradient
             # from before this pass counts too, since one process would have kept it.
@@ -358,7 +382,9 @@ class Replica:
                 if name in own and (gradient := own[name].grad) is not None:
                     slot.take(own[name], gradient)
                     buckets.launch(slot)
-        unfilled = set(buckets.finish())
+        result = buckets.finish()
+        unfilled = set(result.unused) if result else set()
+        self.team.should_stop |= result.should_stop if result else self.comm.should_stop()
 
         is_loose = {name for status in statuses for name in status.loose or ()}
         unused = []
@@ -394,7 +420,8 @@ class Replica:
         return self.last_step
 
     def _next_step_number(self) -> int:
-        return 1 if self.last_step is None else self.last_step.number + 1
+        self.step_count += 1
+        return self.step_count
 
 
 def _clear(parameters: dict[str, Tensor]) -> None:

@@ -10,12 +10,12 @@ from torch import nn
 import libddp
 from libddp import ArgumentError, Communicator, StateError
 
-from . import _backward, _internals, _process_hooks
+from . import _backward, _internals, _process_hooks, _recovery
 from ._inventory import parameters_of
 from ._replica import Replica, Step, end_steps, report
 from ._state import Model, Stateful, require_stateful, send_state
 from ._team import Role, Team, team_of
-from ._wire import exchange
+from ._wire import exchange, stored_bytes
 
 
 def sync_gradients(
@@ -25,6 +25,7 @@ def sync_gradients(
     overlap: bool = True,
     sync_buffers: bool = True,
     bucket_bytes: int | None = None,
+    check_drift: bool = True,
 ) -> "GradientSync":
     """Makes `backward()` leave the mean of all ranks' gradients in the model. All ranks call it.
 
@@ -36,6 +37,7 @@ def sync_gradients(
         overlap: Whether buckets are reduced while the backward pass still runs.
         sync_buffers: Whether buffers are made equal, now and after each step.
         bucket_bytes: The default is `LIBDDP_BUCKET_BYTES`.
+        check_drift: Whether each step compares a sample of the parameters between the ranks.
     """
     if not isinstance(model, nn.Module):
         raise ArgumentError(
@@ -45,7 +47,12 @@ def sync_gradients(
         raise ArgumentError(f"bucket_bytes is {bucket_bytes!r}; it must be a positive integer.")
     team = team_of(libddp.world() if comm is None else comm)
     replica = Replica(
-        model, team, overlap=overlap, sync_buffers=sync_buffers, bucket_bytes=bucket_bytes
+        model,
+        team,
+        overlap=overlap,
+        sync_buffers=sync_buffers,
+        bucket_bytes=bucket_bytes,
+        check_drift=check_drift,
     )
     _process_hooks.install()
     return GradientSync(replica)
@@ -62,6 +69,16 @@ class GradientSync:
     def last_step(self) -> Step | None:
         """How the last step ended; None before the first."""
         return self._replica.last_step
+
+    @property
+    def comm(self) -> Communicator:
+        """The model's communicator, which `recover` replaces."""
+        return self._replica.comm
+
+    @property
+    def should_stop(self) -> bool:
+        """Whether a rank has requested a stop. It turns true on all ranks in the same step."""
+        return self._replica.team.should_stop
 
     @_internals.never_compiled
     def set_weight(self, weight: SupportsFloat) -> None:
@@ -142,6 +159,30 @@ class GradientSync:
             if not team.join_objects:
                 team.join_optimizers.clear()
 
+    def check_replicas(self) -> None:
+        """Compares every byte of the parameters between the ranks. All ranks call it.
+
+        If one differs, all get a MismatchError that names it and a rank, and training may go on.
+        """
+        replica = self._between_passes("check_replicas")
+        parameters = parameters_of(replica.model.modules())
+        replica.comm.check_replicas({name: stored_bytes(p) for name, p in parameters.items()})
+
+    def recover(self, *objects: Stateful | dict[Any, Any], timeout: float | None = None) -> None:
+        """Goes on with the ranks that call this, after a failure such as PeerLostError.
+
+        They shrink the communicator, and take the state of the models and of `objects` from the
+        survivor that is furthest ahead: pass every optimizer and scheduler, and a dict with your
+        place in the data. Gradients are cleared. One call covers all models on the communicator.
+        A rank that is alive is awaited for `timeout` seconds.
+        """
+        require_stateful(objects)
+        if _internals.backward_id() == -1:
+            with contextlib.suppress(libddp.Error):  # the failure that this call answers
+                _backward.settle()
+        team = self._between_passes("recover").team
+        _recovery.recover(team, objects, timeout)
+
     def remove(self) -> None:
         """Makes the model a plain one again. Its gradients stay valid. Does not communicate."""
         if not self._removed:
@@ -178,3 +219,4 @@ def _catch_up(team: Team) -> None:
         )
     followed = [Model(m, r.sync_buffers) for m, r in zip(models, replicas, strict=True)]
     send_state(team.comm, team.ahead, objects, followed)
+    team.progress = 2 * team.steps + 1

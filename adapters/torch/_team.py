@@ -46,7 +46,21 @@ class Team:
         self.missed: set[int] = set()
         self.join_objects: list[tuple[Any, ...]] = []
         self.join_optimizers: dict[int, torch.optim.Optimizer] = {}
+        self.should_stop = False
+        self.steps = 0
+        # Orders the ranks' states: twice the last step taken here, and 1 more once it is applied.
+        self.progress = 0
         self._next_number = 0
+
+    def move_to(self, shrunk: Communicator) -> None:
+        _teams.pop(id(self.comm), None)
+        _teams[id(shrunk)] = self
+        self.comm = shrunk
+        self.backward_raised = False
+        self.missed.clear()
+
+    def note_update(self) -> None:
+        self.progress |= 1
 
     def add(self, member: Member) -> int:
         """Collective. Returns the number by which all ranks know the member."""
@@ -77,6 +91,9 @@ class Team:
             self.missed.update(stepping)
         with self.abort_on_error():
             reports = [self.member(number).end_step(roles) for number in stepping]
+        self.steps += 1
+        if role is not Role.JOINED:
+            self.progress = 2 * self.steps
         return [report for report in reports if report is not None]
 
     def member(self, number: int) -> Member:

@@ -10,6 +10,8 @@ from torch import Tensor
 
 from libddp import Communicator
 
+from ._inventory import dense_strides
+
 _RECORD_BYTES = 128
 _LENGTH_BYTES = 8
 _PACKED_TENSOR_BYTES = 64 << 10
@@ -43,7 +45,7 @@ def gather_tensor(comm: Communicator, label: str, tensor: Tensor) -> Tensor:
     """Stacks the ranks' tensors, which have one shape."""
     gathered = tensor.new_empty((comm.size, *tensor.shape))
     if tensor.numel():
-        comm.allgather(_as_bytes(tensor.contiguous()), _as_bytes(gathered), label=label)
+        comm.allgather(as_bytes(tensor.contiguous()), as_bytes(gathered), label=label)
     return gathered
 
 
@@ -56,7 +58,7 @@ def broadcast_tensors(comm: Communicator, label: str, tensors: Sequence[Tensor],
         return
     for group in _messages(tensors):
         if len(group) == 1 and _is_plain(group[0]):
-            comm.broadcast(_as_bytes(group[0]), root, label=label)
+            comm.broadcast(as_bytes(group[0]), root, label=label)
             continue
         packed = torch.empty(sum(t.nbytes for t in group), dtype=torch.uint8, device="cpu")
         if comm.rank == root:
@@ -94,11 +96,20 @@ def _messages(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
         yield group
 
 
+def stored_bytes(tensor: Tensor) -> Tensor:
+    """Equal for equal tensors with equal strides. A copy only if the tensor has gaps."""
+    is_dense = tensor.is_contiguous() or dense_strides(tensor) == tensor.stride()
+    if is_dense and not tensor.is_conj() and not tensor.is_neg():
+        return as_bytes(tensor)
+    return as_bytes(_plain_like(tensor).copy_(tensor.data))
+
+
 def _is_plain(tensor: Tensor) -> bool:
     return tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg()
 
 
-def _as_bytes(tensor: Tensor) -> Tensor:
+def as_bytes(tensor: Tensor) -> Tensor:
+    """The memory of a tensor whose elements fill it."""
     return tensor.data.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
 
 
