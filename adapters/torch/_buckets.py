@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
+from torch.utils.dlpack import to_dlpack
 
 from libddp import Buckets, Communicator, Memory, StepResult, UnsupportedError
 
@@ -96,7 +97,7 @@ class GradientBuckets:
         if index is None or (parameter := watched.get(self._names[index])) is None:
             self._set.begin(weight, multiplier)
         else:
-            self._set.watch(index, torch.to_dlpack(stored_bytes(parameter)))
+            self._set.watch(index, to_dlpack(stored_bytes(parameter)))
             try:
                 self._set.begin(weight, multiplier)
             finally:

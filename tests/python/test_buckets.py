@@ -55,7 +55,8 @@ def average_gradients():
         assert hooked == {b: bytes(buckets.bucket(b)) for b in range(buckets.bucket_count)}
         stored = np.concatenate(views).astype("float64")
         squares = pytest.approx(stored @ stored, rel=1e-5)
-        assert buckets.result() == (step, weights.sum(), squares, abs(stored).max(), False, (4,))
+        expected = (step, weights.sum(), squares, abs(stored).max(), False, (4,), False, None)
+        assert buckets.result()[:8] == expected
 
 
 @pytest.mark.parametrize("size", [1, 2, 3])

@@ -3,6 +3,7 @@
 import gc
 import itertools
 import os
+import re
 import traceback
 
 import numpy as np
@@ -144,7 +145,9 @@ ENDINGS = {
 def test_the_interpreter_exits_cleanly(ddp_command, ending):
     source, output = ENDINGS[ending]
     ended = run_python(WITH_AN_IDLE_PEER + source, ddp_command, "run", "-n", "2")
-    assert (ended.returncode, ended.stderr, ended.stdout) == (0, "", output)
+    # Work that is cut off fails its communicator, which logs the last operations.
+    errors = re.sub(r"A communicator of rank \d has failed.*\n(  \w.*\n)*", "", ended.stderr)
+    assert (ended.returncode, errors, ended.stdout) == (0, "", output)
 
 
 def test_an_exit_handler_that_runs_after_ours_gets_an_error():

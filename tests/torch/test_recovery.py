@@ -73,6 +73,7 @@ def surviving(victim, moment, second_victim):
                     sync.comm.barrier()
             optimizer.step()
             place["step"] += 1
+        # The barrier above may meet the last rank's next step before the death is noticed.
         except (libddp.PeerLostError, libddp.AbortedError, libddp.MismatchError):
             recoveries += 1
             sync.recover(optimizer, place, fatal)
@@ -140,7 +141,7 @@ def test_state_comes_from_the_survivor_that_is_furthest_ahead(run_ranks):
 def loading_on_rank_0_alone(sends_state, check_drift):
     start()
     model = mlp()
-    sync = libddp.torch.sync_gradients(model, check_drift=check_drift)
+    libddp.torch.sync_gradients(model, check_drift=check_drift)
     optimizer = momentum_sgd(model)
     if rank() == 0:
         checkpoint = optimizer.state_dict()
