@@ -2,8 +2,10 @@
 
 import os
 import random
+import tempfile
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from bench.contenders import Contender
@@ -77,14 +79,24 @@ class Tournament:
     shop: Workshop
     title: str
     contests: Mapping[str, Contest]  # by what the harness takes before a size
+    spans_hosts: bool = False
+
+    @contextmanager
+    def meeting_place(self, size: int) -> Iterator[str]:
+        """A sparse file for the harness and the probe. With no name, it cannot leak."""
+        if self.spans_hosts:  # from whose namespaces our descriptors cannot be opened
+            with tempfile.NamedTemporaryFile(dir="/dev/shm", prefix="libddp-bench-") as named:
+                named.truncate(size)
+                yield named.name
+            return
+        with open(os.memfd_create("bench"), "wb") as memory:
+            memory.truncate(size)
+            yield f"/proc/{os.getpid()}/fd/{memory.fileno()}"
 
     def time_once(self, contender: Contender, cases: Sequence[Case]) -> None:
         named = {f"{name}{size}": (self.contests[name], size) for name, size in cases}
         words = [f"{name}{size}:{self.contests[name].calls(size)}" for name, size in cases]
-        # The ranks' meeting place, and the probe's buffers. It is sparse, and has no name to leak.
-        with open(os.memfd_create("bench"), "wb") as memory:
-            memory.truncate(sum(2 * size + 4 * MIB for _, size in cases) + 8 * MIB)
-            path = f"/proc/{os.getpid()}/fd/{memory.fileno()}"
+        with self.meeting_place(sum(2 * size + 4 * MIB for _, size in cases) + 8 * MIB) as path:
             command = contender.command_for(path, self.shop.cpu_pair, words)
             output = run(command, contender.variables, timeout=180)
         try:

@@ -41,14 +41,13 @@ class TcpContest(Contest):
 def open_mpi_contenders(shop: Workshop, network: Network) -> Iterator[Contender]:
     program = shop.compile_with_mpi("openmpi", *ALLREDUCE, "contender_mpi.c")
     mpiexec = shop.mpi_prefix("openmpi") / "bin" / "mpiexec"
-    first = network.hosts[0]
-    command: Command = [*first.prefix, mpiexec, "-n", "2", *OPEN_MPI_FLAGS]
+    command: Command = [*network.prefix, mpiexec, "-n", "2", *OPEN_MPI_FLAGS]
     variables = OPEN_MPI_COMMON | {
         "OMPI_MCA_btl": "self,tcp",
-        "OMPI_MCA_btl_tcp_if_include": ",".join(sorted({host.interface for host in network.hosts})),
+        "OMPI_MCA_btl_tcp_if_include": network.interface,
         # Where the second host's rank can reach mpiexec.
-        "PMIX_MCA_ptl_base_if_include": first.interface,
-        "PRTE_MCA_prte_if_include": first.interface,
+        "PMIX_MCA_ptl_base_if_include": network.interface,
+        "PRTE_MCA_prte_if_include": network.interface,
     }
     on_hosts = network.placement("OMPI_COMM_WORLD_RANK", 1)
     for setup, tuning in TCP_SETUPS.items():
@@ -102,7 +101,7 @@ def measure(
 ) -> Section:
     with two_hosts(loopback) as network:
         contest = TcpContest(list(contenders(shop, peers, network)), sizes)
-        Tournament(shop, "hosts", {"": contest}).play(rounds, top_up)
+        Tournament(shop, "hosts", {"": contest}, spans_hosts=True).play(rounds, top_up)
     present = {peer: names for peer, names in PEERS.items() if contest.entrants(names)}
     return Section(
         "## Allreduce between two hosts\n\n"
