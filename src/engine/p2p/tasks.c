@@ -9,10 +9,10 @@ ddp_status tasks_start(channel *self, const task_functions *functions) {
     size_t width = 32;
     size_t scratch_bytes = 0;
     if (functions == &pipeline_tasks) {
-        /* Two rounds, in each of which every rank owns a piece. */
+        /* Two rounds, in each of which every rank owns a piece. More would leave the cache. */
         const topology *hosts = self->plan.hosts;
         size_t round = (size_t)hosts->host_count * (size_t)hosts->most;
-        width = size_min(size_max(2 * round, 8), MOST_TASKS);
+        width = size_min(size_max(2 * round, 4), MOST_TASKS);
         size_t wanted = 2 * size_max(width, 2 * round) * self->plan.chunk_bytes;
         if (collective_shape_of(self->call)->reduces)
             scratch_bytes = size_min(wanted, PLAN_MOST_SCRATCH);
