@@ -49,10 +49,10 @@ static void account(stopwatch *times, uint64_t now) {
         *(times->waiters > 0 ? &times->waited : &times->overlapped) +=
             ticks_between(times->changed_at, now);
     }
-    times->changed_at = now;
+    if (now > times->changed_at) times->changed_at = now;
 }
 
-void history_start_locked(ddp_work *work, uint64_t number, uint64_t bucket_set) {
+void history_start_locked(ddp_work *work, uint64_t number, uint64_t bucket_set, uint64_t started) {
     ddp_comm *comm = work->comm;
     history *self = &comm->context->history;
     const submission *asked = &work->submitted;
@@ -61,7 +61,7 @@ void history_start_locked(ddp_work *work, uint64_t number, uint64_t bucket_set) 
     work->record_count = ++self->count;
     if (++self->next == self->capacity) self->next = 0;
 
-    entry->started = clock_ticks();
+    entry->started = started;
     entry->number = number;
     entry->communicator = comm->serial;
     entry->bucket_set = (uint32_t)bucket_set;
@@ -75,11 +75,9 @@ void history_start_locked(ddp_work *work, uint64_t number, uint64_t bucket_set) 
     comm->times.running++;
 }
 
-void history_end_locked(ddp_work *work, ddp_status status) {
-    if (!work->record) return;
+void history_end_locked(ddp_work *work, ddp_status status, uint64_t now) {
     ddp_comm *comm = work->comm;
     const history *self = &comm->context->history;
-    uint64_t now = clock_ticks();
     account(&comm->times, now);
     comm->times.running--;
     if (self->count - work->record_count < self->capacity) {

@@ -10,11 +10,11 @@ void history_free(history *self);
 /* Measures the length of a tick again. The longer the context has lived, the better. */
 void history_calibrate_locked(history *self);
 
-/* `number` and `bucket_set` are 0 where there is none. */
-void history_start_locked(ddp_work *work, uint64_t number, uint64_t bucket_set);
+/* `number` and `bucket_set` are 0 where there is none. Times are from clock_ticks. */
+void history_start_locked(ddp_work *work, uint64_t number, uint64_t bucket_set, uint64_t started);
 
-/* Does nothing to work that has not started. */
-void history_end_locked(ddp_work *work, ddp_status status);
+/* For work that has started. */
+void history_end_locked(ddp_work *work, ddp_status status, uint64_t now);
 
 /* `change` is 1 when a caller starts to wait on the communicator, and -1 when it stops. */
 void history_count_waiter_locked(ddp_comm *comm, int change);

@@ -245,7 +245,7 @@ void mailbag_submit_locked(ddp_work *work) {
     if (mailbag_is_empty(self)) runner_wake_locked(work->comm->context, &self->runner);
     *state = (transfer){.batch = {.is_reported = true}};
     list_append(&self->pending, &state->node);
-    history_start_locked(work, 0, 0);
+    history_start_locked(work, 0, 0, clock_ticks());
     /* Ranks that keep each other busy are never stalled, so they have to look here. */
     failure cause;
     if (!is_receive(work) && find_casualty(work, &cause)) queue_fail_all_locked(work->comm, &cause);

@@ -103,8 +103,9 @@ struct queue {
     /* These belong to the thread that drives it. */
     bool has_started;
     bool has_warned;
-    double checked_at; /* 0 unless the head is blocked */
-    double stalled;    /* seconds without progress */
+    uint64_t started_at; /* ticks */
+    double checked_at;   /* 0 unless the head is blocked */
+    double stalled;      /* seconds without progress */
     traffic traffic;
 };
 

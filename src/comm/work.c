@@ -3,6 +3,7 @@
 #include <errno.h>
 #include <stdlib.h>
 
+#include "base/clock.h"
 #include "base/limits.h"
 #include "comm/callbacks.h"
 #include "comm/comm.h"
@@ -79,7 +80,7 @@ static void run_user_callback(void *owner) {
 void work_complete_locked(ddp_work *work, ddp_status status, const char *message) {
     context *owner = work->comm->context;
     if (work->submitted.storage) pool_give(&owner->pool, work->submitted.storage);
-    history_end_locked(work, status);
+    if (work->record) history_end_locked(work, status, clock_ticks());
     work->message = message;
     atomic_store_explicit(&work->status, status, memory_order_release);
     if (work->user_callback) callbacks_post_locked(work->comm, &work->completion);
