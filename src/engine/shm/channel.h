@@ -72,6 +72,7 @@ struct channel {
     operation_phase phase;
     int arrived; /* the ranks below this one are known to be at the meeting */
     size_t chunk_bytes, chunk_count, next_chunk;
+    size_t first_chunk_bytes; /* from which the chunks grow to chunk_bytes */
     arena_block *shared_in, *shared_out;
     ring *ring;
     bool stages, unstages; /* its input and its output pass through that */
@@ -102,6 +103,18 @@ bool diagnose_blocked(channel *self, failure *cause);
 bool diagnose_any_failure(channel *self, failure *cause);
 void diagnose_late(channel *self, bool *by_rank);
 pace diagnose_slowest(channel *self);
+
+/* Where a chunk lies in a block that is long enough. The chunks double after every few. */
+static inline span chunk_span(const channel *self, size_t chunk) {
+    enum { CHUNKS_OF_A_SIZE = 3 };
+    span part = {0, self->first_chunk_bytes};
+    for (; chunk >= CHUNKS_OF_A_SIZE && part.bytes < self->chunk_bytes; chunk -= CHUNKS_OF_A_SIZE) {
+        part.offset += CHUNKS_OF_A_SIZE * part.bytes;
+        part.bytes = size_min(2 * part.bytes, self->chunk_bytes);
+    }
+    part.offset += chunk * part.bytes;
+    return part;
+}
 
 static inline slot *slot_of(const channel *self, int rank) {
     return &self->mailboxes[rank]->slots[self->number & 1];

@@ -4,6 +4,21 @@
 /* Shared buffers need no chunks to be fast. These bound the time between signs of progress. */
 #define SHARED_CHUNK (32 * MIB)
 
+#define SMALL_CHUNK (16 * KIB)
+
+/* With a root, one side idles until the other has staged its first chunk. */
+static bool starts_small(const channel *self) {
+    const collective_shape *shape = collective_shape_of(self->call);
+    return !shape->reduces && (shape->root_sends || shape->root_receives);
+}
+
+static size_t count_chunks(const channel *self, size_t bytes) {
+    size_t count = 0;
+    span next = chunk_span(self, 0);
+    while (next.offset < bytes && next.bytes < self->chunk_bytes) next = chunk_span(self, ++count);
+    return next.offset < bytes ? count + size_divide_up(bytes - next.offset, next.bytes) : count;
+}
+
 /* Whether other ranks read this rank's input, and whether they write its output. */
 static bool is_read(const channel *self, int rank) {
     const collective *call = self->call;
@@ -39,6 +54,8 @@ ddp_status exposure_offer(channel *self, slot *own) {
     }
     self->buffers[self->rank].ring = self->ring ? self->ring->block->data : NULL;
     self->chunk_bytes = self->algorithm->ring_step(self);
+    self->first_chunk_bytes =
+        size_min(self->chunk_bytes, starts_small(self) ? SMALL_CHUNK : SIZE_MAX);
     if (self->stages) self->algorithm->stage(self, 0);
     own->places = (buffer_places){
         .in = self->shared_in ? arena_block_offset_of(self->shared_in, call->in) : 0,
@@ -106,8 +123,8 @@ ddp_status exposure_map(channel *self) {
         }
         if (status != DDP_OK) return status;
     }
-    if (!any_ring) self->chunk_bytes = SHARED_CHUNK;
-    self->chunk_count = size_divide_up(longest_block(self), self->chunk_bytes);
+    if (!any_ring) self->first_chunk_bytes = self->chunk_bytes = SHARED_CHUNK;
+    self->chunk_count = count_chunks(self, longest_block(self));
     self->next_chunk = 0;
     return DDP_OK;
 }

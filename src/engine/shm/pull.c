@@ -15,13 +15,13 @@ static char *lane_of(const channel *self, int from, int to, size_t chunk) {
 }
 
 static size_t length_of(const channel *self, span block, size_t chunk) {
-    size_t start = chunk * self->chunk_bytes;
-    return start < block.bytes ? size_min(self->chunk_bytes, block.bytes - start) : 0;
+    span part = chunk_span(self, chunk);
+    return part.offset < block.bytes ? size_min(part.bytes, block.bytes - part.offset) : 0;
 }
 
 static const char *own_part(const channel *self, int to, size_t chunk) {
     return (const char *)self->call->in + collective_outgoing(self->call, to).offset +
-           chunk * self->chunk_bytes;
+           chunk_span(self, chunk).offset;
 }
 
 static void stage(channel *self, size_t chunk) {
@@ -39,7 +39,8 @@ static void stage(channel *self, size_t chunk) {
 static const char *part_from(const channel *self, int from, size_t chunk) {
     if (from == self->rank) return own_part(self, from, chunk);
     const char *shared = self->buffers[from].in;
-    return shared ? shared + chunk * self->chunk_bytes : lane_of(self, from, self->rank, chunk);
+    return shared ? shared + chunk_span(self, chunk).offset
+                  : lane_of(self, from, self->rank, chunk);
 }
 
 static void reduce(channel *self, size_t chunk) {
@@ -48,7 +49,7 @@ static void reduce(channel *self, size_t chunk) {
     for (int from = 0; from < self->size; from++) {
         self->reducer.sources[from] = part_from(self, from, chunk);
     }
-    self->reducer.targets[0] = (char *)self->call->out + chunk * self->chunk_bytes;
+    self->reducer.targets[0] = (char *)self->call->out + chunk_span(self, chunk).offset;
     reducer_run_all(&self->reducer, self->call, self->size, length, 1, true);
 }
 
@@ -65,7 +66,8 @@ static void run(channel *self, size_t chunk) {
         span block = collective_incoming(call, from);
         size_t length = collective_sends(call, from) ? length_of(self, block, chunk) : 0;
         if (length == 0) continue;
-        reducer_copy(&self->reducer, (char *)call->out + block.offset + chunk * self->chunk_bytes,
+        reducer_copy(&self->reducer,
+                     (char *)call->out + block.offset + chunk_span(self, chunk).offset,
                      part_from(self, from, chunk), length);
     }
 }
