@@ -106,7 +106,7 @@ pace diagnose_slowest(channel *self);
 
 /* Where a chunk lies in a block that is long enough. The chunks double after every few. */
 static inline span chunk_span(const channel *self, size_t chunk) {
-    enum { CHUNKS_OF_A_SIZE = 3 };
+    enum { CHUNKS_OF_A_SIZE = 2 };
     span part = {0, self->first_chunk_bytes};
     for (; chunk >= CHUNKS_OF_A_SIZE && part.bytes < self->chunk_bytes; chunk -= CHUNKS_OF_A_SIZE) {
         part.offset += CHUNKS_OF_A_SIZE * part.bytes;

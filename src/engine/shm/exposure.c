@@ -4,7 +4,7 @@
 /* Shared buffers need no chunks to be fast. These bound the time between signs of progress. */
 #define SHARED_CHUNK (32 * MIB)
 
-#define SMALL_CHUNK (16 * KIB)
+#define SMALL_CHUNK (32 * KIB)
 
 /* With a root, one side idles until the other has staged its first chunk. */
 static bool starts_small(const channel *self) {
