@@ -55,7 +55,8 @@ def measure(
     return Section(
         "## Collectives on one host\n\n"
         + ("The best MPI's time over libddp's" if has_peers else "libddp's microseconds")
-        + ", with private / shared buffers, by the size of a block.\nFloat32, 2 ranks, out of place, "
+        + ", with private / shared buffers, by the size of a block.\n"
+        "Float32, 2 ranks, out of place, "
         "at the distance between the CPUs that is worst for libddp. In the forms\nwith counts, "
         "blocks are half and one and a half times the size.\n\n"
         + table(["collective", *map(size_name, sizes)], rows),

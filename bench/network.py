@@ -6,9 +6,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+from tests.hosts import namespaces
+
 from bench.report import MIB, Section, Target, size_name, table
 from bench.workshop import Command, Workshop, run
-from tests.hosts import namespaces
 
 FIRST_ADDRESS = "10.1.0.1"
 COUNTED_SIZES = (MIB, 25 * MIB)
