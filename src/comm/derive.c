@@ -7,7 +7,6 @@
 
 #include "comm/comm.h"
 #include "comm/queue.h"
-#include "comm/stop.h"
 
 static collective purpose_of(const char *what) {
     collective call = {.signature.flags = SIGNATURE_DERIVES};
@@ -95,10 +94,8 @@ static ddp_status derive(ddp_comm *origin, uint64_t id, const int32_t *ranks, in
 
 ddp_status derive_survivors(ddp_comm *failed, const int32_t *ranks, int32_t count, double timeout,
                             ddp_comm **made) {
-    ddp_status status = make(failed, comm_name_part(failed, PART_SURVIVORS, 0), ranks, count,
-                             timeout, "ddp_comm_shrink", made);
-    if (*made && stop_take_request(failed)) stop_request(*made);
-    return status;
+    return make(failed, comm_name_part(failed, PART_SURVIVORS, 0), ranks, count, timeout,
+                "ddp_comm_shrink", made);
 }
 
 typedef struct {

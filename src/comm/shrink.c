@@ -6,6 +6,7 @@
 #include "comm/comm.h"
 #include "comm/derive.h"
 #include "comm/election.h"
+#include "comm/stop.h"
 
 /* Ranks that have not failed yet do so now, and so come to shrink too. */
 static ddp_status begin(ddp_comm *failed) {
@@ -39,6 +40,7 @@ ddp_status shrink_comm(ddp_comm *failed, int64_t progress, double timeout, ddp_c
                       status == DDP_ERROR_ABORTED));
     free(chosen.ranks);
     if (status == DDP_OK) {
+        if (stop_take_request(failed)) stop_request(next);
         *shrunk = next;
         *furthest = chosen.furthest;
     } else if (next) {

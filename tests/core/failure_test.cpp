@@ -259,7 +259,9 @@ TEST(Failure, LateRanksAreNamedInOneWarningAndThenInTheTimeout) {
         const Comm comm;
         static std::vector<std::string> warnings;
         ddp_set_log_callback(
-            [](void *, ddp_log_level, const char *message) { warnings.emplace_back(message); },
+            [](void *, ddp_log_level, const char *message) {
+                if (contains(message, "not arrived")) warnings.emplace_back(message);
+            },
             nullptr);
         const ddp_call_options options = with_timeout(0.6);
         if (rank != 1) has_timed_out.wait();

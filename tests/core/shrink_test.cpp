@@ -68,9 +68,12 @@ TEST_P(Shrink, ItPoisonsAHealthyCommunicatorAndWaitsForABusyRank) {
         if (rank != 3)
             EXPECT_TRUE(fails_with(barrier(comm), DDP_ERROR_ABORTED, {"rank 3", "shrink"}));
         if (rank == 0 || rank == 2) sleep_seconds(0.3);
+        if (rank == 1) ddp_comm_request_stop(comm);
         const OwnedComm shrunk = shrink(comm);
         EXPECT_EQ(members_of(shrunk), all_but(size(), {}));
-        expect_usable(shrunk);
+        int32_t requester = -1;
+        REQUIRE_OK(ddp_comm_should_stop(shrunk, &requester));
+        EXPECT_EQ(requester, 1);
         ddp_comm *again = nullptr;
         EXPECT_TRUE(fails_with(ddp_comm_shrink(comm, 0, 0, &again, nullptr), DDP_ERROR_STATE,
                                {"shrunk before"}));
