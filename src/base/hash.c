@@ -1,6 +1,6 @@
 #include "base/hash.h"
 
-enum { LANES = 4 };
+enum { LANES = 4, STRIDE = LANES * sizeof(uint64_t) };
 
 /* One to one in the word, so a single word that differs always shows. */
 static uint64_t absorb(uint64_t lane, uint64_t word) {
@@ -12,7 +12,7 @@ uint64_t hash_block(const void *data, size_t bytes) {
     const char *at = data;
     uint64_t lanes[LANES] = {1, 2, 3, bytes};
     size_t done = 0;
-    for (; bytes - done >= sizeof lanes; done += sizeof lanes) {
+    for (; bytes - done >= STRIDE; done += STRIDE) {
         for (size_t lane = 0; lane < LANES; lane++) {
             uint64_t word;
             memcpy(&word, at + done + lane * sizeof word, sizeof word);

@@ -13,9 +13,11 @@ typedef struct list {
 #define LIST_OWNER(node, type, member) ((type *)(void *)((char *)(node) - offsetof(type, member)))
 
 /* The body may remove `node`, and no other. */
+/* NOLINTBEGIN(bugprone-macro-parentheses): `node` is a name that is declared */
 #define LIST_EACH(node, head)                                                                      \
     for (list *node = (head)->next, *after_##node = (node)->next; (node) != (head);                \
          (node) = after_##node, after_##node = (node)->next)
+/* NOLINTEND(bugprone-macro-parentheses) */
 
 /* An empty list, or a node that is in none. */
 static inline void list_init(list *self) { self->next = self->previous = self; }

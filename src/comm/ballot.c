@@ -9,11 +9,11 @@ void paper_copy_members(paper *target, const paper *source, int size) {
 }
 
 static bool has_lost(const paper *report, int rank, int size) {
-    return map_has(report->maps + map_bytes(size), rank);
+    return report && map_has(report->maps + map_bytes(size), rank);
 }
 
 static bool has_lost_a_member(const paper *choice, const paper *report, int size) {
-    for (size_t i = 0; i < map_bytes(size); i++) {
+    for (size_t i = 0; report && i < map_bytes(size); i++) {
         if (choice->maps[i] & report->maps[map_bytes(size) + i]) return true;
     }
     return false;

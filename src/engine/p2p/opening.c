@@ -76,21 +76,25 @@ ddp_status opening_start(channel *self) {
     return status;
 }
 
+/* An operation without a payload has no scratch. */
+static char *scratch_at(const channel *self, span place) {
+    return self->bench && place.bytes ? self->bench->scratch + place.offset : NULL;
+}
+
 static void post(channel *self, const exchange *step) {
     opening *state = &self->opening;
     uint64_t tag = tag_of(self, TAG_OPENING, 0);
-    char *scratch = self->bench ? self->bench->scratch : NULL;
     if (step->takes) {
         span room = payload_of(self, step->taken);
         state->receipt = (receipt){.note = &state->theirs, .note_capacity = sizeof state->theirs};
-        line_receive(self->line, &state->traffic, step->peer, tag,
-                     room.bytes ? scratch + room.offset : NULL, room.bytes, &state->receipt);
+        line_receive(self->line, &state->traffic, step->peer, tag, scratch_at(self, room),
+                     room.bytes, &state->receipt);
     }
     if (!step->gives) return;
     span payload = testimony_is_sound(&state->own) ? payload_of(self, step->given) : (span){0};
     letter sent = {NULL, payload.bytes, &state->own, testimony_bytes(&state->own)};
     if (payload.bytes) {
-        sent.data = self->plan.method == METHOD_COMBINE ? state->held : scratch + payload.offset;
+        sent.data = self->plan.method == METHOD_COMBINE ? state->held : scratch_at(self, payload);
     }
     line_send(self->line, &state->traffic, step->peer, tag, sent);
 }

@@ -114,9 +114,10 @@ static void spread_news(const line *self) {
 /* True if anything is new. */
 static bool record_departure(line *self, int rank, uint64_t unserved, const void *cause,
                              size_t bytes) {
-    bool has_new_cause = bytes > 0 && !self->cause && (self->cause = malloc(bytes));
+    void *copy = bytes > 0 && !self->cause ? malloc(bytes) : NULL;
+    bool has_new_cause = copy != NULL;
     if (has_new_cause) {
-        memcpy(self->cause, cause, bytes);
+        self->cause = memcpy(copy, cause, bytes);
         self->cause_bytes = bytes;
     }
     uint64_t known = atomic_load(&self->first_unserved);
