@@ -74,11 +74,13 @@ TEST_P(Drift, TheFullCheckNamesTheFirstDifferenceAndPoisonsNothing) {
         REQUIRE_OK(ddp_check_replicas(comm, nullptr, 0));
         EXPECT_TRUE(fails_with(ddp_check_replicas(comm, tensors.data(), rank == 1 ? 3 : 4),
                                DDP_ERROR_MISMATCH, {"rank 1 (", "gave 3 tensors", "gave 4."}));
-        for (size_t i = data.size(); i-- > 1;) {
+        // First one tensor differs, then it and later ones, and then an earlier one too.
+        for (const auto &[i, first] :
+             {std::pair<size_t, size_t>{4, 4}, {10, 4}, {5, 4}, {3, 3}, {1, 1}}) {
             if (rank == 0) data[i][i * i * 7 % data[i].size()] ^= 0x80;
             EXPECT_TRUE(fails_with(ddp_check_replicas(comm, tensors.data(), tensors.size()),
                                    DDP_ERROR_MISMATCH,
-                                   {"(\"" + names[i] + "\") has other values on rank 0 ("}));
+                                   {"(\"" + names[first] + "\") has other values on rank 0 ("}));
         }
         tensors[2].data = nullptr;
         EXPECT_TRUE(fails_with(ddp_check_replicas(comm, tensors.data(), 3), DDP_ERROR_ARGUMENT,
