@@ -2,7 +2,7 @@ enable_language(CXX)
 find_package(GTest REQUIRED)
 include(GoogleTest)
 
-add_library(test_support STATIC support/processes.cpp)
+add_library(test_support STATIC support/census.cpp support/processes.cpp)
 target_include_directories(test_support PUBLIC ${CMAKE_CURRENT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/include)
 target_link_libraries(test_support PUBLIC GTest::gtest GTest::gtest_main)
 

@@ -1,7 +1,6 @@
 // Finding and loading UCX, and what that does to the process, through the public ABI.
 #include <dlfcn.h>
 #include <fcntl.h>
-#include <link.h>
 #include <netinet/in.h>
 #include <sys/mman.h>
 #include <unistd.h>
@@ -9,9 +8,10 @@
 #include <csignal>
 #include <filesystem>
 #include <fstream>
-#include <mutex>
 
 #include "core/trial.h"
+#include "support/captured_log.h"
+#include "support/census.h"
 
 namespace fs = std::filesystem;
 
@@ -53,12 +53,6 @@ std::string read_file(const fs::path &path) {
     return {std::istreambuf_iterator<char>(file), {}};
 }
 
-fs::path path_of_loaded(const char *name) {
-    const link_map *loaded = nullptr;
-    void *handle = dlopen(name, RTLD_LAZY | RTLD_NOLOAD);
-    return handle && dlinfo(handle, RTLD_DI_LINKMAP, &loaded) == 0 ? loaded->l_name : "";
-}
-
 // A folder like Python's site-packages, with a copy of libddp and a link to the tests' UCX.
 class Packages {
   public:
@@ -82,22 +76,6 @@ class Packages {
 
   private:
     fs::path root_ = fs::temp_directory_path() / ("ddp-packages-" + std::to_string(getpid()));
-};
-
-class Log {
-  public:
-    Log() { ddp_set_log_callback(write, this); }
-    ~Log() { ddp_set_log_callback(nullptr, nullptr); }
-    Log(const Log &) = delete;
-    Log &operator=(const Log &) = delete;
-    std::string text;
-
-  private:
-    static void write(void *user, ddp_log_level, const char *message) {
-        static std::mutex lock;
-        const std::lock_guard<std::mutex> held(lock);
-        static_cast<Log *>(user)->text += std::string(message) + "\n";
-    }
 };
 
 std::string output_of(const std::function<void()> &action) {
@@ -238,9 +216,9 @@ TEST(UcxLoading, LeavesLibcsCodeAndTheEnvironmentAlone) {
 
 TEST(UcxLogging, AnOrdinaryJobIsSilent) {
     run_on_two_hosts([](int) {
-        const Log log;
+        CapturedLog log;
         EXPECT_EQ(output_of(use_the_network), "");
-        EXPECT_EQ(log.text, "");
+        EXPECT_EQ(log.text(), "");
     });
 }
 
@@ -249,10 +227,10 @@ TEST(UcxLogging, GoesThroughOursUnlessTheUserHasSetUcxsOwn) {
         run_on_two_hosts([&](int) {
             setenv("UCX_NET_DEVICES", "lo,absent0", 1);
             if (is_users) setenv("UCX_LOG_LEVEL", "warn", 1);
-            const Log log;
+            CapturedLog log;
             const std::string output = output_of(use_the_network);
-            EXPECT_PRED2(contains, is_users ? output : log.text, "absent0");
-            EXPECT_EQ(is_users ? log.text : output, "");
+            EXPECT_PRED2(contains, is_users ? output : log.text(), "absent0");
+            EXPECT_EQ(is_users ? log.text() : output, "");
         });
     }
 }

@@ -110,6 +110,7 @@ bool leave_while_opening(int turns, int leaver, Leaving how, bool do_both_call) 
         have_had[turns].wait();
         if (rank != leaver) {
             has_ended.wait();
+            end.try_send(leaver, {"first", ""});
             EXPECT_TRUE(end.await_loss(leaver).how != LOSS_ORDERLY || how != EXITS);
             return;
         }

@@ -1,5 +1,7 @@
 #include "link/ucx/connection.h"
 
+#include <errno.h>
+
 #include "base/text.h"
 #include "link/ucx/library.h"
 #include "link/ucx/transfer.h"
@@ -12,6 +14,11 @@ static const char broken[] = "has exited or was killed, or the network to it has
 static const char unreachable[] = "cannot be reached: it has exited or was killed, or the network "
                                   "blocks it (see LIBDDP_INTERFACE and LIBDDP_PORTS)";
 static const char refused_here[] = "cannot be reached, as UCX could not open a connection";
+
+static const char no_descriptors[] = "cannot be reached, as this rank has no descriptor left for "
+                                     "UCX. Raise the limit on open files (ulimit -n).";
+static const char no_memory[] = "cannot be reached, as this rank has no memory left for UCX. Free "
+                                "some, or raise the limit (ulimit -v, or the container's).";
 
 static ucx_peer *get_peer(ucx_link *link, int rank) {
     ucx_peer *self = &link->peers[rank];
@@ -97,13 +104,15 @@ static void open_connection(ucx_peer *self, ucx_connection *opening) {
 
 static bool is_usable(const ucx_connection *way) { return way->endpoint && !way->has_failed; }
 
+/* Nothing may be queued on a socket that is opening. If both ranks dial at once, UCX would write it
+ * while it handles the other socket, and abort if that write failed. */
 static void dial(ucx_peer *self) {
     self->has_dialled = true;
     for (int i = 0; i < UCX_CONNECTIONS; i++) {
         ucx_connection *way = &self->connections[i];
         open_connection(self, way);
         if (!is_usable(way)) return;
-        if (!self->was_cut) ucx_send_knock(self, way, (ucx_knock_kind)i);
+        ucx_await_opening(self, way);
     }
 }
 
@@ -132,23 +141,29 @@ void ucx_peer_close(ucx_peer *self) {
 }
 
 void ucx_peer_say_farewell(ucx_peer *self) {
-    if (self->has_sent_farewell || !self->has_dialled) return;
+    bool is_open = self->has_sent_hails || (self->has_dialled && self->notices == 0);
+    if (self->has_sent_farewell || !is_open) return;
     self->has_sent_farewell = true;
     /* Against the flow, where no packet can be in its way. */
     if (!is_usable(self->incoming)) return;
     if (self->has_sent_hellos) {
         ucx_send_notice(self, self->incoming, UCX_FAREWELL, self->packets_done);
     } else {
-        ucx_send_knock(self, self->incoming, UCX_KNOCK_FAREWELL);
+        ucx_send_hail(self, self->incoming, UCX_HAIL_FAREWELL);
     }
 }
 
 static void continue_opening(ucx_peer *self) {
     if (!self->has_dialled) dial(self);
     if (self->state != UCX_PEER_OPENING || self->notices > 0) return;
-    if (self->has_sent_hellos) {
+    if (!self->has_sent_hails) {
+        self->has_sent_hails = true;
+        for (int i = 0; i < UCX_CONNECTIONS; i++)
+            ucx_send_hail(self, &self->connections[i], (ucx_hail_kind)i);
+        ucx_peer_request_attention(self);
+    } else if (self->has_sent_hellos) {
         if (has_heard_hellos(self)) self->state = UCX_PEER_OPEN;
-    } else if (self->incoming->has_heard_knock && self->outgoing->has_heard_knock) {
+    } else if (self->incoming->has_heard_hail && self->outgoing->has_heard_hail) {
         self->has_sent_hellos = true;
         for (uint32_t i = 0; i < UCX_CONNECTIONS; i++) {
             ucx_send_notice(self, &self->connections[i], UCX_HELLO, i);
@@ -169,7 +184,24 @@ static bool is_drained(const ucx_peer *self) {
     return (shows_end && self->incoming->has_failed) || self->quiet_seconds >= QUIET_SECONDS;
 }
 
+static void note_shortage(ucx_link *link) {
+    int error = ucx_log_find_shortage(&link->shortages_seen);
+    if (error && link->shortage != no_memory)
+        link->shortage = error == EMFILE ? no_descriptors : no_memory;
+}
+
+void ucx_peers_check_shortage(ucx_link *link) {
+    note_shortage(link);
+    for (ucx_peer *self = link->used; self && link->shortage; self = self->next_used) {
+        bool is_stuck = link->shortage == no_memory ? self->state < UCX_PEER_DRAINED
+                                                    : self->state == UCX_PEER_OPENING;
+        if (is_stuck) ucx_peer_cut(link, self->rank, link->shortage);
+    }
+}
+
 static void report_loss(ucx_peer *self) {
+    note_shortage(self->link);
+    if (self->link->shortage && !has_heard_hellos(self)) self->why = self->link->shortage;
     char why[512];
     text_copy(why, sizeof why, self->why);
     if (self->why == refused_here) ucx_log_append_to(why, sizeof why);
@@ -187,7 +219,7 @@ static void close_if_safe(ucx_peer *self, ucx_connection *way) {
 
 static void wind_down(ucx_peer *self) {
     if (self->was_cut) {
-        bool is_called = self->incoming->has_heard_knock || self->outgoing->has_heard_knock;
+        bool is_called = self->incoming->has_heard_hail || self->outgoing->has_heard_hail;
         if (!self->has_dialled && is_called) dial(self);
         ucx_peer_say_farewell(self);
     }
@@ -252,14 +284,14 @@ static bool is_from_peer(const ucx_link *link, uint32_t token, int32_t sender) {
            sender < link->job->size && sender != link->job->rank;
 }
 
-void ucx_on_knock(ucx_link *link, ucx_knock knock) {
-    if (!is_from_peer(link, knock.token, knock.sender)) return;
-    ucx_peer *self = get_peer(link, knock.sender);
+void ucx_on_hail(ucx_link *link, ucx_hail hail) {
+    if (!is_from_peer(link, hail.token, hail.sender)) return;
+    ucx_peer *self = get_peer(link, hail.sender);
     link->has_new_sockets = true;
-    if (knock.kind == UCX_KNOCK_FAREWELL) {
+    if (hail.kind == UCX_HAIL_FAREWELL) {
         hear_farewell(self, 0);
-    } else if (knock.kind <= UCX_KNOCK_SECOND) {
-        self->connections[knock.kind].has_heard_knock = true;
+    } else if (hail.kind <= UCX_HAIL_SECOND) {
+        self->connections[hail.kind].has_heard_hail = true;
         ucx_peer_request_attention(ucx_peer_open(link, self->rank));
     }
 }

@@ -4,7 +4,6 @@
 #include <fcntl.h>
 #include <netinet/in.h>
 #include <pthread.h>
-#include <stdbool.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -17,6 +16,7 @@ enum { WATCH_DEPTH = 2 };
 
 static pthread_mutex_t sets_lock = PTHREAD_MUTEX_INITIALIZER;
 static ucx_sockets *sets;
+static bool were_inherited;
 
 static void lock(void) { pthread_mutex_lock(&sets_lock); }
 static void unlock(void) { pthread_mutex_unlock(&sets_lock); }
@@ -106,6 +106,8 @@ static void walk(ucx_sockets *self, int event_fd, int depth) {
     fclose(file);
 }
 
+bool ucx_sockets_were_inherited(void) { return were_inherited; }
+
 void ucx_sockets_set_watcher(ucx_sockets *self, int event_fd) {
     lock();
     self->event_fd = event_fd;
@@ -125,6 +127,7 @@ void ucx_sockets_stop_writing(const ucx_sockets *self) {
 static void close_in_child(void) {
     ucx_sockets *inherited = sets;
     sets = NULL;
+    if (inherited) were_inherited = true;
     unlock();
     for (ucx_sockets *set = inherited; set; set = set->next) {
         ucx_sockets_find_watched(set); /* UCX's thread accepts at any time */

@@ -5,6 +5,7 @@
 #ifndef DDP_LINK_UCX_DESCRIPTORS_H
 #define DDP_LINK_UCX_DESCRIPTORS_H
 
+#include <stdbool.h>
 #include <stddef.h>
 #include <sys/types.h>
 
@@ -18,6 +19,10 @@ typedef struct ucx_sockets {
 /* From here until forget, a forked child closes what the set has found. */
 void ucx_sockets_guard(ucx_sockets *self);
 void ucx_sockets_forget(ucx_sockets *self);
+
+/* True in a child that was forked while a set was guarded. UCX takes its thread to be running
+ * there, and would add to the parent's event set. */
+bool ucx_sockets_were_inherited(void);
 
 /* The worker's event descriptor, or -1 before that is closed. */
 void ucx_sockets_set_watcher(ucx_sockets *self, int event_fd);

@@ -9,8 +9,8 @@
 #include "link/shm/arena.h"
 #include "link/ucx/address.h"
 #include "link/ucx/descriptors.h"
+#include "link/ucx/hail.h"
 #include "link/ucx/inbox.h"
-#include "link/ucx/knock.h"
 #include "link/ucx/waker.h"
 #include "link/ucx/worker.h"
 
@@ -32,7 +32,7 @@ typedef enum ucx_peer_state {
 typedef struct ucx_connection {
     ucx_endpoint *endpoint; /* NULL before it opens, and after it closes */
     bool has_failed;
-    bool has_heard_knock, has_heard_hello;
+    bool has_heard_hail, has_heard_hello;
 } ucx_connection;
 
 typedef struct ucx_peer {
@@ -43,12 +43,12 @@ typedef struct ucx_peer {
     ucx_connection connections[UCX_CONNECTIONS];
     ucx_connection *outgoing, *incoming;
     bool has_dialled; /* and never does so again */
-    bool has_sent_hellos;
+    bool has_sent_hails, has_sent_hellos;
 
     uint32_t packets_started, packets_done;
     int sends;     /* taken, and not yet reported */
     int transfers; /* those and the pulls */
-    int notices;   /* knocks, hellos and farewells on their way out */
+    int notices;   /* the link's own messages, and waits for a socket to open */
     ucx_transfer *waiting_pulls;
     ucx_inbox inbox;
 
@@ -74,6 +74,8 @@ struct ucx_link {
     bool can_pull;
     int notices, closes; /* in progress, for all peers */
     double last_probe;
+    unsigned shortages_seen;
+    const char *shortage; /* once UCX has run out of something: why peers are lost */
 
     const job *job;
     arena *arena;

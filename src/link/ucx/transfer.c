@@ -168,10 +168,18 @@ link_result ucx_send(transport *base, int rank, const packet *sent, void *token)
     return send_message(self, peer->outgoing, sent, UCX_PACKET, peer->packets_started++);
 }
 
-void ucx_send_knock(ucx_peer *peer, const ucx_connection *way, ucx_knock_kind kind) {
+void ucx_await_opening(ucx_peer *peer, const ucx_connection *way) {
     ucx_transfer *self = begin(peer, NOTICE, NULL);
     if (!self) return;
-    uint64_t tag = ucx_knock_to_tag((ucx_knock){peer->token, peer->link->job->rank, kind});
+    ucx_request_params params = request_for(self, 0);
+    track(self, ucx.ucp_ep_flush_nbx(way->endpoint, &params));
+    conclude(self);
+}
+
+void ucx_send_hail(ucx_peer *peer, const ucx_connection *way, ucx_hail_kind kind) {
+    ucx_transfer *self = begin(peer, NOTICE, NULL);
+    if (!self) return;
+    uint64_t tag = ucx_hail_to_tag((ucx_hail){peer->token, peer->link->job->rank, kind});
     ucx_request_params params = request_for(self, UCX_REQUEST_MEMORY_TYPE);
     track(self, ucx.ucp_tag_send_nbx(way->endpoint, self->header, 0, tag, &params));
     conclude(self);

@@ -8,8 +8,11 @@ link_result ucx_send(transport *base, int rank, const packet *sent, void *token)
 link_result ucx_pull(transport *base, int rank, const link_ticket *ticket, size_t offset,
                      void *target, size_t bytes, void *token);
 
+/* Counts as a notice until the connection is open at this end. Sends nothing. */
+void ucx_await_opening(ucx_peer *peer, const ucx_connection *way);
+
 /* The link's own messages, which have no on_done. */
-void ucx_send_knock(ucx_peer *peer, const ucx_connection *way, ucx_knock_kind kind);
+void ucx_send_hail(ucx_peer *peer, const ucx_connection *way, ucx_hail_kind kind);
 void ucx_send_notice(ucx_peer *peer, const ucx_connection *way, ucx_kind kind, uint32_t number);
 
 /* Those that came before the connection was open. They fail if the peer has. */

@@ -11,6 +11,7 @@
 #include "base/status.h"
 #include "link/ucx/connection.h"
 #include "link/ucx/find.h"
+#include "link/ucx/headroom.h"
 #include "link/ucx/library.h"
 #include "link/ucx/memory.h"
 #include "link/ucx/transfer.h"
@@ -32,8 +33,8 @@
 static bool progress(transport *base) {
     ucx_link *self = (ucx_link *)base;
     bool has_moved = ucx.ucp_worker_progress(self->node.worker) > 0;
-    for (ucx_knock knock; has_moved && ucx_knock_take(self->node.worker, &knock);) {
-        ucx_on_knock(self, knock);
+    for (ucx_hail hail; has_moved && ucx_hail_take(self->node.worker, &hail);) {
+        ucx_on_hail(self, hail);
     }
     while (self->finished || self->in_need) {
         has_moved = true;
@@ -65,6 +66,7 @@ static void probe(transport *base, int rank) {
         self->last_probe = now;
         progress(base); /* a peer is not quiet if we have not listened */
         ucx_peers_age(self, gap < MOST_PROBE_GAP ? gap : MOST_PROBE_GAP);
+        ucx_peers_check_shortage(self);
         ucx_registrations_sweep(self);
         if (ucx_log_is_pending()) ucx_waker_flush_log(&self->waker);
     }
@@ -176,13 +178,20 @@ static ddp_status listen_to_worker(ucx_link *self) {
 
 static ddp_status create(const settings *config, const network_choice *network, arena *own,
                          const ucx_trial *trial, transport **created) {
-    ddp_status status = ucx_load(config->ucx_library);
+    if (ucx_sockets_were_inherited()) {
+        return status_fail(DDP_ERROR_FORKED,
+                           "This process was forked while its parent used UCX, and cannot use UCX "
+                           "itself. Fork before ddp_comm_create, or spawn a new program.");
+    }
+    ddp_status status = ucx_check_headroom();
+    if (status == DDP_OK) status = ucx_load(config->ucx_library);
     if (status != DDP_OK) return status;
     ucx_link *self = calloc(1, sizeof *self);
     if (!self) return status_fail_errno(ENOMEM, "Cannot create the link between hosts");
     self->base = (transport){
         .functions = &functions, .packet_limit = UCX_PACKET_LIMIT, .pull_limit = PULL_LIMIT};
     self->arena = own;
+    ucx_log_find_shortage(&self->shortages_seen);
     ucx_sockets_guard(&self->sockets);
     const char *rdma_folder = trial->rdma_folder ? trial->rdma_folder : RDMA_FOLDER;
     status = ucx_node_open(&self->node, network, config->ports, rdma_folder);

@@ -11,6 +11,9 @@ void ucx_log_take_over(const ucx_functions *functions);
 
 bool ucx_log_is_pending(void);
 
+/* EMFILE or ENOMEM if UCX has complained of that since `*seen` was last passed here, or else 0. */
+int ucx_log_find_shortage(unsigned *seen);
+
 /* Appends the waiting messages to an error's text. */
 void ucx_log_append_to(char *text, size_t capacity);
 

@@ -10,6 +10,7 @@
 
 #include "base/status.h"
 #include "base/text.h"
+#include "link/ucx/headroom.h"
 #include "link/ucx/library.h"
 #include "link/ucx/tuning.h"
 #include "link/ucx/ucx_log.h"
@@ -21,10 +22,10 @@ ddp_status ucx_fail(ucx_status status, const char *what) {
     char causes[MESSAGE_CAPACITY / 2] = "";
     ucx_log_append_to(causes, sizeof causes);
     ucx_log_flush(DDP_LOG_DEBUG);
-    bool ran_out = status == UCX_ERROR_NO_MEMORY || strstr(causes, strerror(EMFILE));
+    bool ran_out = status == UCX_ERROR_NO_MEMORY || ucx_shortage_in(causes);
     return status_fail(ran_out ? DDP_ERROR_RESOURCE : DDP_ERROR_SYSTEM,
                        "UCX %u.%u cannot %s (%s%s). Check LIBDDP_INTERFACE, any UCX_* variables, "
-                       "and the limit on open files (ulimit -n).",
+                       "and the limits on open files (ulimit -n) and address space (ulimit -v).",
                        ucx_version / 100, ucx_version % 100, what, ucx.ucs_status_string(status),
                        causes);
 }
