@@ -1,5 +1,7 @@
 #include "core/layouts.h"
 
+#include <unistd.h>
+
 #include "core/oracle.h"
 
 void OwnedComm::destroy() {
@@ -135,6 +137,19 @@ ddp_call_options label_option(const char *label) {
     auto options = sized<ddp_call_options>();
     options.label = label;
     return options;
+}
+
+namespace {
+bool ends_early;
+// Set before the library's handler, and so run after it.
+const int has_last_handler = atexit([] {
+    if (ends_early) _exit(0);
+});
+} // namespace
+
+void exit_without_destroying() {
+    ends_early = has_last_handler == 0;
+    exit(0);
 }
 
 std::string rank_name(int rank) { return "rank " + std::to_string(rank); }

@@ -92,6 +92,9 @@ ddp_counters counters_of(ddp_comm *comm);
 ddp_call_options timeout_option(double seconds);
 ddp_call_options label_option(const char *label);
 
+// Runs the library's exit handler, and then neither UCX's destructors nor a check for leaks.
+[[noreturn]] void exit_without_destroying();
+
 // Such as "rank 2", as messages have it.
 std::string rank_name(int rank);
 

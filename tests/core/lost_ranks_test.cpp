@@ -237,7 +237,7 @@ TEST_P(LostRanks, WhatARankSentBeforeItLeftArrivesAndAFurtherReceiveFails) {
             const Bytes sent[] = {pattern(1, 3000000), pattern(2, 10), pattern(3, 3000)};
             if (rank == sender) {
                 for (const Bytes &message : sent) REQUIRE_OK(send_bytes(comm, message, 0, 0));
-                if (!destroys) exit(0);
+                if (!destroys) exit_without_destroying();
                 return;
             }
             for (size_t i = 0; i < 3 && rank == 0; i++) {

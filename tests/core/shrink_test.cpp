@@ -106,12 +106,12 @@ TEST_P(Shrink, ARankThatWasLeftOutIsToldSoEvenAfterTheOthersHaveEnded) {
 }
 
 TEST(ShrinkRefusal, HalfOfTheRanksDoNotGoOn) {
-    const Latch have_given_up(2);
-    const Latch have_finished(4);
-    run_layout("aabb", [&](OwnedComm &comm, int rank) {
-        if (rank >= 2) have_given_up.wait();
-        expect_excluded(comm, 0.1, "no majority among the 4 ranks");
-        if (rank < 2) have_given_up.count_down();
+    const Latch has_given_up;
+    const Latch have_finished(2);
+    run_layout("ab", [&](OwnedComm &comm, int rank) {
+        if (rank == 1) has_given_up.wait();
+        expect_excluded(comm, 0.1, "no majority among the 2 ranks");
+        if (rank == 0) has_given_up.count_down();
         have_finished.count_down();
         have_finished.wait();
     });

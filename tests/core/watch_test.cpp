@@ -23,7 +23,7 @@ TEST_P(Watch, AKillOrAnEarlyEndReachesARankThatWaitsForOthers) {
             are_ready.count_down();
             are_ready.wait();
             if (rank == 3 && how == KILLED) raise(SIGKILL);
-            if (rank == 3 && how == EXITS) exit(0);
+            if (rank == 3 && how == EXITS) exit_without_destroying();
             if (rank == 3) return;
             if (rank != 0) has_noticed.wait();
             const ddp_call_options options = timeout_option(30);
@@ -60,7 +60,7 @@ TEST_P(Watch, AKillEndsTheMessagesOfRanksThatNeverTalkedToIt) {
 TEST_P(Watch, ARankThatExitsWithoutDestroyingLeavesTheOthersTheirMessages) {
     run([](OwnedComm &comm, int rank) {
         REQUIRE_OK(barrier(comm));
-        if (rank >= 2) exit(0);
+        if (rank >= 2) exit_without_destroying();
         Bytes word(1);
         if (rank == 0) sleep_seconds(1.5);
         REQUIRE_OK(rank == 0 ? send_bytes(comm, word, 1, 0) : recv_bytes(comm, word, 0, 0));
