@@ -1,5 +1,7 @@
 #include "control/admission.h"
 
+#include <inttypes.h>
+
 #include "base/status.h"
 
 /* A rank may also be the spawner of the others. */
@@ -12,8 +14,8 @@ ddp_status admission_check_job(const meeting *plan, const greeting *hello, bool 
     const greeting *root = &plan->self;
     if (hello->job == root->job && !(is_local && spawned_apart(root, hello))) return DDP_OK;
     return status_fail(DDP_ERROR_SYSTEM,
-                       "Cannot join: %s is taken by another job, whose rank 0 is pid %d on %s. %s "
-                       "If this is one job, give all its ranks the same LIBDDP_JOB.",
+                       "Cannot join: %s is taken by another job, whose rank 0 is pid %d on %s. "
+                       "%s " MEETING_IF_ONE_JOB,
                        plan->place, root->pid, root->host, plan->remedy);
 }
 
@@ -46,6 +48,13 @@ ddp_status admission_check_fit(const meeting *plan, const greeting *hello) {
                            "ranks the same.",
                            hello->rank, hello->host, hello->pid, algorithm_name(hello->algorithm),
                            algorithm_name(root->algorithm));
+    }
+    if (hello->bucket_bytes != root->bucket_bytes) {
+        return status_fail(DDP_ERROR_MISMATCH,
+                           "rank %d (%s, pid %d) has LIBDDP_BUCKET_BYTES=%" PRIu64
+                           ", rank 0 has %" PRIu64 ". Give all ranks the same.",
+                           hello->rank, hello->host, hello->pid, hello->bucket_bytes,
+                           root->bucket_bytes);
     }
     return DDP_OK;
 }

@@ -8,12 +8,31 @@ void connection_open(connection *link, int fd) {
     link->whole = false;
     link->fds.count = 0;
     link->message.length = 0;
+    link->trust.state = HANDSHAKE_DONE;
+    link->trust.is_about_our_job = false;
 }
 
 void connection_close(connection *link) {
     fd_list_close(&link->fds);
     socket_close(link->fd);
     connection_open(link, -1);
+}
+
+int connection_greet(connection *link, const char *token, const greeting *hello,
+                     const fd_list *fds) {
+    wire_message message;
+    wire_write_greeting(&message, hello);
+    handshake_call(&link->trust, token, hello->job, &message);
+    return connection_send(link, &message, fds);
+}
+
+/* Descriptors stay, for the greeting that they came with. */
+static void take_whole_message(connection *link) {
+    wire_message reply;
+    link->error = handshake_take(&link->trust, &link->message, &reply);
+    if (reply.length > 0) connection_send(link, &reply, NULL); /* if it fails, reading shows why */
+    if (link->error) link->message.length = 0;
+    link->whole = link->message.length > 0;
 }
 
 bool connection_read(connection *link) {
@@ -29,7 +48,7 @@ bool connection_read(connection *link) {
         if (expected == 0) {
             link->error = -EPROTO;
         } else if (expected == message->length) {
-            link->whole = true;
+            take_whole_message(link);
         } else {
             ssize_t got = socket_receive(link->fd, message->bytes + message->length,
                                          expected - message->length, &link->fds);

@@ -1,7 +1,8 @@
-/* A socket that carries whole messages. Errors are negated errno values. */
+/* A socket that carries whole messages. Errors are negated errno values, or handshake.h's. */
 #ifndef DDP_CONTROL_CONNECTION_H
 #define DDP_CONTROL_CONNECTION_H
 
+#include "control/handshake.h"
 #include "control/socket.h"
 #include "control/waiter.h"
 #include "control/wire.h"
@@ -12,12 +13,18 @@ typedef struct connection {
     bool whole;  /* `message` is complete */
     fd_list fds; /* that came with `message`; closed at the next read unless count is reset */
     wire_message message;
+    handshake trust;
 } connection;
 
 void connection_open(connection *link, int fd);
 void connection_close(connection *link);
 
-/* Takes what has arrived, without waiting. True once there is a new message or an error. */
+/* Sends a caller's first message, and begins the handshake. `fds` may be null. */
+int connection_greet(connection *link, const char *token, const greeting *hello,
+                     const fd_list *fds);
+
+/* Takes what has arrived, without waiting, and carries the handshake on. True once there is an
+ * error, or a new message that is not the handshake's. */
 bool connection_read(connection *link);
 
 int connection_send(const connection *link, const wire_message *message, const fd_list *fds);

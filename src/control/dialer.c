@@ -86,13 +86,11 @@ static ddp_status start_call(call *next, const waiter *wait) {
     return advance(next, CALL_CONNECTING);
 }
 
-static ddp_status greet(call *next, const greeting *hello, const waiter *wait) {
+static ddp_status greet(const dialer *self, call *next, const greeting *hello, const waiter *wait) {
     greeting probe = *hello;
     probe.unreachable = 0; /* or it would ask for a seat */
-    wire_message message;
-    wire_write_greeting(&message, &probe);
     int error = socket_error(next->link.fd);
-    if (!error) error = connection_send(&next->link, &message, NULL);
+    if (!error) error = connection_greet(&next->link, self->plan->config->token, &probe, NULL);
     return error ? end_call(next, error, wait) : advance(next, CALL_GREETED);
 }
 
@@ -102,9 +100,23 @@ ddp_status dialer_fail_stranger(const meeting *plan) {
                        plan->remedy);
 }
 
+ddp_status dialer_fail_other_job(const meeting *plan) {
+    return status_fail(DDP_ERROR_SYSTEM,
+                       "Cannot join: %s is taken by another job. %s " MEETING_IF_ONE_JOB,
+                       plan->place, plan->remedy);
+}
+
 static ddp_status hear(dialer *self, call *next, const waiter *wait) {
     connection *link = &next->link;
     if (!connection_read(link)) return DDP_OK;
+    if (handshake_is_about_token(link->error)) {
+        next->error = HANDSHAKE_WRONG_TOKEN;
+        return handshake_fail(link->error, self->plan->place);
+    }
+    if (link->error == HANDSHAKE_OTHER_JOB) {
+        bool is_meant = self->plan->way == MEET_AT_ADDRESS;
+        return is_meant ? dialer_fail_other_job(self->plan) : end_call(next, -EADDRINUSE, wait);
+    }
     if (link->error && link->error != -EPROTO) return end_call(next, link->error, wait);
 
     uint64_t location = 0;
@@ -130,7 +142,7 @@ static ddp_status hear(dialer *self, call *next, const waiter *wait) {
 static ddp_status follow_call(dialer *self, call *next, bool is_ready, const greeting *hello,
                               const waiter *wait) {
     bool is_connecting = next->state == CALL_CONNECTING;
-    if (is_ready) return is_connecting ? greet(next, hello, wait) : hear(self, next, wait);
+    if (is_ready) return is_connecting ? greet(self, next, hello, wait) : hear(self, next, wait);
     if (clock_now() < next->due) return DDP_OK;
     return end_call(next, is_connecting ? -ETIMEDOUT : -ENODATA, wait);
 }

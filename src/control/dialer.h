@@ -14,7 +14,8 @@ typedef struct call {
     double due;      /* when to start, or to give up */
     double patience; /* seconds that one try may take; doubles whenever it runs out */
     /* What ended the last try: a negated errno, -EBUSY after WIRE_RETRY, -EADDRINUSE for another
-     * job or program, -ENODATA for silence; 0 before that. */
+     * job or program, -ENODATA for silence, HANDSHAKE_WRONG_TOKEN for any difference in tokens; 0
+     * before that. */
     int error;
     connection link;
 } call;
@@ -51,6 +52,9 @@ void dialer_explain(const dialer *self, char *text, size_t capacity);
 void dialer_hang_up(dialer *self);
 
 void dialer_close(dialer *self);
+
+/* For HANDSHAKE_OTHER_JOB in a place that can only be meant for this job. */
+ddp_status dialer_fail_other_job(const meeting *plan);
 
 /* For an answer that is neither a failure nor what was expected. */
 ddp_status dialer_fail_stranger(const meeting *plan);

@@ -11,6 +11,7 @@ typedef struct exchange {
     int memory_fd;
     const network_opener *opener;
     job_member *members;
+    uint64_t *ticket; /* gets the random number that names this join on all ranks */
 } exchange;
 
 ddp_status exchange_as_root(const exchange *task);

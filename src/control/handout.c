@@ -3,6 +3,7 @@
 #include <errno.h>
 #include <sys/resource.h>
 
+#include "base/limits.h"
 #include "base/status.h"
 
 /* The kernel caps a user's descriptors in flight at the limit on open files; leave others some. */
@@ -10,6 +11,18 @@ static int most_in_flight(void) {
     struct rlimit limit;
     if (getrlimit(RLIMIT_NOFILE, &limit) != 0) return SOCKET_MOST_FDS;
     return limit.rlim_cur < 4096 ? (int)limit.rlim_cur / 4 + 1 : 1024;
+}
+
+bool handout_is_sound(const job_member *members, int size, bool has_network) {
+    uint16_t ranks_on[LIMIT_RANKS] = {0};
+    for (int rank = 0; rank < size; rank++) {
+        int32_t host_id = members[rank].host_id;
+        if (host_id > rank || members[host_id].host_id != host_id ||
+            ++ranks_on[host_id] > LIMIT_HOST_RANKS)
+            return false;
+        if (has_network ? !members[rank].address : host_id != 0) return false;
+    }
+    return true;
 }
 
 int handout_next_mate(const exchange *task, int rank, int first) {

@@ -12,6 +12,9 @@ ddp_status handout_send(const exchange *task, lobby *room, bool *throttled);
 /* For WIRE_RECEIVED. False if nothing was sent. */
 bool handout_confirm(guest *receiver);
 
+/* Whether a list that a peer sent keeps the promises of job_member, which later layers index by. */
+bool handout_is_sound(const job_member *members, int size, bool has_network);
+
 /* The first rank from `first` on that shares the host of `rank`, or the size if there is none. */
 int handout_next_mate(const exchange *task, int rank, int first);
 

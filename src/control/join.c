@@ -11,7 +11,12 @@
 #include "control/agent_store.h"
 #include "control/exchange.h"
 
+/* The ticket of this process's first join through torchrun's store. That store outlives a restart,
+ * and restart counts can differ between hosts. But only the ranks of one generation share this. */
+static _Atomic uint64_t lineage;
+
 static ddp_status meet(meeting *plan, const exchange *task) {
+    plan->launcher_job ^= lineage;
     waiter *wait = task->wait;
     ddp_status status = plan->uses_agent ? agent_store_open(plan, wait, &plan->agent) : DDP_OK;
     if (status == DDP_OK) {
@@ -19,6 +24,7 @@ static ddp_status meet(meeting *plan, const exchange *task) {
     }
     agent_store_close(plan->agent);
     if (status != DDP_OK) return status;
+    if (plan->uses_agent && !lineage) lineage = *task->ticket;
     log_write(DDP_LOG_DEBUG, "rank %d of %d joined through %s in %.1f ms.", plan->self.rank,
               plan->self.size, plan->place, (clock_now() - wait->started) * 1e3);
     return DDP_OK;
@@ -39,7 +45,8 @@ ddp_status job_join(const ddp_comm_options *options, const settings *config, int
     memcpy(members[self->rank].host, self->host, sizeof self->host);
 
     waiter wait = waiter_start(options, config);
-    exchange task = {&plan, &wait, memory_fd, opener, members};
+    uint64_t ticket = 0;
+    exchange task = {&plan, &wait, memory_fd, opener, members, &ticket};
     if (self->size > 1) status = meet(&plan, &task);
     for (job_member *next = members; next < members + self->size; next++) {
         bool is_kept = status == DDP_OK && next->host_id == members[self->rank].host_id;

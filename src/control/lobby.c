@@ -17,8 +17,8 @@ static void close_listeners(lobby *room) {
     while (room->listener_count > 0) socket_close(room->listeners[--room->listener_count]);
 }
 
-ddp_status lobby_open(lobby *room, int ranks) {
-    *room = (lobby){0};
+ddp_status lobby_open(lobby *room, int ranks, const char *token, uint64_t job_number) {
+    *room = (lobby){.token = token, .job = job_number};
     size_t capacity = (size_t)ranks + SPARE_GUESTS;
     room->guests = (guest **)calloc(capacity, sizeof(guest *));
     room->watched =
@@ -110,6 +110,7 @@ static ddp_status accept_guests(lobby *room, int listener) {
         }
         *visitor = (guest){.local = local, .ready = true, .order = room->arrivals++};
         connection_open(&visitor->link, fd);
+        handshake_listen(&visitor->link.trust, room->token, room->job);
         *slot = visitor;
     }
     return DDP_OK;

@@ -33,10 +33,13 @@ typedef struct lobby {
     int capacity;
     uint64_t arrivals;
     struct pollfd *watched;
+    const char *token;
+    uint64_t job;
 } lobby;
 
-/* With room for that many ranks, and no listener yet. Call lobby_close whatever the outcome. */
-ddp_status lobby_open(lobby *room, int ranks);
+/* With room for that many ranks, and no listener yet. Unless the token is empty, no guest is heard
+ * before it has proved to have it. Call lobby_close whatever the outcome. */
+ddp_status lobby_open(lobby *room, int ranks, const char *token, uint64_t job_number);
 
 /* Returns the port, 0 for a Unix socket, or a negated errno. */
 int lobby_listen(lobby *room, const endpoint *at);

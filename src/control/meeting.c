@@ -118,6 +118,7 @@ static ddp_status identify_job(const launch *found, const settings *config, meet
     plan->location = fresh_number();
     /* To share a store is to be one job. The ranks learn its number there. */
     plan->self.job = plan->location;
+    if (*config->generation) plan->generation = hash_text(HASH_START, config->generation);
     if (plan->way == MEET_IN_STORE) return DDP_OK;
 
     job_identity identity = {.hash = hash_text(HASH_START, config->job),
@@ -127,6 +128,7 @@ static ddp_status identify_job(const launch *found, const settings *config, meet
         ddp_status status = launcher_identify(found, config->job, by_launcher, &identity);
         if (status != DDP_OK) return status;
     }
+    identity.hash = hash_number(identity.hash, plan->generation);
     plan->self.job = identity.hash;
     if (!identity.distinctive) plan->self.spawner = ancestry_spawner();
     if (!by_launcher) return DDP_OK;
@@ -152,6 +154,7 @@ ddp_status meeting_plan(const ddp_comm_options *options, const settings *config,
     plan->self = options->size ? describe_self(options->rank, options->size)
                                : describe_self(found.rank, found.size);
     plan->self.algorithm = config->algorithm;
+    plan->self.bucket_bytes = config->bucket_bytes;
     if (plan->self.size > LIMIT_RANKS) {
         return status_fail(DDP_ERROR_UNSUPPORTED,
                            "The job has %d ranks, and the limit is %d. Start fewer.",

@@ -8,6 +8,9 @@
 
 enum { MEETING_MOST_PORTS = 8 };
 
+#define MEETING_IF_ONE_JOB                                                                         \
+    "If this is one job, give all its ranks the same LIBDDP_JOB and LIBDDP_GENERATION."
+
 typedef struct agent_store agent_store;
 
 /* How a rank learns the location: the name of rank 0's Unix socket. */
@@ -29,8 +32,9 @@ typedef struct meeting {
     int ports[MEETING_MOST_PORTS];
     int port_count;
     const ddp_store *store;
+    uint64_t generation;   /* a hash of the setting, or 0 */
     bool uses_agent;       /* the store is torchrun's, at `address` */
-    uint64_t launcher_job; /* tells jobs in that store apart */
+    uint64_t launcher_job; /* tells jobs and their restarts in that store apart */
     agent_store *agent;    /* once it is open */
     char place[384];       /* for messages, such as "the address node:29500" */
     const char *remedy;    /* for two jobs that meet in one place */

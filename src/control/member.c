@@ -21,9 +21,9 @@ typedef struct {
     const greeting *us;
     waiter *wait;
     connection link; /* to rank 0 */
-    uint64_t ticket;
     arrival news;
     bool has_arrived;
+    bool has_network;
 
     connection source; /* to the porter or, for a porter, to its relay */
     source_state source_state;
@@ -48,11 +48,22 @@ static void note_progress(member *self) {
 
 /* ---- Arriving ---- */
 
-static ddp_status send_with_memory(member *self, const connection *to,
-                                   const wire_message *message) {
+static int send_arrival(member *self, const fd_list *fds) {
+    wire_message message;
+    wire_write_arrival(&message, &self->news);
+    return connection_send(&self->link, &message, fds);
+}
+
+static int send_greeting(member *self, const fd_list *fds) {
+    greeting hello = *self->us;
+    hello.job = *self->task->ticket;
+    return connection_greet(&self->source, self->task->plan->config->token, &hello, fds);
+}
+
+static ddp_status send_with_memory(member *self, int (*send_it)(member *, const fd_list *)) {
     fd_list fds = {.count = 1, .fds = {self->task->memory_fd}};
     while (true) {
-        int error = connection_send(to, message, &fds);
+        int error = send_it(self, &fds);
         /* If the other end has closed the connection, reading will show why. */
         if (!error || error == -EPIPE || error == -ECONNRESET) return DDP_OK;
         /* Descriptors in flight are limited per user, so this passes when others' arrive. */
@@ -67,27 +78,21 @@ static ddp_status send_with_memory(member *self, const connection *to,
 static ddp_status arrive(member *self, int porter) {
     self->has_arrived = true;
     self->news.porter = porter;
-    wire_message message;
-    wire_write_arrival(&message, &self->news);
-    if (porter == 0) return send_with_memory(self, &self->link, &message);
-    connection_send(&self->link, &message, NULL);
+    if (porter == 0) return send_with_memory(self, send_arrival);
+    send_arrival(self, NULL);
     return DDP_OK;
 }
 
 static ddp_status greet_source(member *self) {
-    greeting hello = *self->us;
-    hello.job = self->ticket;
-    wire_message message;
-    wire_write_greeting(&message, &hello);
     self->source_state = SOURCE_GREETED;
-    if (!is_porter(self)) return send_with_memory(self, &self->source, &message);
-    connection_send(&self->source, &message, NULL);
+    if (!is_porter(self)) return send_with_memory(self, send_greeting);
+    send_greeting(self, NULL);
     return DDP_OK;
 }
 
 /* Becomes the porter or greets it. May have to be called again. */
 static ddp_status find_porter(member *self) {
-    endpoint door = porter_door(self->ticket);
+    endpoint door = porter_door(*self->task->ticket);
     int result = lobby_listen(&self->room, &door);
     if (result == 0) return arrive(self, self->us->rank);
     if (result == -EADDRINUSE) result = socket_connect(&door);
@@ -125,12 +130,14 @@ static bool call_relay(member *self) {
 }
 
 static bool take_members(member *self, const connection *from) {
-    int count = wire_read_members(&from->message, self->task->members + self->listed,
-                                  self->us->size - self->listed);
+    int size = self->us->size;
+    int count =
+        wire_read_members(&from->message, self->task->members + self->listed, size - self->listed);
+    bool is_last = count > 0 && self->listed + count == size;
+    if (is_last && !handout_is_sound(self->task->members, size, self->has_network)) return false;
     self->listed += count;
-    if (count > 0 && self->listed == self->us->size) {
-        self->next_mate =
-            is_porter(self) ? self->us->size : handout_next_mate(self->task, self->us->rank, 0);
+    if (is_last) {
+        self->next_mate = is_porter(self) ? size : handout_next_mate(self->task, self->us->rank, 0);
     }
     return count > 0;
 }
@@ -176,7 +183,8 @@ static ddp_status hear_source(member *self) {
 
     uint64_t porter = 0;
     if (self->source_state == SOURCE_GREETED &&
-        wire_read_number(&source->message, WIRE_WELCOME, &porter)) {
+        wire_read_number(&source->message, WIRE_WELCOME, &porter) &&
+        porter < (uint64_t)self->us->size) {
         self->source_state = SOURCE_WELCOMED;
         self->relay_deadline = INFINITY;
         return self->has_arrived ? DDP_OK : arrive(self, (int)porter);
@@ -192,6 +200,7 @@ static ddp_status open_network(member *self, const network_order *order, bool re
     job_member *own = &self->task->members[self->us->rank];
     ddp_status status = network_open(config, &self->news.offer, order, self->task->opener, own);
     if (status != DDP_OK) return status;
+    self->has_network = true;
     int port = 0;
     if (relays && is_porter(self)) {
         port = lobby_listen_in_range(&self->room, self->news.offer.routes[0].ours, config->ports);
@@ -222,8 +231,8 @@ static ddp_status hear_root(member *self) {
         self->root_knows = true;
     } else if (wire_read_late(message, late, sizeof late)) {
         waiter_warn(self->wait, late);
-    } else if (wire_read_network(message, &order, &relays) &&
-               !self->task->members[self->us->rank].address) {
+    } else if (wire_read_network(message, &order, &relays) && !self->has_network &&
+               self->listed == 0) {
         status = open_network(self, &order, relays);
     } else if (wire_kind_of(message) == WIRE_DONE && self->has_finished) {
         status = DDP_OK;
@@ -265,7 +274,7 @@ static ddp_status take_turn(member *self) {
                                    {.fd = self->source.fd, .events = source_event}};
     double seconds = self->throttled || lacks_porter ? 0.002 : CLOCK_TICK;
     status = lobby_wait(&self->room, self->wait, seconds, links, 2);
-    if (status == DDP_OK) status = porter_hear_guests(self->task, self->ticket, &self->room);
+    if (status == DDP_OK) status = porter_hear_guests(self->task, &self->room);
     if (status == DDP_OK) status = hear_source(self);
     if (status != DDP_OK) return status;
     status = hear_root(self);
@@ -288,10 +297,11 @@ ddp_status exchange_as_member(const exchange *task) {
     connection_open(&self.source, -1);
     ddp_status status = search_for_root(task->plan, task->wait, &self.link, &self.news.offer);
     if (status != DDP_OK) return status;
-    wire_read_number(&self.link.message, WIRE_WELCOME, &self.ticket);
+    wire_read_number(&self.link.message, WIRE_WELCOME, task->ticket);
 
     bool is_with_root = self.news.offer.route_count == 0;
-    status = lobby_open(&self.room, is_with_root ? 0 : self.us->size);
+    status = lobby_open(&self.room, is_with_root ? 0 : self.us->size, task->plan->config->token,
+                        *task->ticket);
     if (status == DDP_OK) status = network_complete_offer(task->plan->config, &self.news.offer);
     if (status == DDP_OK && is_with_root) status = arrive(&self, 0);
     if (status == DDP_OK) {

@@ -139,12 +139,12 @@ ddp_status place_take(place *self, lobby *room, waiter *wait) {
     if (status != DDP_OK) return status;
     wire_message message;
     wire_write_number(&message, WIRE_LOCATION, plan->location);
-    return store_put(plan, STORE_LOCATION, 0, &message);
+    return store_put(plan, STORE_LOCATION, plan->generation, &message);
 }
 
 static ddp_status check_still_published(const meeting *plan, ddp_status *verdict) {
     wire_message message;
-    ddp_status status = store_get(plan, STORE_LOCATION, 0, &message);
+    ddp_status status = store_get(plan, STORE_LOCATION, plan->generation, &message);
     uint64_t location = 0;
     if (status != DDP_OK || !wire_read_number(&message, WIRE_LOCATION, &location) ||
         location == plan->location) {
@@ -175,7 +175,9 @@ static ddp_status call_rivals(place *self, waiter *wait, ddp_status *verdict) {
     ddp_status status = dialer_aim_at_address(&self->rivals);
     if (status == DDP_OK) status = dialer_step(&self->rivals, &self->plan->self, wait, 0);
     if (status == DDP_ERROR_INTERRUPTED) return status;
-    if (status == DDP_ERROR_MISMATCH) *verdict = status;
+    /* Only one that has the token can end this join. */
+    if (status == DDP_ERROR_MISMATCH && !dialer_has_met(&self->rivals, HANDSHAKE_WRONG_TOKEN))
+        *verdict = status;
     if (status != DDP_PENDING || dialer_has_tried_all(&self->rivals)) {
         dialer_hang_up(&self->rivals);
         self->look_at = clock_now() + SECONDS_BETWEEN_RIVAL_CALLS;

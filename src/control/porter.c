@@ -11,11 +11,11 @@ endpoint porter_door(uint64_t ticket) {
     return endpoint_local(hash_bytes(ticket, &user, sizeof user));
 }
 
-static bool welcome(const exchange *task, uint64_t ticket, guest *visitor) {
+static bool welcome(const exchange *task, guest *visitor) {
     const greeting *us = &task->plan->self;
     greeting *hello = &visitor->hello;
     fd_list *fds = &visitor->link.fds;
-    if (!wire_read_greeting(&visitor->link.message, hello) || hello->job != ticket ||
+    if (!wire_read_greeting(&visitor->link.message, hello) || hello->job != *task->ticket ||
         hello->rank < 0 || hello->rank >= us->size || hello->rank == us->rank ||
         fds->count != visitor->local || task->members[hello->rank].memory_fd >= 0) {
         return false;
@@ -28,7 +28,7 @@ static bool welcome(const exchange *task, uint64_t ticket, guest *visitor) {
     return true;
 }
 
-ddp_status porter_hear_guests(const exchange *task, uint64_t ticket, lobby *room) {
+ddp_status porter_hear_guests(const exchange *task, lobby *room) {
     for (int i = 0; i < room->capacity; i++) {
         guest *visitor = room->guests[i];
         if (!visitor || !visitor->ready || !connection_read(&visitor->link)) continue;
@@ -38,7 +38,7 @@ ddp_status porter_hear_guests(const exchange *task, uint64_t ticket, lobby *room
         }
         bool stays = false;
         if (!error && !visitor->welcomed) {
-            stays = welcome(task, ticket, visitor);
+            stays = welcome(task, visitor);
         } else if (!error && wire_kind_of(&visitor->link.message) == WIRE_RECEIVED) {
             stays = handout_confirm(visitor);
         }

@@ -14,6 +14,6 @@
 endpoint porter_door(uint64_t ticket);
 
 /* Deals with the guests that lobby_wait found ready. */
-ddp_status porter_hear_guests(const exchange *task, uint64_t ticket, lobby *room);
+ddp_status porter_hear_guests(const exchange *task, lobby *room);
 
 #endif

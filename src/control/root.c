@@ -217,11 +217,14 @@ ddp_status exchange_as_root(const exchange *task) {
     self->seats = calloc((size_t)self->size, sizeof *self->seats);
     self->offers = calloc((size_t)self->size, sizeof *self->offers);
 
-    ddp_status status = self->seats && self->offers ? lobby_open(&self->room, self->size)
-                                                    : status_fail_errno(ENOMEM, "Cannot join");
+    ddp_status status =
+        self->seats && self->offers
+            ? lobby_open(&self->room, self->size, task->plan->config->token, task->plan->self.job)
+            : status_fail_errno(ENOMEM, "Cannot join");
     if (status == DDP_OK) status = place_take(&self->place, &self->room, self->wait);
     if (status == DDP_OK) {
         self->seats[0].host_ranks = task->plan->config->host_ranks;
+        *task->ticket = task->plan->self.nonce;
         status = run(self);
     }
     place_leave(&self->place);

@@ -34,8 +34,9 @@ typedef struct root {
     seat *seats;
     network_offer *offers;
     stage stage;
-    int ahead;      /* ranks that have ended the stage, counting rank 0 */
-    bool throttled; /* the kernel refused to take more descriptors in flight */
+    int ahead;             /* ranks that have ended the stage, counting rank 0 */
+    bool has_missed_token; /* a caller that named this job did not prove to have its token */
+    bool throttled;        /* the kernel refused to take more descriptors in flight */
 
     ddp_status status; /* the first failure */
     wire_message failure;

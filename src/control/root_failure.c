@@ -81,12 +81,18 @@ void root_fail_out_of_time(root *self, const greeting *whose) {
     char late[RANK_LIST_CAPACITY];
     root_list_late_ranks(self, late);
     bool is_open = self->plan->way != MEET_BY_LAUNCHER || self->plan->port_count > 0;
-    root_fail(self, status_fail(DDP_ERROR_TIMEOUT,
-                                "Joining timed out on rank %d: %s of %d %s. Check that every rank "
-                                "was started, %s%s, and has not failed; if one is only slow, raise "
-                                "LIBDDP_TIMEOUT.",
-                                whose->rank, late, self->size,
-                                self->stage == STAGE_ARRIVING ? "never came" : "stopped answering",
-                                is_open ? "can reach rank 0 through " : "on this host",
-                                is_open ? self->plan->place : ""));
+    root_fail(
+        self,
+        status_fail(
+            DDP_ERROR_TIMEOUT,
+            "Joining timed out on rank %d: %s of %d %s. Check that every rank "
+            "was started, %s%s, and has not failed; if one is only slow, raise "
+            "LIBDDP_TIMEOUT.%s",
+            whose->rank, late, self->size,
+            self->stage == STAGE_ARRIVING ? "never came" : "stopped answering",
+            is_open ? "can reach rank 0 through " : "on this host",
+            is_open ? self->plan->place : "",
+            self->has_missed_token
+                ? " A process was turned away, as it did not prove to have this job's LIBDDP_TOKEN."
+                : ""));
 }

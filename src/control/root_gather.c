@@ -63,6 +63,8 @@ static bool answer_greeting(root *self, guest *visitor) {
 }
 
 void root_hear_stranger(root *self, guest *visitor) {
+    self->has_missed_token |= visitor->link.error && visitor->link.trust.is_about_our_job &&
+                              visitor->link.trust.state != HANDSHAKE_DONE;
     bool stays = !visitor->link.error &&
                  wire_read_greeting(&visitor->link.message, &visitor->hello) &&
                  answer_greeting(self, visitor);

@@ -81,9 +81,8 @@ static ddp_status connect_to(search *state, const endpoint *to) {
 /* On DDP_OK the link holds the welcome. */
 static ddp_status ask_for_seat(search *state) {
     connection *link = state->link;
-    wire_message hello;
-    wire_write_greeting(&hello, &state->self);
-    int error = connection_send(link, &hello, NULL);
+    const meeting *plan = state->plan;
+    int error = connection_greet(link, plan->config->token, &state->self, NULL);
     if (error) return end_try(state, error);
 
     double give_up_at = clock_now() + state->patience;
@@ -92,14 +91,17 @@ static ddp_status ask_for_seat(search *state) {
         status = await_event(state, POLLIN, give_up_at);
         if (status != DDP_OK) return status;
     } while (!connection_read(link));
-    if (link->error && link->error != -EPROTO) return end_try(state, link->error);
+    if (handshake_is_about_token(link->error)) return handshake_fail(link->error, plan->place);
+    bool is_other_job = link->error == HANDSHAKE_OTHER_JOB;
+    if (link->error && link->error != -EPROTO && !is_other_job) return end_try(state, link->error);
 
     wire_kind kind = wire_kind_of(&link->message);
     if (kind == WIRE_WELCOME) return DDP_OK;
     if (kind == WIRE_RETRY) return end_try(state, -EBUSY);
     /* Over TCP, the rank 0 that answered the call has left, and another has its port. */
     if (state->self.unreachable && kind != WIRE_FAILURE) return end_try(state, -ECONNREFUSED);
-    return wire_read_failure(&link->message, &status) ? status : dialer_fail_stranger(state->plan);
+    if (is_other_job) return dialer_fail_other_job(plan);
+    return wire_read_failure(&link->message, &status) ? status : dialer_fail_stranger(plan);
 }
 
 /* Sets self.unreachable if that rank 0 is gone, or cannot be passed descriptors. */
@@ -170,7 +172,7 @@ static ddp_status aim_at_published(search *state) {
 
 static ddp_status try_store(search *state) {
     wire_message message;
-    ddp_status status = store_get(state->plan, STORE_LOCATION, 0, &message);
+    ddp_status status = store_get(state->plan, STORE_LOCATION, state->plan->generation, &message);
     if (status != DDP_OK) return status;
     uint64_t location = 0;
     if (!wire_read_number(&message, WIRE_LOCATION, &location)) return end_try(state, 0);

@@ -6,7 +6,7 @@
 #include "control/meeting.h"
 
 typedef enum store_topic {
-    STORE_LOCATION, /* number 0: where rank 0 listens */
+    STORE_LOCATION, /* by generation: where rank 0 listens */
     STORE_CALL, /* by location: a GREETING from a rank that cannot connect there, or a FAILURE */
     STORE_ENDPOINTS, /* by location: where that rank 0 listens for such ranks */
 } store_topic;

@@ -40,7 +40,7 @@ wire_kind wire_kind_of(const wire_message *message) {
         return WIRE_INVALID;
     }
     uint64_t kind = load_integer(message->bytes + KIND_AT, 4);
-    return kind <= WIRE_ENDPOINTS ? (wire_kind)kind : WIRE_INVALID;
+    return kind < WIRE_KIND_COUNT ? (wire_kind)kind : WIRE_INVALID;
 }
 
 void wire_write_empty(wire_message *message, wire_kind kind) {
@@ -64,9 +64,13 @@ static void put_uint64(wire_message *message, uint64_t value) {
     store_integer(extend(message, 8), value, 8);
 }
 
+static void put_fixed(wire_message *message, const void *bytes, size_t length) {
+    memcpy(extend(message, length), bytes, length);
+}
+
 static void put_bytes(wire_message *message, const void *bytes, size_t length) {
     put_int32(message, (int32_t)length);
-    if (length > 0) memcpy(extend(message, length), bytes, length);
+    if (length > 0) put_fixed(message, bytes, length);
 }
 
 static void put_text(wire_message *message, const char *text) {
@@ -74,7 +78,7 @@ static void put_text(wire_message *message, const char *text) {
 }
 
 static void put_ip(wire_message *message, ip_address ip) {
-    memcpy(extend(message, sizeof ip.bytes), ip.bytes, sizeof ip.bytes);
+    put_fixed(message, ip.bytes, sizeof ip.bytes);
 }
 
 /* Once a read runs past the end, `good` stays false and every value is zero or empty. */
@@ -117,10 +121,15 @@ static int32_t take_bounded(reader *from, int32_t least, int32_t most) {
     return from->good ? number : 0;
 }
 
+static void take_fixed(reader *from, void *bytes, size_t length) {
+    const unsigned char *at = take(from, length);
+    memset(bytes, 0, length);
+    if (at) memcpy(bytes, at, length);
+}
+
 static ip_address take_ip(reader *from) {
-    ip_address ip = {{0}};
-    const unsigned char *at = take(from, sizeof ip.bytes);
-    if (at) memcpy(ip.bytes, at, sizeof ip.bytes);
+    ip_address ip;
+    take_fixed(from, ip.bytes, sizeof ip.bytes);
     return ip;
 }
 
@@ -147,6 +156,7 @@ void wire_write_greeting(wire_message *message, const greeting *hello) {
     put_int32(message, hello->spawner);
     put_uint64(message, hello->unreachable);
     put_int32(message, (int32_t)hello->algorithm);
+    put_uint64(message, hello->bucket_bytes);
 }
 
 bool wire_read_greeting(const wire_message *message, greeting *hello) {
@@ -162,6 +172,32 @@ bool wire_read_greeting(const wire_message *message, greeting *hello) {
     hello->spawner = take_int32(&from);
     hello->unreachable = take_uint64(&from);
     hello->algorithm = (algorithm_choice)take_bounded(&from, ALGORITHM_AUTO, ALGORITHM_BANDWIDTH);
+    hello->bucket_bytes = take_uint64(&from);
+    return from.good;
+}
+
+void wire_write_challenge(wire_message *message, uint64_t job_number, const wire_nonce *number) {
+    wire_write_number(message, WIRE_CHALLENGE, job_number);
+    put_fixed(message, number->bytes, NONCE_BYTES);
+}
+
+bool wire_read_challenge(const wire_message *message, uint64_t *job_number, wire_nonce *number) {
+    reader from = start_reading(message, WIRE_CHALLENGE);
+    *job_number = take_uint64(&from);
+    take_fixed(&from, number->bytes, NONCE_BYTES);
+    return from.good;
+}
+
+void wire_write_proof(wire_message *message, const wire_nonce *number, const digest *signature) {
+    wire_write_empty(message, WIRE_PROOF);
+    put_fixed(message, number->bytes, NONCE_BYTES);
+    put_fixed(message, signature->bytes, DIGEST_BYTES);
+}
+
+bool wire_read_proof(const wire_message *message, wire_nonce *number, digest *signature) {
+    reader from = start_reading(message, WIRE_PROOF);
+    take_fixed(&from, number->bytes, NONCE_BYTES);
+    take_fixed(&from, signature->bytes, DIGEST_BYTES);
     return from.good;
 }
 

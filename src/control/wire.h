@@ -4,7 +4,7 @@
  * Integers are little-endian; a text is a 32-bit length and its bytes.
  *
  * So that any two versions can tell each other that they differ, these never change: the header,
- * WIRE_CAPACITY, WIRE_FAILURE, WIRE_LOCATION, and a greeting's fields up to `nonce`.
+ * WIRE_CAPACITY, WIRE_FAILURE, WIRE_LOCATION, the handshake, and a greeting's fields up to `nonce`.
  *
  *     another rank                        rank 0
  *     GREETING               -- TCP -->
@@ -22,15 +22,18 @@
  * On another machine, a rank gives its descriptor to the porter (porter.h) with a GREETING, is
  * WELCOMEd there, and then sends ARRIVAL. Its MEMBERS and MEMORIES come from the porter.
  *
+ * In a job with a token, a handshake (handshake.h) follows each GREETING.
+ *
  * Either side may send FAILURE in place of any of these. */
 #ifndef DDP_CONTROL_WIRE_H
 #define DDP_CONTROL_WIRE_H
 
 #include <stdbool.h>
 
+#include "control/hmac.h"
 #include "control/network.h"
 
-enum { WIRE_HEADER_BYTES = 16, WIRE_CAPACITY = 4096 };
+enum { WIRE_HEADER_BYTES = 16, WIRE_CAPACITY = 4096, NONCE_BYTES = 16 };
 
 enum { WIRE_VERSION = DDP_VERSION_MAJOR * 1000000 + DDP_VERSION_MINOR * 1000 + DDP_VERSION_PATCH };
 
@@ -53,14 +56,21 @@ typedef enum wire_kind {
     WIRE_ADDRESS = 15,
     WIRE_MEMORIES = 16, /* of the next few ranks on the receiver's host */
     WIRE_FINISHED = 17,
-    WIRE_ENDPOINTS =
-        18, /* where rank 0 listens for other machines; or a relay's, in MEMBERS' place */
+    WIRE_ENDPOINTS = 18, /* rank 0's for other machines; or a relay's, in MEMBERS' place */
+    WIRE_CHALLENGE = 19,
+    WIRE_PROOF = 20,
+    WIRE_DENIAL = 21,
+    WIRE_KIND_COUNT
 } wire_kind;
 
 typedef struct wire_message {
     size_t length; /* of what `bytes` holds, header included */
     unsigned char bytes[WIRE_CAPACITY];
 } wire_message;
+
+typedef struct wire_nonce {
+    unsigned char bytes[NONCE_BYTES];
+} wire_nonce;
 
 typedef struct greeting {
     int32_t version;
@@ -72,7 +82,9 @@ typedef struct greeting {
     uint64_t nonce;       /* new in each join */
     int32_t spawner;      /* see meeting.h */
     uint64_t unreachable; /* a location to which this rank could not connect, or 0 */
+    /* The settings that change results: */
     algorithm_choice algorithm;
+    uint64_t bucket_bytes;
 } greeting;
 
 typedef struct arrival {
@@ -94,6 +106,12 @@ void wire_write_empty(wire_message *message, wire_kind kind);
 
 void wire_write_greeting(wire_message *message, const greeting *hello);
 bool wire_read_greeting(const wire_message *message, greeting *hello);
+
+void wire_write_challenge(wire_message *message, uint64_t job_number, const wire_nonce *number);
+bool wire_read_challenge(const wire_message *message, uint64_t *job_number, wire_nonce *number);
+
+void wire_write_proof(wire_message *message, const wire_nonce *number, const digest *signature);
+bool wire_read_proof(const wire_message *message, wire_nonce *number, digest *signature);
 
 void wire_write_failure(wire_message *message, ddp_status status, const char *text);
 void wire_write_refusal(wire_message *message, ddp_status status, const char *text);

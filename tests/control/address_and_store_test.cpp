@@ -116,12 +116,13 @@ TEST(Address, APortTakenByAProgramThatAnswersFailsAtOnce) {
     });
 }
 
-TEST(Address, ASecondJobIsToldThatItIsTakenAndTheFirstGoesOn) {
+void expect_second_job_refused(bool with_tokens) {
     const Port port;
     const Latch refused(2);
     run_processes(4, [&](int process) {
         const int rank = process % 2;
         setenv("LIBDDP_JOB", process < 2 ? "first" : "second", 1);
+        if (with_tokens) setenv("LIBDDP_TOKEN", process < 2 ? "one" : "two", 1);
         if (process == 1) refused.wait();
         if (process < 2) return expect_join(rank, 2, at(port.address(), rank, 2));
         close(port.connect_when_listening());
@@ -129,6 +130,11 @@ TEST(Address, ASecondJobIsToldThatItIsTakenAndTheFirstGoesOn) {
                        {port.address(), "taken by another job"});
         refused.count_down();
     });
+}
+
+TEST(Address, ASecondJobIsToldThatItIsTakenAndTheFirstGoesOn) {
+    expect_second_job_refused(false);
+    expect_second_job_refused(true);
 }
 
 TEST(Store, GarbageInItIsHarmless) {

@@ -34,6 +34,7 @@ TEST(Hosts, ManyGetTheMembersThroughRelays) {
     const Port port;
     run_processes(40, [&](int rank) {
         pretend_machine(rank % 20);
+        setenv("LIBDDP_TOKEN", "secret", 1);
         for (int round = 0; round < 3 && !HasFailure(); round++) {
             EXPECT_EQ(join_as(rank, 40, at(port.address(), rank, 40), round).hosts.at(39), 19);
         }

@@ -75,7 +75,7 @@ int __wrap_getsockopt(int fd, int level, int name, void *value, socklen_t *lengt
 ssize_t __wrap_sendmsg(int fd, const msghdr *message, int flags) {
     std::string bytes(static_cast<char *>(message->msg_iov->iov_base), message->msg_iov->iov_len);
     if (!claimed_version || bytes[8] != 1) return __real_sendmsg(fd, message, flags);
-    const int after_prefix = 12;
+    const int after_prefix = 24;
     bytes[12] = static_cast<char>(bytes[12] - after_prefix);
     std::memcpy(&bytes[16], &claimed_version, sizeof claimed_version);
     const ssize_t sent = send(fd, bytes.data(), bytes.size() - after_prefix, flags);

@@ -30,7 +30,7 @@ class Join : public testing::TestWithParam<Way> {
         return made;
     }
 
-    void join_among_strays(rlim_t open_files) const;
+    void join_among_strays(rlim_t open_files, const char *token = "") const;
 
   private:
     Port port_;
@@ -61,10 +61,11 @@ std::string stray_bytes(int kind, std::mt19937 &random) {
         magic.substr(0, 3),
         "GET / HTTP/1.1\r\n\r\n",
         noise,
-        magic + "\1\0\0\0\xff\xff\xff\xff"s + noise,     // a greeting of 4 GiB
-        magic + "\1\0\0\0\x40\0\0\0half"s,               // one that never ends
-        magic + "\1\0\0\0\2\0\0\0ab"s,                   // one that is too short
-        magic + "\2\0\0\0\x08\0\0\0\x09\0\0\0\0\0\0\0"s, // a failure, from nobody
+        magic + "\1\0\0\0\xff\xff\xff\xff"s + noise,           // a greeting of 4 GiB
+        magic + "\1\0\0\0\x40\0\0\0half"s,                     // one that never ends
+        magic + "\1\0\0\0\2\0\0\0ab"s,                         // one that is too short
+        magic + "\1\0\0\0\x24\0\0\0"s + std::string(36, '\0'), // another job's, whole
+        magic + "\2\0\0\0\x08\0\0\0\x09\0\0\0\0\0\0\0"s,       // a failure, from nobody
     };
     return kinds[kind % kinds.size()];
 }
@@ -288,13 +289,14 @@ TEST_P(Join, SurvivesSignalsAndForksOfOtherThreads) {
     });
 }
 
-void Join::join_among_strays(rlim_t open_files) const {
+void Join::join_among_strays(rlim_t open_files, const char *token) const {
     const SharedInt root;
     const Latch pestered;
     const Latch joined(2);
     run_processes(3, [&](int rank) {
         if (rank == 0) root.set(getpid());
         if (rank == 0) limit_open_files(open_files);
+        setenv("LIBDDP_TOKEN", token, 1);
         if (rank == 1) pestered.wait();
         if (rank < 2) {
             expect_join(rank, 2, options(rank, 2));
@@ -318,6 +320,97 @@ void Join::join_among_strays(rlim_t open_files) const {
 TEST_P(Join, StrayConnectionsAreHarmless) { join_among_strays(256); }
 
 TEST_P(Join, StrayConnectionsDoNotUseUpTheDescriptors) { join_among_strays(24); }
+
+TEST_P(Join, StrayConnectionsAreHarmlessWithAToken) { join_among_strays(24, "secret"); }
+
+// Without a token, each of these strangers would end the join, or take the seat of rank 1.
+TEST_P(Join, OnlyTheTokenLetsARankIn) {
+    struct Stranger {
+        int rank, size;
+        const char *token, *cause;
+    };
+    const std::vector<Stranger> strangers = {{1, 2, "", "this rank has none"},
+                                             {1, 2, "secreT", "has another token"},
+                                             {1, 9, "secret ", "has another token"},
+                                             {0, 2, "", "this rank has none"}};
+    for (const int machine : {0, 1}) {
+        if (machine == 1 && GetParam() == Way::launcher) continue;
+        const SharedInt root;
+        const Latch refused;
+        run_processes(3, [&](int process) {
+            set_variables({{"LIBDDP_TOKEN", "secret"}, {"LIBDDP_INTERFACE", "lo"}});
+            if (process > 0) pretend_machine(machine);
+            if (process == 1) refused.wait();
+            std::function<bool()> on_tick = [&] {
+                if (process == 0) root.set(1);
+                return false;
+            };
+            if (process < 2)
+                return expect_join(process, 2, with_ticks(options(process, 2), on_tick));
+            root.wait();
+            for (const Stranger &stranger : strangers) {
+                // It would write to the store, which no token guards.
+                if (machine == 1 && stranger.rank == 0 && GetParam() == Way::store) continue;
+                setenv("LIBDDP_TOKEN", stranger.token, 1);
+                expect_failure(try_join(options(stranger.rank, stranger.size)), DDP_ERROR_MISMATCH,
+                               {stranger.cause, "LIBDDP_TOKEN"});
+            }
+            refused.count_down();
+        });
+    }
+}
+
+TEST_P(Join, ARankWithATokenJoinsNoRankZeroWithout) {
+    run_processes(2, [&](int rank) {
+        if (rank == 1) {
+            setenv("LIBDDP_TOKEN", "secret", 1);
+            expect_failure(try_join(options(1, 2)), DDP_ERROR_MISMATCH, {"has no token"});
+            unsetenv("LIBDDP_TOKEN");
+        }
+        expect_join(rank, 2, options(rank, 2));
+    });
+}
+
+TEST_P(Join, TheTimeoutSaysThatARankLackedTheToken) {
+    const Latch started(2);
+    run_processes(2, [&](int rank) {
+        if (rank == 0) set_variables({{"LIBDDP_TOKEN", "secret"}, {"LIBDDP_TIMEOUT", "1"}});
+        started.count_down();
+        started.wait();
+        expect_failure(try_join(options(rank, 2)), rank ? DDP_ERROR_MISMATCH : DDP_ERROR_TIMEOUT,
+                       {"LIBDDP_TOKEN"});
+    });
+}
+
+TEST_P(Join, NoRankOfAnEarlierGenerationGetsIn) {
+    const SharedInt root;
+    const Latch refused;
+    run_processes(3, [&](int process) {
+        setenv("LIBDDP_GENERATION", process == 2 ? "0" : "1", 1);
+        if (process == 0) root.set(getpid());
+        if (process == 1) refused.wait();
+        if (process < 2) return expect_join(process, 2, options(process, 2));
+        wait_for_listener(root.wait());
+        if (GetParam() == Way::address) {
+            expect_failure(try_join(options(1, 2)), DDP_ERROR_SYSTEM, {"LIBDDP_GENERATION"});
+        } else {
+            setenv("LIBDDP_TIMEOUT", "0.3", 1);
+            expect_failure(try_join(options(1, 2)), DDP_ERROR_TIMEOUT, {"rank 0 never came"});
+        }
+        refused.count_down();
+    });
+}
+
+TEST_P(Join, ASettingThatChangesResultsMustBeEqual) {
+    for (const Variables::value_type &setting :
+         Variables{{"LIBDDP_ALGORITHM", "latency"}, {"LIBDDP_BUCKET_BYTES", "4096"}}) {
+        run_processes(2, [&](int rank) {
+            if (rank == 1) set_variables({setting});
+            expect_failure(try_join(options(rank, 2)), DDP_ERROR_MISMATCH,
+                           {"rank 1 (", setting.first + "=" + setting.second + ", rank 0 has"});
+        });
+    }
+}
 
 TEST_P(Join, ADifferentVersionFailsEveryRank) {
     const SharedInt root;

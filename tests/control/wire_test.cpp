@@ -5,7 +5,9 @@
 #include <random>
 
 extern "C" {
+#include "base/limits.h"
 #include "base/status.h"
+#include "control/handout.h"
 #include "control/wire.h"
 }
 
@@ -17,8 +19,8 @@ std::string bytes_of(const wire_message &message) {
     return {reinterpret_cast<const char *>(message.bytes), message.length};
 }
 
-const greeting sample = {WIRE_VERSION,     0x0807060504030201, 3, 4, 0x1234, "node", 9, 5, 6,
-                         ALGORITHM_LATENCY};
+const greeting sample = {
+    WIRE_VERSION, 0x0807060504030201, 3, 4, 0x1234, "node", 9, 5, 6, ALGORITHM_LATENCY, 7};
 
 TEST(Wire, TheFixedPartsKeepTheirBytes) {
     wire_message message;
@@ -60,6 +62,25 @@ TEST(Wire, AFailureCannotClaimSuccess) {
         EXPECT_FALSE(wire_read_failure(&message, &status));
         EXPECT_EQ(status, DDP_ERROR_STATE);
     }
+}
+
+TEST(Wire, AListOfMembersMustFormHosts) {
+    const auto is_sound = [](const std::vector<int> &hosts, bool has_network,
+                             int without_address = -1) {
+        std::vector<job_member> members(hosts.size());
+        for (size_t rank = 0; rank < hosts.size(); rank++) {
+            members[rank].host_id = hosts[rank];
+            if (static_cast<int>(rank) != without_address) members[rank].address = &members;
+        }
+        return handout_is_sound(members.data(), static_cast<int>(hosts.size()), has_network);
+    };
+    EXPECT_TRUE(is_sound({0, 1, 0, 1}, true));
+    EXPECT_TRUE(is_sound({0, 0}, false, 1));
+    EXPECT_FALSE(is_sound({0, 9000}, true));
+    EXPECT_FALSE(is_sound({0, 0, 1}, true));
+    EXPECT_FALSE(is_sound({0, 1}, false));
+    EXPECT_FALSE(is_sound({0, 1}, true, 1));
+    EXPECT_FALSE(is_sound(std::vector<int>(LIMIT_HOST_RANKS + 1), false));
 }
 
 TEST(Wire, DamagedMessagesGiveOnlyPrintableBoundedText) {

@@ -19,15 +19,39 @@ int victim_reports_open(const char *job_name) {
         snprintf(address.sun_path + 1, sizeof address.sun_path - 1, "libddp-run-%s", job_name);
     socklen_t size = (socklen_t)(offsetof(struct sockaddr_un, sun_path) + 1 + length);
     int fd = socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
-    if (fd < 0 || bind(fd, (struct sockaddr *)&address, size) == 0) return fd;
+    int on = 1;
+    if (fd < 0) return -1;
+    if (setsockopt(fd, SOL_SOCKET, SO_PASSCRED, &on, sizeof on) == 0 &&
+        bind(fd, (struct sockaddr *)&address, size) == 0) {
+        return fd;
+    }
     close(fd);
     return -1;
+}
+
+/* False if there is no report. One from another user leaves the text empty. */
+static bool receive_report(int fd, char *text, size_t capacity) {
+    /* With room for the credentials alone, no descriptor can come along. */
+    union {
+        struct cmsghdr aligned;
+        char bytes[CMSG_SPACE(sizeof(struct ucred))];
+    } control = {.bytes = {0}};
+    struct iovec part = {.iov_base = text, .iov_len = capacity - 1};
+    struct msghdr message = {.msg_iov = &part,
+                             .msg_iovlen = 1,
+                             .msg_control = control.bytes,
+                             .msg_controllen = sizeof control.bytes};
+    if (recvmsg(fd, &message, 0) < 0) return false;
+    struct ucred sender;
+    memcpy(&sender, control.bytes + CMSG_LEN(0), sizeof sender);
+    if (control.aligned.cmsg_type != SCM_CREDENTIALS || sender.uid != getuid()) *text = '\0';
+    return true;
 }
 
 void victim_reports_read(int fd, rank_record *ranks, int count) {
     for (int i = 0; fd >= 0 && i < count; i++) {
         char text[16] = "", *end = NULL;
-        if (recv(fd, text, sizeof text - 1, 0) < 0) return;
+        if (!receive_report(fd, text, sizeof text)) return;
         long rank = strtol(text, &end, 10), first = ranks[0].rank;
         if (end == text || *end || rank < first || rank >= first + count) continue;
         ranks[rank - first].is_victim = true;
