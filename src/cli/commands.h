@@ -5,6 +5,7 @@
 
 int command_run(char **arguments);
 int command_bench(char **arguments);
+int command_doctor(char **arguments);
 int command_info(char **arguments);
 
 #endif

@@ -12,9 +12,10 @@
 static const char help[] = "Usage: ddp COMMAND [OPTIONS]\n"
                            "\n"
                            "Commands:\n"
-                           "  run    Start N ranks of a program on this host.\n"
-                           "  bench  Measure a collective's latency and bandwidth.\n"
-                           "  info   Show the version, kernels, transports and settings.\n"
+                           "  run     Start N ranks of a program on this host.\n"
+                           "  bench   Measure a collective's latency and bandwidth.\n"
+                           "  doctor  Test a job's hosts and the network between them.\n"
+                           "  info    Show the version, kernels, transports and settings.\n"
                            "\n"
                            "Options:\n"
                            "  -h, --help  Show this text; after a command, that command's.\n"
@@ -33,6 +34,7 @@ static void open_closed_standard_streams(void) {
 static int dispatch(const char *command, char **arguments) {
     if (strcmp(command, "run") == 0) return command_run(arguments);
     if (strcmp(command, "bench") == 0) return command_bench(arguments);
+    if (strcmp(command, "doctor") == 0) return command_doctor(arguments);
     if (strcmp(command, "info") == 0) return command_info(arguments);
     if (strcmp(command, "--help") == 0 || strcmp(command, "-h") == 0) {
         fputs(help, stdout);
@@ -43,7 +45,7 @@ static int dispatch(const char *command, char **arguments) {
         printf("ddp %d.%d.%d\n", version / 1000000, version / 1000 % 1000, version % 1000);
         return 0;
     }
-    usage_error("\"%s\" is not a command. Use run, bench or info.", command);
+    usage_error("\"%s\" is not a command. Use run, bench, doctor or info.", command);
 }
 
 int main(int argc, char **argv) {

@@ -29,6 +29,17 @@ void complain(const char *format, ...) {
     va_end(values);
 }
 
+void show(const char *format, ...) {
+    char line[2048];
+    va_list values;
+    va_start(values, format);
+    vsnprintf(line, sizeof line, format, values);
+    va_end(values);
+    make_printable(line);
+    puts(line);
+    fflush(stdout);
+}
+
 void give_up(const char *format, ...) {
     va_list values;
     va_start(values, format);

@@ -1,4 +1,4 @@
-/* What the command says on standard error. */
+/* What the command says. */
 #ifndef DDP_CLI_MESSAGES_H
 #define DDP_CLI_MESSAGES_H
 
@@ -9,8 +9,11 @@ enum { EXIT_USAGE = 2 };
 /* Names the speaker of later messages, such as "ddp run". */
 void messages_set_speaker(const char *name);
 
-/* One line, in one write, with control characters made harmless. */
+/* One line on standard error, in one write, with control characters made harmless. */
 void complain(const char *format, ...) __attribute__((format(printf, 1, 2)));
+
+/* Likewise, on standard output and without the speaker. */
+void show(const char *format, ...) __attribute__((format(printf, 1, 2)));
 
 /* Complains and exits with 1. */
 _Noreturn void give_up(const char *format, ...) __attribute__((format(printf, 1, 2)));

@@ -8,7 +8,7 @@
 #include "commands.h"
 #include "launch/launch.h"
 #include "messages.h"
-#include "options.h"
+#include "nodes.h"
 
 static bool is_python_file(const char *program) {
     const char *suffix = strrchr(program, '.');
@@ -41,50 +41,21 @@ static int launch_with_python(launch_plan plan, const char *python) {
     return code;
 }
 
-enum {
-    RANKS,
-    NODES,
-    NODE_RANK,
-    ADDRESS,
-    MAX_RESTARTS,
-    TAG,
-    PIN,
-    PYTHON,
-    PORT,
-    GRACE,
-    KILL_AFTER,
-    OPTION_COUNT
-};
-
-static void read_nodes(const cli_option *options, launch_plan *plan) {
-    const char *address = options[ADDRESS].value;
-    if (!options[NODES].value) {
-        if (!address && !options[NODE_RANK].value) return;
-        usage_error("--node-rank and --address are for several nodes. Give --nnodes too.");
-    }
-    plan->nodes = (int)option_integer(&options[NODES], 1, LAUNCH_MOST_NODES);
-    if (options[NODE_RANK].value) {
-        plan->node_rank = (int)option_integer(&options[NODE_RANK], 0, plan->nodes - 1);
-    }
-    if (plan->nodes == 1) return;
-    if (!options[NODE_RANK].value) {
-        usage_error("give each node its own --node-rank, from 0 to %d.", plan->nodes - 1);
-    }
-    plan->address = address ? address : getenv("LIBDDP_ADDRESS");
-    if (!plan->address || !strchr(plan->address, ':')) {
-        usage_error(
-            "give all nodes the --address of node 0 with a free port, such as node0:29400.");
-    }
-}
-
 int command_run(char **arguments) {
     messages_set_speaker("ddp run");
+    enum {
+        RANKS = NODE_OPTION_COUNT,
+        MAX_RESTARTS,
+        TAG,
+        PIN,
+        PYTHON,
+        PORT,
+        GRACE,
+        KILL_AFTER,
+        OPTION_COUNT
+    };
     cli_option options[OPTION_COUNT] = {
         [RANKS] = {"--ranks", 'n', "N", "The number of ranks on this host. Required.", NULL},
-        [NODES] = {"--nnodes", 0, "N", "The number of hosts, each with a ddp run of its own.",
-                   NULL},
-        [NODE_RANK] = {"--node-rank", 0, "N", "This host's number among them, from 0.", NULL},
-        [ADDRESS] = {"--address", 0, "HOST:PORT", "Where node 0 listens for the others.", NULL},
         [MAX_RESTARTS] = {"--max-restarts", 0, "N",
                           "Start all ranks anew after a failure, N times at most.", "0"},
         [TAG] = {"--tag", 0, NULL, "Start each line of output with its rank.", NULL},
@@ -95,6 +66,7 @@ int command_run(char **arguments) {
                    "2"},
         [KILL_AFTER] = {"--kill-after", 0, "SECONDS", "From a signal to stop to SIGKILL.", "10"},
     };
+    nodes_declare(options);
     cli_syntax syntax = {
         .introduction =
             "Usage: ddp run -n N [OPTIONS] PROGRAM [ARGUMENTS]\n\n"
@@ -112,6 +84,7 @@ int command_run(char **arguments) {
         usage_error("give the number of ranks before the program, as in `ddp run -n 2 train.py`.");
     }
     launch_plan plan = {.command = command,
+                        .nodes = nodes_read(options),
                         .ranks = (int)option_integer(&options[RANKS], 1, LAUNCH_MOST_RANKS),
                         .port =
                             options[PORT].value ? (int)option_integer(&options[PORT], 1, 65535) : 0,
@@ -120,7 +93,6 @@ int command_run(char **arguments) {
                         .pin = options[PIN].value != NULL,
                         .grace = option_seconds(&options[GRACE]),
                         .kill_after = option_seconds(&options[KILL_AFTER])};
-    read_nodes(options, &plan);
     if (!*command) usage_error("name a program, as in `ddp run -n 2 train.py`.");
     const char *python = options[PYTHON].value;
     return python || is_python_file(*command) ? launch_with_python(plan, python) : launch(&plan);

@@ -1,6 +1,7 @@
 """What runs on the hosts: `host_rank.py FOLDER [OPTION...]`. Each process writes one report.
 
 store   meet through files in the folder
+stale   before any restart, rank 0 fails and rank 1 tries to join its successor
 hold    after the report, stay until the folder has a file named "release"
 """
 
@@ -56,7 +57,19 @@ def exchange(comm):
     return {"rank": comm.rank, "pids": list(pids), "hosts": hosts}
 
 
+def outstay_restart():
+    with libddp.Communicator() as comm:
+        if comm.rank == 0:
+            sys.exit(3)
+    while not (FOLDER / "restarted").exists():
+        time.sleep(0.02)
+    libddp.Communicator(timeout=1.5)
+
+
 def main():
+    if "stale" in OPTIONS and os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
+        outstay_restart()
+    (FOLDER / "restarted").touch()
     try:
         with libddp.Communicator(store=FileStore() if "store" in OPTIONS else None) as comm:
             report(**exchange(comm))

@@ -92,22 +92,25 @@ class Host(Namespace):
 
 
 class Cluster:
-    """Raises OSError where namespaces are not allowed."""
+    """Raises OSError where namespaces are not allowed.
+
+    `switch` has a bridge for each network, whose port for a host is named HOST-NETWORK.
+    """
 
     def __init__(self) -> None:
         self._enter = ["--net", "--user", "--preserve-credentials"]
         try:
-            self._switch = Namespace(["unshare", "--net", "--map-root-user"], self._enter)
+            self.switch = Namespace(["unshare", "--net", "--map-root-user"], self._enter)
         except OSError:  # root needs no user namespace
             self._enter = ["--net"]
-            self._switch = Namespace(["unshare", "--net"], self._enter)
+            self.switch = Namespace(["unshare", "--net"], self._enter)
         self._folder = Path(tempfile.mkdtemp(prefix="libddp-hosts-"))
         (self._folder / "nsswitch").write_text("passwd: files\ngroup: files\nhosts: files\n")
         self._networks: set[str] = set()
         self.hosts: list[Host] = []
 
     def add_host(self, name: str) -> Host:
-        host = Host(name, self._switch, self._enter, self._folder)
+        host = Host(name, self.switch, self._enter, self._folder)
         self.hosts.append(host)
         host._furnish(self._folder / "nsswitch")
         return host
@@ -118,10 +121,10 @@ class Cluster:
         A host's name and the network's have at most 14 characters together.
         """
         if network not in self._networks:
-            self._switch.run(f"ip link add name {network} up type bridge mcast_snooping 0")
+            self.switch.run(f"ip link add name {network} up type bridge mcast_snooping 0")
             self._networks.add(network)
         for host, addresses in members.items():
-            self._switch.run(
+            self.switch.run(
                 f"ip link add name {host.name}-{network} up master {network} "
                 f"type veth peer name {network} netns {host.pid}"
             )
@@ -135,7 +138,7 @@ class Cluster:
             host.run(f"until ip link show dev {network} | grep -q 'state UP'; do sleep 0.01; done")
 
     def close(self) -> None:
-        for namespace in (*self.hosts, self._switch):
+        for namespace in (*self.hosts, self.switch):
             namespace.close()
         shutil.rmtree(self._folder)
 

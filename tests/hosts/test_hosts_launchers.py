@@ -119,6 +119,41 @@ def test_nodes_that_disagree_start_nothing(lan, job, second, cause):
     assert all(cause in process.output() for process in job.processes)
 
 
+def generations(job):
+    return {report["environment"]["LIBDDP_GENERATION"] for report in job.reports()}
+
+
+def test_a_restart_includes_nodes_whose_ranks_had_succeeded(lan, job):
+    source = 'case $LIBDDP_GENERATION$RANK in 01 | 10) exit 3;; 2?) exec "$@";; esac'
+    layout = [(lan.hosts[0], 1), (lan.hosts[1], 2)]
+    job.start_nodes(layout, lan.address, "--max-restarts=2", *shell(source), "-", *job.program())
+    job.assert_ran_on(hosts_of(layout))
+    assert generations(job) == {"2"}
+    for process in job.processes:
+        assert re.findall(r"restart (\d) of 2", process.output()) == ["1", "2"]
+
+
+def test_a_lost_node_can_be_replaced(lan, job, new_job):
+    source = '[ $LIBDDP_GENERATION = 1 ] && exec "$@"; echo up; exec sleep 300'
+    command = ["--max-restarts=1", "--grace=0", *shell(source), "-", *job.program()]
+    first = job.start_node(lan.hosts[0], 1, 0, 2, lan.address, *command)
+    lost = new_job().start_node(lan.hosts[1], 1, 1, 2, lan.address, *command)
+    eventually(lambda: first.output() and lost.output())
+    lost.kill()
+    eventually(lambda: "restart 1 of 1" in first.output())
+    job.start_node(lan.hosts[2], 1, 1, 2, lan.address, *command)
+    job.assert_ran_on([lan.hosts[0], lan.hosts[2]])
+
+
+def test_a_signal_to_one_node_ends_the_job_without_a_restart(lan, job):
+    command = ["--max-restarts=5", "--grace=0", *shell("echo up; exec sleep 300")]
+    nodes = job.start_nodes([(host, 1) for host in lan.hosts[:2]], lan.address, *command)
+    eventually(lambda: all(node.output() for node in nodes))
+    nodes[1].terminate()
+    assert job.codes() == [128 + signal.SIGTERM, -signal.SIGTERM]
+    assert not any("restart" in node.output() for node in nodes)
+
+
 def torchrun(ranks, *options):
     return [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}", *options]
 
@@ -138,3 +173,16 @@ def test_torchrun_with_unequal_nodes(lan, job):
     for node, (host, ranks) in enumerate(layout):
         job.start(host, [*torchrun(ranks, *options, f"--node-rank={node}"), *job.program()], ranks)
     job.assert_ran_on(hosts_of(layout))
+
+
+@pytest.mark.slow
+def test_no_rank_outlives_torchruns_restart_into_the_next_generation(lan, job):
+    """Node 1's rank catches the error and joins again, while node 0 has a new rank waiting."""
+    name_hosts(lan)
+    options = ["--nnodes=2", f"--master-addr={lan.ip}", f"--master-port={lan.port}", "--no-python"]
+    for node, host in enumerate(lan.hosts[:2]):
+        launcher = torchrun(1, *options, "--max-restarts=1", f"--node-rank={node}")
+        job.start(host, [*launcher, *job.program("stale")])
+    reports = job.assert_ran_on(lan.hosts[:2])
+    assert [report["environment"]["TORCHELASTIC_RESTART_COUNT"] for report in reports] == ["1"] * 2
+    assert "rank 0 never came" in job.processes[1].output()

@@ -200,6 +200,12 @@ def test_mpich_on_two_hosts_with_an_address(ranks):
     assert_jobs(reports, [2], "PMI_RANK", job_of=lambda report: 0)
 
 
+@MPI_LAUNCHERS
+def test_doctor_under_mpirun(ranks, ddp_command, capfd, mpirun, rank_variable):
+    ranks.run([*mpirun(2), ddp_command, "doctor"])
+    assert "2 ranks, first rank 0\nNo problems found.\n" in capfd.readouterr().out
+
+
 def test_two_srun_steps(ranks):
     tasks = [
         srun_task(rank, 2, step) + ranks.program("crossed", "SLURM_PROCID", step)

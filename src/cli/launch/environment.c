@@ -65,13 +65,13 @@ void environment_set_for_job(const launch_plan *plan, const roster *roll) {
     set_number("LIBDDP_GENERATION", roll->generation);
     if (!is_set("LIBDDP_TOKEN")) set_text("LIBDDP_TOKEN", roll->token);
     set_text("MASTER_ADDR", "127.0.0.1");
-    if (plan->nodes > 1) set_address(plan->address);
+    if (plan->nodes.count > 1) set_address(plan->nodes.address);
     set_number("MASTER_PORT", roll->port);
     set_number("WORLD_SIZE", roll->world_size);
     set_number("LOCAL_WORLD_SIZE", plan->ranks);
     set_number("ROLE_WORLD_SIZE", roll->world_size);
-    set_number("GROUP_RANK", plan->node_rank);
-    set_number("GROUP_WORLD_SIZE", plan->nodes > 1 ? plan->nodes : 1);
+    set_number("GROUP_RANK", plan->nodes.rank);
+    set_number("GROUP_WORLD_SIZE", plan->nodes.count > 1 ? plan->nodes.count : 1);
     if (!is_set("OMP_NUM_THREADS")) {
         int share = cpus_usable() / plan->ranks;
         set_number("OMP_NUM_THREADS", share > 0 ? share : 1);

@@ -225,7 +225,7 @@ static int part_from_nodes(keeper *job, int code, bool *is_final) {
     }
     if (job->order.kind != NEWS_END) return code ? code : 1;
     *is_final = job->order.is_final;
-    if (job->order.node < 0 || job->order.node == job->plan->node_rank) return code;
+    if (job->order.node < 0 || job->order.node == job->plan->nodes.rank) return code;
     complain("node %d failed first, with code %d. Its output has the cause.", job->order.node,
              job->order.code);
     return job->order.code > 0 && job->order.code < 256 ? job->order.code : 1;

@@ -14,7 +14,9 @@
 
 #include <stdbool.h>
 
-enum { LAUNCH_MOST_RANKS = 4096, LAUNCH_MOST_NODES = 16384 };
+#include "nodes.h"
+
+enum { LAUNCH_MOST_RANKS = 4096 };
 
 /* As in a shell. */
 enum { EXIT_NOT_RUNNABLE = 126, EXIT_NOT_FOUND = 127, EXIT_SIGNAL_BASE = 128 };
@@ -22,9 +24,7 @@ enum { EXIT_NOT_RUNNABLE = 126, EXIT_NOT_FOUND = 127, EXIT_SIGNAL_BASE = 128 };
 typedef struct launch_plan {
     char **command; /* null-terminated */
     int ranks;      /* on this node */
-    int nodes;      /* 0 counts as 1 */
-    int node_rank;
-    const char *address; /* of node 0, as host:port; for several nodes */
+    node_choice nodes;
     int max_restarts;
     int port; /* 0: a free one */
     bool tag;

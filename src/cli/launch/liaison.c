@@ -82,21 +82,21 @@ static void obey(hub *self, node_news order) {
     liaison_tell(self->keeper, &order);
     if (order.kind == NEWS_END) leave(self);
     self->has_started = true;
-    if (self->plan->node_rank != 0) listen_to(self, 0, &patiently);
+    if (self->plan->nodes.rank != 0) listen_to(self, 0, &patiently);
 }
 
 /* ---- Node 0 ---- */
 
 static void tell_all(hub *self, int kind) {
     self->verdict.kind = kind;
-    for (int node = 1; node < self->plan->nodes; node++) send_to(self, node, &self->verdict);
+    for (int node = 1; node < self->plan->nodes.count; node++) send_to(self, node, &self->verdict);
     obey(self, self->verdict);
 }
 
 static void start_all(hub *self) {
     node_news start = {.kind = NEWS_START, .roll = self->contacts[0].news.roll};
     start.roll.world_size = 0;
-    for (int node = 0; node < self->plan->nodes; node++) {
+    for (int node = 0; node < self->plan->nodes.count; node++) {
         const roster *theirs = &self->contacts[node].news.roll;
         if (theirs->world_size < 1 || theirs->world_size > LAUNCH_MOST_RANKS) {
             complain("node %d asks for %d ranks. Run the same build of ddp on all nodes.", node,
@@ -108,7 +108,7 @@ static void start_all(hub *self) {
         if (theirs->generation > start.roll.generation) start.roll.generation = theirs->generation;
     }
     obey(self, start);
-    for (int node = 1, first = self->plan->ranks; node < self->plan->nodes; node++) {
+    for (int node = 1, first = self->plan->ranks; node < self->plan->nodes.count; node++) {
         start.roll.first_rank = first;
         first += self->contacts[node].news.roll.world_size;
         listen_to(self, node, &patiently);
@@ -120,7 +120,7 @@ static void take_report(hub *self, int node) {
     const node_news news = self->contacts[node].news;
     node_news *verdict = &self->verdict;
     if (news.kind == NEWS_READY) {
-        if (++self->ready == self->plan->nodes) start_all(self);
+        if (++self->ready == self->plan->nodes.count) start_all(self);
         return;
     }
     if (verdict->node < 0 && (news.kind == NEWS_FAILURE || news.code != 0)) {
@@ -133,7 +133,7 @@ static void take_report(hub *self, int node) {
     }
     if (node == verdict->node) verdict->code = news.code;
     verdict->is_final |= news.is_final;
-    if (++self->ended == self->plan->nodes) tell_all(self, NEWS_END);
+    if (++self->ended == self->plan->nodes.count) tell_all(self, NEWS_END);
 }
 
 /* ---- Every node ---- */
@@ -141,7 +141,7 @@ static void take_report(hub *self, int node) {
 static void hear_keeper(hub *self) {
     node_news news;
     if (!liaison_hear(self->keeper, &news)) leave(self);
-    if (self->plan->node_rank != 0) {
+    if (self->plan->nodes.rank != 0) {
         send_to(self, 0, &news);
         return;
     }
@@ -152,7 +152,7 @@ static void hear_keeper(hub *self) {
 static void hear_nodes(hub *self) {
     eventfd_t count = 0;
     eventfd_read(self->wake, &count);
-    for (int node = 0; node < self->plan->nodes; node++) {
+    for (int node = 0; node < self->plan->nodes.count; node++) {
         contact *other = &self->contacts[node];
         ddp_status status = other->receiving ? ddp_work_test(other->receiving) : DDP_PENDING;
         if (status == DDP_PENDING) continue;
@@ -180,18 +180,18 @@ _Noreturn static void serve(const launch_plan *plan, int keeper) {
     hub self = {.plan = plan,
                 .keeper = keeper,
                 .wake = eventfd(0, EFD_CLOEXEC),
-                .contacts = allocate(plan->nodes, sizeof(contact)),
+                .contacts = allocate(plan->nodes.count, sizeof(contact)),
                 .verdict.node = -1};
     if (self.wake < 0) give_up("cannot watch the other nodes: %s.", strerror(errno));
     ddp_set_log_callback(log_until_start, &self);
     const ddp_comm_options options = {.struct_size = sizeof options,
                                       .set = DDP_COMM_SET_RANK,
-                                      .rank = plan->node_rank,
-                                      .size = plan->nodes,
-                                      .address = plan->address};
+                                      .rank = plan->nodes.rank,
+                                      .size = plan->nodes.count,
+                                      .address = plan->nodes.address};
     require(&self, ddp_comm_create(&options, &self.comm));
-    if (plan->node_rank != 0) listen_to(&self, 0, &promptly);
-    for (int node = 1; plan->node_rank == 0 && node < plan->nodes; node++) {
+    if (plan->nodes.rank != 0) listen_to(&self, 0, &promptly);
+    for (int node = 1; plan->nodes.rank == 0 && node < plan->nodes.count; node++) {
         listen_to(&self, node, &promptly);
     }
     for (;;) {
@@ -204,7 +204,7 @@ _Noreturn static void serve(const launch_plan *plan, int keeper) {
 }
 
 liaison liaison_start(const launch_plan *plan) {
-    if (plan->nodes < 2) return (liaison){.fd = -1};
+    if (plan->nodes.count < 2) return (liaison){.fd = -1};
     int ends[2];
     if (socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends) != 0) {
         give_up("cannot make a socket: %s.", strerror(errno));
