@@ -188,8 +188,15 @@ int command_doctor(char **arguments) {
     gethostname(self.facts.name, sizeof self.facts.name - 1);
     ddp_status status = ddp_comm_create(&joining, &self.world);
     if (fails(&self, "cannot join", status)) {
+        /* This timeout is rank 0's list of the missing, so rank 0 is within reach. */
+        bool lacks_others = strstr(ddp_last_error(), "Joining timed out on rank") != NULL;
         surroundings_describe();
-        if (status == DDP_ERROR_TIMEOUT) surroundings_try_rank_0(nodes.address);
+        if (lacks_others) {
+            show("  Rank 0 is within reach. The output of the ranks named above says what stops "
+                 "them.");
+        } else if (status == DDP_ERROR_TIMEOUT) {
+            surroundings_try_rank_0(nodes.address);
+        }
         return 1;
     }
     bool is_healthy = examine(&self, joining.timeout_seconds);

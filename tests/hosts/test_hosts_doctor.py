@@ -99,6 +99,12 @@ def test_a_join_that_fails_is_explained(hosts, job, host, advice):
     assert "interface eth0: 10.1.0.2" in doctor.output() and advice in doctor.output()
 
 
+def test_rank_0_names_the_hosts_that_never_come(lan, job):
+    doctor = start_doctor(job, lan.hosts[0], 0, lan.address, timeout=0.2)
+    assert job.codes() == [1]
+    assert "ranks 1-2 of 3 never came" in doctor.output() and "within reach" in doctor.output()
+
+
 @pytest.mark.slow
 def test_a_join_whose_packets_vanish_is_explained(hosts, job):
     hosts[1].run("ip neighbour add 10.1.0.1 lladdr 02:00:00:00:00:99 dev eth0")
