@@ -57,10 +57,11 @@ static void add_guest(stream *to, int rank, bool is_local, bool spans_hosts) {
                                               .unreachable = FUZZ_LOCATION});
     add(&said, &message);
     add_empty(&said, WIRE_WHO_IS_LATE);
-    wire_write_arrival(&message,
-                       &(arrival){.porter = is_local ? 0 : rank,
-                                  .host_ranks = FUZZ_SIZE,
-                                  .offer = {FAMILY_ANY, !is_local, {{.families = FAMILY_ANY}}}});
+    wire_write_arrival(&message, &(arrival){.porter = is_local ? 0 : rank,
+                                            .host_ranks = FUZZ_SIZE,
+                                            .offer = {.families = FAMILY_ANY,
+                                                      .route_count = !is_local,
+                                                      .routes = {{.families = FAMILY_ANY}}}});
     add(&said, &message);
     wire_write_address(&message, &(job_member){.address = "there", .address_bytes = 5}, 0);
     if (spans_hosts) add(&said, &message);
