@@ -61,8 +61,9 @@ static void derive_ports(meeting *plan, int master_port) {
     int start = (int)((plan->self.job >> 16) % (uint64_t)count);
     for (int i = 0; i < count && plan->port_count < MEETING_MOST_PORTS; i++) {
         /* Wide steps, since UCX fills a range from one end. */
-        int step = count < MEETING_MOST_PORTS ? 1 : count / MEETING_MOST_PORTS;
-        int port = range.first + (start + i * step + i / MEETING_MOST_PORTS) % count;
+        int step = count / MEETING_MOST_PORTS;
+        int offset = step < 2 ? i : i % MEETING_MOST_PORTS * step + i / MEETING_MOST_PORTS;
+        int port = range.first + (start + offset) % count;
         if (port != master_port) plan->ports[plan->port_count++] = port;
     }
 }
