@@ -3,7 +3,7 @@
 #include "scripted_network.h"
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
-    script_add_peer(data, size, true);
+    script_add_rank(data, size, true);
     fuzz_join(1, exchange_as_member);
     return 0;
 }

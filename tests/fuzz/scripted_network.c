@@ -21,29 +21,34 @@ static struct {
     int waits;
 } script;
 
-/* Sends one message, or all that is left if that is none. Returns its length. */
-static size_t feed(int fd, const uint8_t *data, size_t size, bool is_local) {
-    wire_message next = {.length = size < WIRE_CAPACITY ? size : WIRE_CAPACITY};
-    memcpy(next.bytes, data, next.length);
-    size_t length = wire_expected_length(&next);
-    if (length > 0 && length < next.length) next.length = length;
-    wire_kind kind = wire_kind_of(&next);
-    fd_list fds = {.count = is_local && (kind == WIRE_ARRIVAL || kind == WIRE_MEMORIES),
-                   .fds = {STDERR_FILENO}};
-    socket_send(fd, next.bytes, next.length, &fds);
-    return next.length;
-}
-
 void script_add_peer(const uint8_t *data, size_t size, bool is_local) {
-    if (script.peer_count == MOST_PEERS) return;
+    REQUIRE(script.peer_count < MOST_PEERS);
     int ends[2];
     REQUIRE(socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, ends) == 0);
-    for (size_t at = 0, count = 0; at < size && count < MOST_MESSAGES; count++)
-        at += feed(ends[1], data + at, size - at, is_local);
+    socket_send(ends[1], data, size, NULL);
     int i = script.peer_count++;
     script.peers[i].ours = ends[0];
     script.peers[i].theirs = ends[1];
     script.peers[i].is_local = is_local;
+}
+
+void script_add_rank(const uint8_t *data, size_t size, bool is_local) {
+    enum { LENGTH_AT = 12 };
+    if (script.peer_count == MOST_PEERS) return;
+    script_add_peer(data, 0, is_local);
+    for (size_t at = 2, count = 0; at <= size && count < MOST_MESSAGES; at += 2, count++) {
+        wire_kind kind = data[at - 2] % WIRE_KIND_COUNT;
+        size_t length = data[at - 1] < size - at ? data[at - 1] : size - at;
+        wire_message next;
+        wire_write_empty(&next, kind);
+        next.bytes[LENGTH_AT] = (unsigned char)length;
+        memcpy(next.bytes + WIRE_HEADER_BYTES, data + at, length);
+        fd_list fds = {.count = is_local && (kind == WIRE_ARRIVAL || kind == WIRE_MEMORIES),
+                       .fds = {STDERR_FILENO}};
+        socket_send(script.peers[script.peer_count - 1].theirs, next.bytes,
+                    WIRE_HEADER_BYTES + length, &fds);
+        at += length;
+    }
 }
 
 /* socket_close closes only the sockets that the library made. */

@@ -7,9 +7,13 @@
 #include <stddef.h>
 #include <stdint.h>
 
-/* Adds the peer of the next accept or connect. On a local one, ARRIVAL and MEMORIES bring a
- * descriptor each. */
+/* Adds the peer of the next accept or connect, which has sent these bytes. */
 void script_add_peer(const uint8_t *data, size_t size, bool is_local);
+
+/* Likewise, but each message is a byte for its kind, a byte for its length, and its body, so that
+ * few mutations are wasted on headers. From a local peer, ARRIVAL and MEMORIES bring a descriptor.
+ */
+void script_add_rank(const uint8_t *data, size_t size, bool is_local);
 
 /* Closes everything. */
 void script_end(void);

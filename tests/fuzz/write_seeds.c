@@ -34,9 +34,12 @@ static void append(stream *to, const void *bytes, size_t length) {
     to->length += length;
 }
 
+/* In the form of script_add_rank. */
 static void add(stream *to, const wire_message *message) {
     save("wire", message->bytes, message->length);
-    append(to, message->bytes, message->length);
+    size_t body = message->length - WIRE_HEADER_BYTES;
+    append(to, (unsigned char[]){(unsigned char)wire_kind_of(message), (unsigned char)body}, 2);
+    append(to, message->bytes + WIRE_HEADER_BYTES, body);
 }
 
 static void add_empty(stream *to, wire_kind kind) {
@@ -108,7 +111,6 @@ static void save_other_messages(void) {
     add(&all, &message);
     wire_write_failure(&message, DDP_ERROR_MISMATCH, "caf\xc3\xa9");
     add(&all, &message);
-    save("member", message.bytes, message.length);
     wire_write_endpoints(&message, &(endpoint_list){1, {endpoint_make((ip_address){{0xFD}}, 80)}});
     add(&all, &message);
 
@@ -137,7 +139,7 @@ int main(void) {
             "TORCHELASTIC_RUN_ID=a\n"
             "TORCHELASTIC_USE_AGENT_STORE=True",
             "RANK=0\nWORLD_SIZE=2\nMASTER_ADDR=::2\nMASTER_PORT=40001\nLIBDDP_PORTS=40000-40011",
- "RANK=0\nWORLD_SIZE=2\nMASTER_ADDR=::2\nMASTER_PORT=5\nLIBDDP_PORTS=1-9",
+            "RANK=0\nWORLD_SIZE=2\nMASTER_ADDR=::2\nMASTER_PORT=5\nLIBDDP_PORTS=1-9",
             "RANK=0\nWORLD_SIZE=2\nLIBDDP_ADDRESS=node:1\nLIBDDP_JOB=a\nLIBDDP_GENERATION=1",
             "OMPI_COMM_WORLD_RANK=0\nOMPI_COMM_WORLD_SIZE=2\nOMPI_COMM_WORLD_LOCAL_SIZE=1\n"
             "PMIX_NAMESPACE=a\nMASTER_ADDR=node",
