@@ -17,3 +17,4 @@ fail() {
 
 source scripts/setup-python.sh
 source scripts/setup-system.sh
+source scripts/setup-fuzz.sh

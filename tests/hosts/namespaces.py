@@ -154,7 +154,10 @@ def obstacle() -> str | None:
     """Why no cluster can be built here, or None if one can."""
     try:
         with Cluster() as cluster:
-            cluster.connect("eth0", {cluster.add_host("a"): ["10.1.0.1/24"]})
+            host = cluster.add_host("a")
+            cluster.connect("eth0", {host: ["10.1.0.1/24", "fd00::1/64"]})
+            host.limit("eth0", 1)
+            host.run("ss -t; ip rule add dport 1 blackhole")
     except OSError as error:
         return str(error)
     return None

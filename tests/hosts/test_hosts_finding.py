@@ -106,6 +106,15 @@ def test_any_start_order_with_one_warning_that_names_the_late_rank(cluster, job,
         assert "still waiting for rank" in warning
 
 
+def test_a_link_that_comes_up_late(cluster, job):
+    hosts = plain_hosts(cluster, "ab")
+    hosts[1].cut("eth0")
+    start_ranks(job, hosts, "address", "10.1.0.1", LIBDDP_LATE_WARNING=0.3)
+    eventually(lambda: all("still waiting" in process.output() for process in job.processes))
+    hosts[1].mend("eth0")
+    job.assert_ran_on(hosts)
+
+
 def test_two_jobs_on_the_same_hosts_with_the_same_master_port(cluster, new_job):
     hosts = plain_hosts(cluster, "ab")
     jobs = [new_job(), new_job()]

@@ -101,6 +101,17 @@ def test_a_killed_launcher_ends_the_others(lan, job, victim):
     assert "lost contact with another node" in nodes[2].output()
 
 
+def test_a_cut_link_ends_the_job_on_both_sides(cluster, job):
+    a, b = cluster.add_host("a"), cluster.add_host("b")
+    cluster.connect("eth0", {a: ["10.1.0.1/24"], b: ["10.1.0.2/24"]})
+    command = ["--grace=0", *shell("echo up; exec sleep 300")]
+    nodes = job.start_nodes([(a, 1), (b, 1)], "10.1.0.1:29400", *command, LIBDDP_HEARTBEAT=1)
+    eventually(lambda: all(node.output() for node in nodes))
+    b.cut("eth0")
+    assert job.codes() == [1, 1]
+    assert all("lost contact with another node" in node.output() for node in nodes)
+
+
 def test_a_signal_ends_the_wait_for_other_nodes(lan, job):
     node = job.start_node(lan.hosts[0], 1, 0, 3, lan.address, "true", LIBDDP_LATE_WARNING=0.1)
     eventually(lambda: "waiting for ranks 1-2" in node.output())

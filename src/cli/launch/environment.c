@@ -90,6 +90,7 @@ void environment_set_for_liaison(void) {
     switch_off_ucx_hooks();
     set_number("LIBDDP_SPIN", 0);
     unsetenv("LIBDDP_GENERATION");
+    unsetenv("LIBDDP_TIMELINE"); /* the files are the ranks' */
     /* Without a name, launchers on one machine would be taken for the spawners of two jobs. */
     if (!is_set("LIBDDP_JOB")) set_text("LIBDDP_JOB", "ddp run");
 }
