@@ -156,6 +156,12 @@ static bool examine(examination *self, double timeout) {
     return true;
 }
 
+/* Each pair that fails would warn with its history, and bury the report. */
+static void log_only_details(void *user, ddp_log_level level, const char *message) {
+    (void)user;
+    if (level == DDP_LOG_DEBUG) complain("%s", message);
+}
+
 int command_doctor(char **arguments) {
     messages_set_speaker("ddp doctor");
     enum { TIMEOUT = NODE_OPTION_COUNT, OPTION_COUNT };
@@ -199,6 +205,7 @@ int command_doctor(char **arguments) {
         }
         return 1;
     }
+    ddp_set_log_callback(log_only_details, NULL);
     bool is_healthy = examine(&self, joining.timeout_seconds);
     ddp_comm_destroy(self.neighbours);
     ddp_comm_destroy(self.world);

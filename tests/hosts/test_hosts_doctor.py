@@ -53,7 +53,7 @@ def test_two_hosts_that_reach_only_rank_0(hosts, job, fault):
     assert problem_pairs(report) == [("1", "2")]
     assert "hosts 1 (b) and 2 (c) joined, but cannot exchange data" in report
     assert "hosts 0 and 2: round trip" in report and report.endswith("1 problem found.\n")
-    assert not any("PROBLEM" in output for output in others)
+    assert others == ["", ""]
 
 
 def test_a_firewall_that_lets_only_the_join_through(hosts, job):

@@ -18,7 +18,10 @@ static const double seconds_of_bulk = 0.1;
 static bool passes(pair *self, ddp_status status, int verdict) {
     if (status == DDP_OK) return true;
     self->result.verdict = verdict;
-    snprintf(self->result.error, sizeof self->result.error, "%s", ddp_last_error());
+    /* A timeout adds nothing, and its advice is for a training job. */
+    const char *cause =
+        status == DDP_ERROR_TIMEOUT ? "Nothing came within the timeout." : ddp_last_error();
+    snprintf(self->result.error, sizeof self->result.error, "%s", cause);
     ddp_comm_destroy(self->comm);
     self->comm = NULL;
     return false;
