@@ -95,7 +95,9 @@ TEST(Wire, DamagedMessagesGiveOnlyPrintableBoundedText) {
 
         ddp_status status = DDP_OK;
         std::string text;
-        if (wire_read_members(&message, members, 2)) {
+        const int count = wire_read_members(&message, members, 2);
+        for (const job_member &member : members) free(member.address);
+        if (count > 0) {
             text = std::string(members[0].host) + members[1].host;
         } else if (wire_read_failure(&message, &status)) {
             text = status_message();
