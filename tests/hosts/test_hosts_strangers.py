@@ -89,3 +89,14 @@ def test_a_wrong_token_fails_at_once_on_a_derived_port(cluster, job):
     job.start_rank(b, 1, 2, **master, LIBDDP_TOKEN="guess")
     [report] = eventually(job.reports)
     assert report["error"] == "MismatchError" and "has another token" in report["message"]
+
+
+def test_strays_at_the_ports_of_a_running_job_do_not_end_it(cluster, job, new_job):
+    a, b = cluster.add_host("a"), cluster.add_host("b")
+    cluster.connect("eth0", {a: ["10.1.0.1/24"], b: ["10.1.0.2/24"]})
+    job.start_nodes([(a, 1), (b, 1)], "10.1.0.1:29400", *job.program("hold"))
+    eventually(lambda: len(job.reports()) == 2)
+    strays = [new_job().start(b, [sys.executable, "-c", STRAY, *at]) for at in listeners(a)]
+    assert [eventually(stray.output)[:4] for stray in strays] == ["done"] * 2
+    job.release()
+    job.assert_ran_on([a, b])
