@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from bench import allreduce, collectives, costs, hosts, machine, network, training
+from bench import allreduce, collectives, costs, hosts, machine, network, torch_backend, training
 from bench.contenders import PEERS
 from bench.report import Section, targets_markdown
 from bench.workshop import ROOT, BenchError, Workshop, progress
@@ -22,6 +22,8 @@ PARTS = (
     "scratch",
     "step",
     "memory",
+    "torch",
+    "torch-steps",
     "allocations",
     "traffic",
     "waiting",
@@ -105,6 +107,8 @@ def run_part(part: str, shop: Workshop, options: argparse.Namespace) -> Section:
         "scratch": lambda: costs.measure_scratch(shop, options.large),
         "step": lambda: training.measure_step(shop, with_gloo, options.steps),
         "memory": lambda: training.measure_memory(shop, with_gloo),
+        "torch": lambda: torch_backend.measure_operations(shop),
+        "torch-steps": lambda: torch_backend.measure_steps(shop, options.steps),
         "allocations": lambda: costs.measure_allocations(shop),
         "traffic": lambda: costs.measure_traffic(shop),
         "waiting": lambda: costs.measure_waiting(shop),
@@ -122,7 +126,9 @@ def show(section: Section) -> Section:
 def main(options: argparse.Namespace) -> int:
     """A missed target is a result. Only a part that could not be measured is a failure."""
     peers = [peer for peer in options.peers if PARTS_OF_PEER[peer] & set(options.parts)]
-    uses_torch = "gloo" in peers or bool({"step", "memory"} & set(options.parts))
+    uses_torch = "gloo" in peers or bool(
+        {"step", "memory", "torch", "torch-steps"} & set(options.parts)
+    )
     if uses_torch and not importlib.util.find_spec("torch"):
         raise BenchError(f"{sys.executable} has no torch. Install it, or choose other --parts.")
     shop = Workshop(options.build, options.tools)

@@ -39,6 +39,21 @@ END
     pip_install --requirement .venv/requirements.txt
 }
 
+# The release before the one in .venv. It borrows that one's dependencies, gigabytes of CUDA
+# libraries among them, unless it cannot start with those.
+need_previous_torch() {
+    local folder=$tools/torch-previous newest dependencies
+    newest=$(python -c 'import importlib.metadata as m; print(m.version("torch"))' | cut -d. -f1,2)
+    [[ -f $folder/before-$newest ]] && return
+    step "Installing the release of PyTorch before $newest"
+    for dependencies in --no-deps ""; do
+        rm -rf "$folder"
+        pip_install --quiet --no-compile $dependencies --target "$folder" "torch<$newest"
+        PYTHONPATH=$folder python -c 'import torch' && touch "$folder/before-$newest" && return
+    done
+    fail "the release of PyTorch in $folder does not start."
+}
+
 need_cmake() {
     need_venv
     pip_install 'cmake>=3.26' ninja

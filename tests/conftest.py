@@ -21,32 +21,34 @@ TORCH_MODULES = ("numpy", "torch", "torch._dynamo")
 
 
 class RankServers:
-    """One fork server for each list of preloaded modules, started on first use."""
+    """One fork server for each list of modules and their folders, started on first use."""
 
     def __init__(self):
         self.running = {}
 
-    def run(self, preload, request):
-        if preload not in self.running:
-            self.running[preload] = subprocess.Popen(
+    def run(self, preload, folders, request):
+        key = preload, folders
+        if key not in self.running:
+            path = os.pathsep.join(filter(None, [*folders, os.environ.get("PYTHONPATH")]))
+            self.running[key] = subprocess.Popen(
                 [sys.executable, "-P", RANK_SERVER, *preload],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
-                env={**os.environ, "OMP_NUM_THREADS": "1"},
+                env={**os.environ, "OMP_NUM_THREADS": "1", "PYTHONPATH": path},
                 start_new_session=True,
                 text=True,
             )
-        server = self.running[preload]
+        server = self.running[key]
         try:
             print(json.dumps(request), file=server.stdin, flush=True)
             return json.loads(server.stdout.readline())
         except BaseException:
-            self.stop(preload)
+            self.stop(key)
             raise
 
-    def stop(self, preload):
+    def stop(self, key):
         # At the end of its input the server kills the ranks that it still has.
-        self.running.pop(preload).communicate()
+        self.running.pop(key).communicate()
 
 
 def free_port():
@@ -80,22 +82,26 @@ def run_ranks(tmp_path_factory):
     """Runs a module-level function on real processes; returns each rank's result.
 
     `env` adds variables, or removes those set to None. Ranks listed in `killed` must end by a
-    signal, and give None. Arguments and results are pickled.
+    signal, and give None. Arguments and results are pickled. The modules in `preload` are imported
+    once for all such calls, and are looked for in `folders` first.
     """
     servers = RankServers()
 
-    def run(size, function, *args, env=None, timeout=120, killed=()):
+    def run(size, function, *args, env=None, timeout=120, killed=(), preload=None, folders=()):
         __tracebackhide__ = True
         folder = tmp_path_factory.mktemp("ranks")
         (folder / "call").write_bytes(pickle.dumps((function, args)))
         source = Path(sys.modules[function.__module__].__file__)
+        if preload is None:
+            preload = TORCH_MODULES if IMPORTS_TORCH.search(source.read_text()) else ("numpy",)
         codes = servers.run(
-            TORCH_MODULES if IMPORTS_TORCH.search(source.read_text()) else ("numpy",),
+            preload,
+            folders,
             {
                 "folder": str(folder),
                 "module": function.__module__,
                 "source": str(source),
-                "path": sys.path,
+                "path": [*folders, *sys.path],
                 "cwd": os.getcwd(),
                 "environments": rank_environments(size, env or {}),
                 "timeout": timeout,
@@ -121,8 +127,8 @@ def run_ranks(tmp_path_factory):
         return results
 
     yield run
-    for preload in list(servers.running):
-        servers.stop(preload)
+    for key in list(servers.running):
+        servers.stop(key)
 
 
 @pytest.fixture(scope="session")

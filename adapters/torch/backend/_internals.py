@@ -1,0 +1,141 @@
+"""Every private name of torch that the backend depends on, and what differs between releases."""
+
+import sys
+from collections.abc import Callable
+from datetime import timedelta
+from types import FunctionType
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch._C import _distributed_c10d as c10d
+from torch._C._dynamo import eval_frame
+
+Class = TypeVar("Class", bound=type)
+
+CPU = torch.device("cpu")
+
+AllgatherOptions = c10d.AllgatherOptions
+CreationOptions = c10d._DistributedBackendOptions
+ErrorType = c10d.ErrorType
+# These are public, but torch.distributed hides them from type checkers.
+GradBucket = c10d.GradBucket
+PrefixStore = c10d.PrefixStore
+Store = c10d.Store
+
+# Older names of a process group's methods, which programs still call.
+ALIASES = {
+    "_allgather_base": "all_gather_single",
+    "_reduce_scatter_base": "reduce_scatter_single",
+    "allgather_into_tensor_coalesced": "all_gather_single_coalesced",
+    "alltoall_base": "all_to_all_single",
+    "gather_into_tensor": "gather_single",
+    "reduce_scatter_tensor_coalesced": "reduce_scatter_single_coalesced",
+}
+# C++ hands these straight to the Backend, past any override in a ProcessGroup.
+WITHOUT_TRAMPOLINE = {"allgather_coalesced", "gather_single"}
+
+
+def never_traced(cls: Class) -> Class:
+    """Hides the methods from torch.compile, as those of a C++ class are, at no cost per call."""
+    skip = eval_frame._FrameAction.SKIP
+    for method in vars(cls).values():
+        if isinstance(method, FunctionType):
+            method._torchdynamo_disable = True  # type: ignore[attr-defined]
+            strategy = eval_frame._FrameExecStrategy(skip, skip)
+            eval_frame.set_code_exec_strategy(method.__code__, strategy)
+    return cls
+
+
+@never_traced
+class WorkBase(dist.Work):
+    def _source_rank(self) -> int:
+        return self.source_rank()
+
+
+class BackendBase(c10d.Backend):
+    # In 2.15, reading an inherited property recurses until the stack overflows.
+    supports_splitting = True
+    supports_coalescing = False
+    supports_shrinking = False
+    supports_reconfigure = False
+    supports_window = False
+    supports_abort_hooks = False
+    _supports_time_estimate = False
+
+    def operations_done(self) -> int:
+        raise NotImplementedError
+
+    def _get_sequence_number_for_group(self) -> int:
+        return self.operations_done()
+
+    def _set_sequence_number_for_group(self) -> None:
+        """libddp numbers its operations itself."""
+
+    def perform_nocolor_split(self, device: torch.device) -> None:
+        """Only the members take part in making a group."""
+
+
+def timeout_in(options: c10d.Backend.Options) -> timedelta:
+    return options._timeout
+
+
+def attach_backend(group: dist.ProcessGroup, backend: BackendBase) -> None:
+    group._register_backend(CPU, dist.ProcessGroup.BackendType.CUSTOM, backend)
+    group._set_default_backend(dist.ProcessGroup.BackendType.CUSTOM)
+
+
+def name_group(group: dist.ProcessGroup, name: str, description: str) -> None:
+    group._set_group_name(name)  # type: ignore[arg-type]
+    group._set_group_desc(description)
+
+
+def cpu_backend_of(group: dist.ProcessGroup) -> object:
+    return group._get_backend(CPU) if CPU in group._device_types else None
+
+
+def has_other_backends(group: dist.ProcessGroup) -> bool:
+    """For a group that torch is still building, as from "cpu:ddp,cuda:nccl"."""
+    return bool(group._device_types) or group.name() != "custom"
+
+
+def group_named(name: str) -> dist.ProcessGroup:
+    return c10d._resolve_process_group(name)  # type: ignore[arg-type]
+
+
+def view_for_readers(future: "torch.futures.Future[Any]") -> "torch.futures.Future[Any]":
+    """Up to 2.15, C++ takes the argument of set_exception for the value, and DDP crashes on it."""
+    return future if hasattr(future, "_set_exception") else future.then(lambda done: done.wait())
+
+
+def typed_future(tensors: list[Tensor]) -> "torch.futures.Future[Any]":
+    """A completed future that C++ sees as a list of tensors, not as a Python object."""
+    return torch._C.fork(lambda: tensors)  # type: ignore[return-value]
+
+
+# The functions from which DDP's reducer runs: in a backward pass, and on a rank that has joined.
+_REDUCER_CALLERS = ("_engine_run_backward", "_match_all_reduce_for_bwd_pass")
+
+
+def frames_below_reducer() -> int | None:
+    """For the caller: 0 if C++ called it, more in a comm hook, and None outside of both."""
+    frame, count = sys._getframe(1).f_back, 0
+    while frame is not None and frame.f_code.co_name not in _REDUCER_CALLERS:
+        frame, count = frame.f_back, count + 1
+    return None if frame is None else count
+
+
+def sparse_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:
+    return tensor._indices(), tensor._values()
+
+
+def swap_memory(one: torch.UntypedStorage, other: torch.UntypedStorage) -> None:
+    """Every view of either storage follows."""
+    one._swap_data_ptr_(other)  # type: ignore[attr-defined]
+
+
+def keep_in_order(operator: Callable[..., Any]) -> None:
+    """Stops the compiler from dropping, repeating or reordering calls of a custom operator."""
+    if hasattr(operator, "register_effect"):
+        operator.register_effect(torch.library.EffectType.ORDERED)  # type: ignore[attr-defined]
