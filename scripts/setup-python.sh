@@ -49,7 +49,10 @@ need_previous_torch() {
     for dependencies in --no-deps ""; do
         rm -rf "$folder"
         pip_install --quiet --no-compile $dependencies --target "$folder" "torch<$newest"
-        PYTHONPATH=$folder python -c 'import torch' && touch "$folder/before-$newest" && return
+        # This also compiles the small part of it that the tests import.
+        PYTHONPATH=$folder PYTHONDONTWRITEBYTECODE='' python -c \
+            'import torch._inductor.compile_fx, torch.distributed.fsdp, torch.distributed.run' &&
+            touch "$folder/before-$newest" && return
     done
     fail "the release of PyTorch in $folder does not start."
 }
