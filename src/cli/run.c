@@ -46,6 +46,7 @@ int command_run(char **arguments) {
     enum {
         RANKS = NODE_OPTION_COUNT,
         MAX_RESTARTS,
+        KEEP_GOING,
         TAG,
         PIN,
         PYTHON,
@@ -58,6 +59,8 @@ int command_run(char **arguments) {
         [RANKS] = {"--ranks", 'n', "N", "The number of ranks on this host. Required.", NULL},
         [MAX_RESTARTS] = {"--max-restarts", 0, "N",
                           "Start all ranks anew after a failure, N times at most.", "0"},
+        [KEEP_GOING] = {"--keep-going", 0, NULL,
+                        "Let the survivors of a failure run on, to shrink.", NULL},
         [TAG] = {"--tag", 0, NULL, "Start each line of output with its rank.", NULL},
         [PIN] = {"--pin", 0, NULL, "Bind each rank to its share of the CPUs.", NULL},
         [PYTHON] = {"--python", 0, "PATH", "Run PROGRAM with this Python.", NULL},
@@ -89,10 +92,13 @@ int command_run(char **arguments) {
                         .port =
                             options[PORT].value ? (int)option_integer(&options[PORT], 1, 65535) : 0,
                         .max_restarts = (int)option_integer(&options[MAX_RESTARTS], 0, INT_MAX),
+                        .keeps_going = options[KEEP_GOING].value != NULL,
                         .tag = options[TAG].value != NULL,
                         .pin = options[PIN].value != NULL,
                         .grace = option_seconds(&options[GRACE]),
                         .kill_after = option_seconds(&options[KILL_AFTER])};
+    if (plan.keeps_going && plan.max_restarts > 0)
+        usage_error("--keep-going and --max-restarts are two ways to recover. Give one of them.");
     if (!*command) usage_error("name a program, as in `ddp run -n 2 train.py`.");
     const char *python = options[PYTHON].value;
     return python || is_python_file(*command) ? launch_with_python(plan, python) : launch(&plan);

@@ -96,6 +96,7 @@ static ddp_status set_up(context *self, const ddp_comm_options *options) {
     if (status != DDP_OK) return status;
     log_set_level(chosen->log_level);
     settings_warn_of_unknown();
+    self->victim_card = victim_card_read(chosen);
     if (options->timeout_seconds > 0) chosen->timeout = options->timeout_seconds;
     if (options->token && *options->token) chosen->token = options->token;
 

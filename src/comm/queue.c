@@ -38,6 +38,7 @@ void queue_fail_all_locked(ddp_comm *comm, const failure *cause) {
     if (comm->failure.status != DDP_OK) return;
     comm->failure = *cause;
     comm->context->has_unreported_failure = true;
+    if (cause->rank >= 0 && cause->rank != comm->rank) victim_report(&comm->context->victim_card);
     for (queue *each = comm->queues; each; each = each->next_in_comm) leave(each);
     mailbag_leave_locked(comm);
     doorbell_ring(comm->context->bell);

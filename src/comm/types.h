@@ -8,6 +8,7 @@
 #include "base/list.h"
 #include "base/pool.h"
 #include "base/settings.h"
+#include "control/victim.h"
 #include "engine/engine.h"
 #include "link/post/post.h"
 #include "link/shm/neighbours.h"
@@ -142,6 +143,7 @@ struct context {
     atomic_int references;
     job job;
     settings settings; /* its strings are not kept */
+    victim_card victim_card;
     ddp_interrupted_fn interrupted;
     void *interrupted_user;
     arena *arena;

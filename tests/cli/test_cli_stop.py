@@ -68,14 +68,15 @@ def test_the_order_of_exits_is_kept_when_they_are_seen_together(jobs):
 
 def test_a_victim_that_exits_first_is_not_taken_for_the_cause(jobs):
     program = script("""
-        import socket
+        import site; site.main()
+        import libddp
+        comm = libddp.Communicator()
         if rank == 1:
+            comm.close()
             await_exit("victim")
             sys.exit(7)
-        with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as report:
-            report.sendto(b"0", "\\0libddp-run-" + os.environ["LIBDDP_JOB"])
         announce("victim")
-        sys.exit(1)
+        comm.barrier()
     """)
     result = jobs.run("run", "-n", 2, "--grace", 60, *program)
     assert result.returncode == 7 and "rank 1 (pid" in result.stderr

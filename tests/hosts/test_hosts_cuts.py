@@ -19,11 +19,9 @@ def hosts(cluster):
 
 def start(job, layout, heartbeat):
     command = [sys.executable, PROGRAM, job.folder]
-    by_rank = [host for host, ranks in layout for _ in range(ranks)]
-    shared = {"WORLD_SIZE": len(by_rank), "LIBDDP_JOB": job.folder, "LIBDDP_HEARTBEAT": heartbeat}
-    for rank, host in enumerate(by_rank):
-        job.start(host, command, RANK=rank, LIBDDP_ADDRESS="10.1.0.1:29400", **shared)
-    await_size(job, range(len(by_rank)), len(by_rank))
+    job.start_nodes(layout, "10.1.0.1:29400", "--keep-going", *command, LIBDDP_HEARTBEAT=heartbeat)
+    size = sum(ranks for _, ranks in layout)
+    await_size(job, range(size), size)
 
 
 def await_size(job, ranks, size):

@@ -58,7 +58,7 @@ static void record_exit(keeper *job, pid_t pid, int status) {
         record->status = status;
         record->end_order = ++job->ended;
         job->running--;
-        if (status == 0) continue;
+        if (status == 0 || job->plan->keeps_going) continue;
         enter_phase(job, GRACE, job->plan->grace);
         if (job->nodes < 0 || job->has_reported_failure) continue;
         job->has_reported_failure = true;
@@ -111,6 +111,7 @@ static void hear_nodes(keeper *job) {
     } else {
         job->nodes = -1;
     }
+    if (job->plan->keeps_going && job->running + job->ended > 0) return;
     if (job->nodes < 0 || news.kind == NEWS_FAILURE) enter_phase(job, GRACE, job->plan->grace);
 }
 
@@ -223,6 +224,7 @@ static int part_from_nodes(keeper *job, int code, bool *is_final) {
         }
         wait_for_event(job, until);
     }
+    if (job->plan->keeps_going) return code;
     if (job->order.kind != NEWS_END) return code ? code : 1;
     *is_final = job->order.is_final;
     if (job->order.node < 0 || job->order.node == job->plan->nodes.rank) return code;
@@ -254,6 +256,9 @@ static int run_ranks(keeper *job, const sigset_t *rank_mask, bool *is_final) {
     bool output_lost = output && tagged_output_report_loss(output);
     *is_final = output_lost || job->stop_signal;
     code = outcome_report(job->ranks, plan->ranks, job->stop_signal);
+    for (int rank = 0; plan->keeps_going && !job->stop_signal && rank < plan->ranks; rank++) {
+        if (job->ranks[rank].status == 0) code = 0;
+    }
     return code == 0 && output_lost ? 1 : code;
 }
 

@@ -26,7 +26,8 @@ typedef struct launch_plan {
     int ranks;      /* on this node */
     node_choice nodes;
     int max_restarts;
-    int port; /* 0: a free one */
+    int port;         /* 0: a free one */
+    bool keeps_going; /* after a rank fails or a node is lost */
     bool tag;
     bool pin;
     double grace;
