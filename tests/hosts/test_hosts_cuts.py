@@ -1,5 +1,6 @@
 """A cut link or a vanished host is found by heartbeat, and the job never splits in two."""
 
+import re
 import sys
 import time
 from pathlib import Path
@@ -67,6 +68,9 @@ def test_of_two_hosts_that_lose_each_other_one_goes_on(job, hosts):
 
     first, *others = finish(job)
     assert first["members"] in ([0, 1], [0, 2])
+    assert {"rank 1", "rank 2"} <= set(
+        re.findall(r"rank \d", first["failures"][0]["message"].lower())
+    )
     assert {report["rank"]: report.get("members") for report in others} == {
         rank: first["members"] if rank in first["members"] else None for rank in (1, 2)
     }

@@ -124,7 +124,9 @@ void inquiry_answer(post_office *office, int peer, const envelope *outside) {
 void inquiry_hear_state(post_office *office, int peer, const envelope *outside) {
     line *on = line_find(office, outside->line);
     if (!on || !on->team) return;
-    if (on->is_absent) on->is_absent[peer] = outside->bytes < on->roll_operation;
+    /* One that is behind only because it waits for another is no absentee. */
+    if (on->is_absent)
+        on->is_absent[peer] = outside->bytes < on->roll_operation && outside->rank == BLAME_SELF;
     LIST_EACH(node, &on->requests) {
         request *each = LIST_OWNER(node, request, in_line);
         if (each->peer != peer) continue;

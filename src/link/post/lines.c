@@ -189,6 +189,12 @@ bool line_explain(line *self, int rank, char *why, size_t capacity) {
     if (has_left) text = "has left: it destroyed its communicator or bucket set";
     text_copy_printable(why, capacity, text);
     bool is_silent = other->is_lost && !has_left;
+    /* The fault may be at either end of a connection. */
+    if (is_silent && other->link == self->office->far) {
+        bool is_whole = *text && text[strlen(text) - 1] == '.';
+        text_append(why, capacity, is_whole ? " Rank %d found that." : ", as rank %d found",
+                    self->team->rank);
+    }
     office_unlock(self->office);
     return is_silent;
 }
