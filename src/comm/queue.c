@@ -37,7 +37,9 @@ void queue_close_locked(queue *self) {
 void queue_fail_all_locked(ddp_comm *comm, const failure *cause) {
     if (comm->failure.status != DDP_OK) return;
     comm->failure = *cause;
-    comm->context->has_unreported_failure = true;
+    /* A rank that aborts, or leaves with work pending, needs no report of that. */
+    if (cause->status != DDP_ERROR_ABORTED || cause->rank != comm->rank)
+        comm->context->has_unreported_failure = true;
     if (cause->rank >= 0 && cause->rank != comm->rank) victim_report(&comm->context->victim_card);
     for (queue *each = comm->queues; each; each = each->next_in_comm) leave(each);
     mailbag_leave_locked(comm);
