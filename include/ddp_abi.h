@@ -47,7 +47,8 @@ enum {
     DDP_ERROR_INTERRUPTED = 12, /* a rank's "interrupted" callback ended a blocking call */
     DDP_ERROR_ABORTED = 13,     /* a rank aborted, or destroyed a handle with work pending */
     DDP_ERROR_FORKED = 14,      /* the handle belongs to the parent of this process */
-    DDP_ERROR_EXCLUDED = 15     /* a shrink went on without this rank, or found no majority */
+    DDP_ERROR_EXCLUDED = 15,    /* a shrink went on without this rank, or found no majority */
+    DDP_ERROR_NOT_FINITE = 16   /* gradients overflow although the loss scale is at its floor */
 };
 
 /* The constant's name, such as "DDP_ERROR_TIMEOUT". Never null; lives for ever. */
@@ -512,11 +513,39 @@ typedef struct ddp_buckets ddp_buckets;
  */
 typedef void (*ddp_bucket_fn)(void *user, int32_t bucket);
 
+/* A place in a committed set's memory. It starts zeroed, never moves, and lives until the set is
+ * destroyed. */
+typedef struct ddp_region {
+    size_t struct_size;
+    void *data; /* aligned to 64 bytes */
+    size_t count;
+    ddp_dtype dtype;
+    int32_t bucket;
+} ddp_region;
+
+/* Takes the place of the library's reduction. The bucket holds this rank's term of the sum that
+ * ddp_buckets_begin describes; the function leaves the sum there, with the same bits on all ranks.
+ * Any status but DDP_OK poisons the set's communicator.
+ *
+ * It runs on a thread of the set's own, with no lock held, for the same buckets in the same order
+ * on every rank. It may block and communicate, but not through the set or its communicator. */
+typedef ddp_status (*ddp_reduce_fn)(void *user, const ddp_region *bucket);
+
+/* All ranks give the same size and compression, and all or none a `reduce`. */
 typedef struct ddp_buckets_options {
     size_t struct_size;
     size_t bucket_bytes; /* a bucket's size, unless one tensor is larger; LIBDDP_BUCKET_BYTES */
     ddp_bucket_fn on_bucket;
     void *on_bucket_user; /* lives until the set is destroyed */
+    /* DDP_BFLOAT16 or DDP_FLOAT16: float32 buckets travel between hosts in that type, float16 still
+     * multiplied by the loss scale, and are summed in float32. No effect on one host. */
+    ddp_dtype compression;
+    int32_t error_feedback; /* 1: what compression rounds away is added to the next step */
+    ddp_reduce_fn reduce;   /* excludes compression */
+    void *reduce_user;      /* lives until the set is destroyed */
+    /* The communicator that `reduce` uses, if any. It is aborted when a step fails, so that no rank
+     * is left waiting there. */
+    ddp_comm *reduce_comm;
 } ddp_buckets_options;
 
 ddp_status ddp_buckets_create(ddp_comm *comm, const ddp_buckets_options *options,
@@ -545,16 +574,6 @@ ddp_status ddp_buckets_declare(ddp_buckets *buckets, const ddp_tensor *tensor, i
 /* Collective; blocks. Checks that all ranks declared the same, and allocates the buckets. */
 ddp_status ddp_buckets_commit(ddp_buckets *buckets);
 
-/* A place in a committed set's memory. It starts zeroed, never moves, and lives until the set is
- * destroyed. */
-typedef struct ddp_region {
-    size_t struct_size;
-    void *data; /* aligned to 64 bytes */
-    size_t count;
-    ddp_dtype dtype;
-    int32_t bucket;
-} ddp_region;
-
 /* The number of buckets, or -1 for a set that is null or not committed. */
 int32_t ddp_buckets_count(const ddp_buckets *buckets);
 
@@ -563,6 +582,12 @@ ddp_status ddp_buckets_tensor(const ddp_buckets *buckets, int32_t index, ddp_reg
 
 /* A whole bucket, with the zeros that pad its tensors. */
 ddp_status ddp_buckets_bucket(const ddp_buckets *buckets, int32_t index, ddp_region *region);
+
+/* With error feedback, between steps: what this rank will add to a tensor's next gradient, which
+ * the caller may save and restore. It differs between the ranks, and is empty if the tensor is not
+ * compressed. A step that is cancelled or not finite leaves its values as they were. Unlike other
+ * regions it is aligned only to 32 bytes, and valid only until the next begin. */
+ddp_status ddp_buckets_residual(const ddp_buckets *buckets, int32_t index, ddp_region *region);
 
 /* Says where the parameter of a declared tensor lies, or with null that it is not watched any more.
  * Each begin hashes a few kilobytes of the next parameter in turn, which must be readable then. If
@@ -579,6 +604,8 @@ int32_t ddp_buckets_next_watched(const ddp_buckets *buckets);
  *     sum(multiplier * B) / (loss_scale * sum(weight))     summed over the ranks.
  *
  * For one batch with a mean loss, weight and multiplier are both its number of samples or tokens.
+ * For micro-batches, B is the sum of each one's weight times its gradient, the weight is their
+ * total, and the multiplier is 1.
  * A rank of weight 0 is left out, whatever its buckets hold, and still gets the result. The loss
  * scale is 1 if unused, and equal on the ranks that count. Float16 tensors are not divided by it.
  */
@@ -619,6 +646,106 @@ ddp_status ddp_buckets_result(ddp_buckets *buckets, ddp_step_result *result);
  * by hash. If one differs, all ranks get DDP_ERROR_MISMATCH, which names the first such tensor and
  * a rank, and the communicator lives on. All elements have the struct_size of the first. */
 ddp_status ddp_check_replicas(ddp_comm *comm, const ddp_tensor *tensors, size_t count);
+
+/* ---- Statistics, casts and clipping ----------------------------------------------------------
+ *
+ * The ddp_tensors functions are local, and make one pass over the `data` of floating-point tensors.
+ * All elements of a list have the struct_size of the first. Of the options they take the device and
+ * the stream. Arithmetic is in float32, or float64 for float64, and rounds to nearest even; every
+ * NaN is stored as the positive quiet one. A call that is refused changes nothing. */
+
+/* Of values as they are stored. Squares are summed in float64. */
+typedef struct ddp_statistics {
+    size_t struct_size;
+    double sum_of_squares; /* infinity if not_finite */
+    double max_abs;        /* infinity if not_finite */
+    int64_t not_finite;    /* 1 if any value is infinite or NaN; the rest then says where */
+    int32_t tensor;        /* the first with such a value, or -1 */
+    int32_t rank;          /* that it came from, or -1 if that is not known */
+    char name[128];        /* the tensor's, cut to fit */
+} ddp_statistics;
+
+/* Multiplies the tensors in place; a factor of 1 only reads them. `statistics`, of the result, may
+ * be null. With 1 / loss scale, this unscales, checks and takes the norm at once. */
+ddp_status ddp_tensors_scale(const ddp_tensor *tensors, size_t count, double factor,
+                             ddp_statistics *statistics, const ddp_call_options *options);
+
+/* out[i] = factor * in[i], as to and from master weights. The two have equal counts and do not
+ * overlap. Their dtypes may differ among float32, float16 and bfloat16. */
+ddp_status ddp_tensors_copy(const ddp_tensor *in, const ddp_tensor *out, size_t count,
+                            double factor, ddp_statistics *statistics,
+                            const ddp_call_options *options);
+
+/* out[i] += factor * in[i], as to accumulate a micro-batch by its weight; otherwise as copy. */
+ddp_status ddp_tensors_add(const ddp_tensor *in, const ddp_tensor *out, size_t count, double factor,
+                           ddp_statistics *statistics, const ddp_call_options *options);
+
+/* By a norm, all values are multiplied by limit / (norm + 1e-6) if that is under 1. */
+typedef int32_t ddp_clip;
+enum { DDP_CLIP_NORM_2 = 1, DDP_CLIP_NORM_INFINITY = 2, DDP_CLIP_VALUE = 3 };
+
+/* Clips by the given statistics, which may cover more than these tensors. The limit is 0 or more.
+ * Touches nothing if they are within it, or if they are not finite: that step is to be skipped. */
+ddp_status ddp_tensors_clip(const ddp_tensor *tensors, size_t count, ddp_clip kind, double limit,
+                            const ddp_statistics *statistics, const ddp_call_options *options);
+
+/* The statistics of ddp_buckets_result, or what ddp_buckets_clip has made of them; the same on all
+ * ranks. The rank is known if the set's step before was not finite either, since each rank then
+ * looks at its gradients before they are reduced. */
+ddp_status ddp_buckets_statistics(ddp_buckets *buckets, ddp_statistics *statistics);
+
+/* As ddp_tensors_clip, for the last step's result, with float16 values counted as if divided by the
+ * loss scale. Local. Null statistics mean the set's own. */
+ddp_status ddp_buckets_clip(ddp_buckets *buckets, ddp_clip kind, double limit,
+                            const ddp_statistics *statistics);
+
+/* Collective; blocks. For ranks that hold different tensors, such as shards: replaces each rank's
+ * statistics with those of all together, so that all clip and skip alike. */
+ddp_status ddp_combine_statistics(ddp_comm *comm, ddp_statistics *statistics);
+
+/* ---- Loss scaling ----------------------------------------------------------------------------
+ *
+ * Multiply the loss by the scale, give the scale to ddp_buckets_begin, and skip the update if the
+ * step is not finite. Equal statistics keep the ranks' scalers equal. One thread at a time may use
+ * a scaler; a forked child has a copy of its own. A call that is refused changes nothing. */
+
+typedef struct ddp_scaler ddp_scaler;
+
+/* All but the scale. The defaults are those of torch.amp.GradScaler. Scales are float32 values from
+ * 2^-126 up. */
+typedef struct ddp_scaler_state {
+    size_t struct_size;
+    double growth_factor;    /* above 1; default 2 */
+    double backoff_factor;   /* between 0 and 1; default 0.5 */
+    double min_scale;        /* the floor; default 2^-126 */
+    double max_scale;        /* the ceiling; default none */
+    int64_t growth_interval; /* the scale grows after this many finite steps; default 2000 */
+    int64_t good_steps;      /* those so far */
+    int64_t overflows;       /* steps in a row that were not finite, so far */
+    int32_t hysteresis;      /* the scale backs off from that many on; default 1 */
+    int32_t is_static;       /* 1: the scale never changes, and is never stuck */
+} ddp_scaler_state;
+
+/* A usual first scale is 65536. `state` may be null. */
+ddp_status ddp_scaler_create(double scale, const ddp_scaler_state *state, ddp_scaler **scaler);
+
+/* Null is accepted. */
+ddp_status ddp_scaler_destroy(ddp_scaler *scaler);
+
+/* 0 for null. */
+double ddp_scaler_scale(const ddp_scaler *scaler);
+
+/* Counts a step. If the scale would back off from its floor, and the step before was not finite
+ * either, gives DDP_ERROR_NOT_FINITE with the statistics' tensor and rank; the scaler lives on. */
+ddp_status ddp_scaler_update(ddp_scaler *scaler, const ddp_statistics *statistics);
+
+ddp_status ddp_scaler_get_state(const ddp_scaler *scaler, ddp_scaler_state *state);
+ddp_status ddp_scaler_set_state(ddp_scaler *scaler, double scale, const ddp_scaler_state *state);
+
+/* Writes the scale and the state in a form that any later libddp loads, on any machine. *bytes gets
+ * its length; with a capacity of 0 nothing else is written. */
+ddp_status ddp_scaler_save(const ddp_scaler *scaler, void *out, size_t capacity, size_t *bytes);
+ddp_status ddp_scaler_load(ddp_scaler *scaler, const void *in, size_t bytes);
 
 #ifdef __cplusplus
 }

@@ -18,7 +18,11 @@ add_library(ddp_core STATIC
   comm/ballot.c comm/bundle.c comm/callbacks.c comm/comm.c comm/context.c comm/deadline.c
   comm/derive.c comm/election.c comm/exit.c comm/group.c comm/history.c comm/lateness.c
   comm/mailbag.c comm/progress.c comm/queue.c comm/shrink.c comm/stop.c comm/timeline.c comm/work.c
-  train/agreement.c train/arithmetic.c train/buckets.c train/drift.c train/layout.c train/step.c)
+  train/agreement.c train/arithmetic.c train/buckets.c train/drift.c train/layout.c
+  train/outcome.c train/residuals.c train/scaler.c train/scaler_format.c train/statistics.c
+  train/step.c train/substitute.c train/tensors.c)
+# Then a square root is one instruction, and the library needs no libm.
+set_source_files_properties(train/tensors.c PROPERTIES COMPILE_OPTIONS -fno-math-errno)
 target_include_directories(ddp_core PUBLIC ${PROJECT_SOURCE_DIR}/include ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_libraries(ddp_core PUBLIC Threads::Threads)
 add_subdirectory(kernels)
@@ -27,7 +31,8 @@ add_subdirectory(link/ucx)
 
 add_library(ddp SHARED
   api/blocks.c api/buckets.c api/call.c api/checks.c api/collectives.c api/comm.c api/derive.c
-  api/groups.c api/insight.c api/library.c api/recovery.c api/replicas.c api/work.c)
+  api/groups.c api/insight.c api/library.c api/recovery.c api/replicas.c api/scaler.c
+  api/tensor_list.c api/tensors.c api/work.c)
 target_include_directories(ddp INTERFACE ${PROJECT_SOURCE_DIR}/include)
 target_compile_definitions(ddp PRIVATE VERSION_TEXT="${PROJECT_VERSION}")
 target_link_libraries(ddp PRIVATE ddp_core)

@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "api/checks.h"
+#include "api/tensor_list.h"
 #include "base/dtype.h"
 #include "base/limits.h"
 #include "train/drift.h"
@@ -27,6 +28,28 @@ static ddp_status check_index(int32_t index, int32_t count, const char *function
                        function, index, count, things);
 }
 
+static ddp_status check_method(const ddp_comm *comm, const ddp_buckets_options *options) {
+    const char *problem = NULL;
+    ddp_dtype compression = options->compression;
+    if (compression && compression != DDP_BFLOAT16 && compression != DDP_FLOAT16) {
+        problem = "compression must be bfloat16 or float16, or be left out.";
+    } else if (options->error_feedback != 0 && options->error_feedback != 1) {
+        problem = "error_feedback must be 0 or 1.";
+    } else if (options->error_feedback && !compression) {
+        problem = "error_feedback needs compression. Give both or neither.";
+    } else if (options->reduce && compression) {
+        problem = "reduce takes the place of the reduction that compression applies to. Give one "
+                  "of them.";
+    } else if (options->reduce_comm && !options->reduce) {
+        problem = "reduce_comm is only for reduce. Give both or neither.";
+    } else if (options->reduce_comm == comm) {
+        problem = "reduce_comm is the set's own communicator, whose order the reductions would "
+                  "upset. Split one off for them.";
+    }
+    if (problem) return status_fail(DDP_ERROR_ARGUMENT, "ddp_buckets_create: %s", problem);
+    return options->reduce_comm ? check_comm(options->reduce_comm, "ddp_buckets_create") : DDP_OK;
+}
+
 ddp_status ddp_buckets_create(ddp_comm *comm, const ddp_buckets_options *options,
                               ddp_buckets **buckets) {
     ddp_status status = check_not_null((const void *)buckets, __func__, "buckets");
@@ -36,6 +59,7 @@ ddp_status ddp_buckets_create(ddp_comm *comm, const ddp_buckets_options *options
     status = check_comm(comm, __func__);
     if (status == DDP_OK)
         status = read_struct(&chosen, sizeof chosen, options, __func__, "options");
+    if (status == DDP_OK) status = check_method(comm, &chosen);
     return status == DDP_OK ? buckets_create(comm, &chosen, buckets) : status;
 }
 
@@ -101,6 +125,19 @@ ddp_status ddp_buckets_bucket(const ddp_buckets *buckets, int32_t index, ddp_reg
     return write_struct(region, &ours, sizeof ours, __func__, "region");
 }
 
+ddp_status ddp_buckets_residual(const ddp_buckets *buckets, int32_t index, ddp_region *region) {
+    ddp_status status = check_committed(buckets, __func__);
+    if (status == DDP_OK) status = check_index(index, buckets->tensor_count, __func__, "tensors");
+    if (status != DDP_OK) return status;
+    context_lock(buckets->comm->context);
+    bool is_in_step = buckets->step.state == STEP_OPEN || buckets->step.state == STEP_ENDING;
+    const ddp_region ours = residuals_region(buckets, &buckets->tensors[index]);
+    context_unlock(buckets->comm->context);
+    if (!is_in_step) return write_struct(region, &ours, sizeof ours, __func__, "region");
+    return status_fail(DDP_ERROR_STATE, "%s: a step is using the residuals. Ask between steps.",
+                       __func__);
+}
+
 ddp_status ddp_buckets_watch(ddp_buckets *buckets, int32_t index, const void *parameter,
                              size_t bytes) {
     ddp_status status = check_set(buckets, __func__);
@@ -154,6 +191,24 @@ ddp_status ddp_buckets_cancel(ddp_buckets *buckets, ddp_work **work) {
 ddp_status ddp_buckets_result(ddp_buckets *buckets, ddp_step_result *result) {
     ddp_step_result ours;
     ddp_status status = check_set(buckets, __func__);
-    if (status == DDP_OK) status = step_get_result(buckets, &ours);
+    if (status == DDP_OK) status = step_get_result(buckets, __func__, &ours);
     return status == DDP_OK ? write_struct(result, &ours, sizeof ours, __func__, "result") : status;
+}
+
+ddp_status ddp_buckets_statistics(ddp_buckets *buckets, ddp_statistics *statistics) {
+    ddp_statistics ours;
+    ddp_status status = check_set(buckets, __func__);
+    if (status == DDP_OK) status = outcome_statistics(buckets, __func__, &ours);
+    if (status != DDP_OK) return status;
+    return write_struct(statistics, &ours, sizeof ours, __func__, "statistics");
+}
+
+ddp_status ddp_buckets_clip(ddp_buckets *buckets, ddp_clip kind, double limit,
+                            const ddp_statistics *statistics) {
+    ddp_statistics given;
+    ddp_status status = check_set(buckets, __func__);
+    if (status == DDP_OK) status = check_clip(kind, limit, __func__);
+    if (status == DDP_OK && statistics) status = read_statistics(&given, statistics, __func__);
+    return status == DDP_OK ? outcome_clip(buckets, kind, limit, statistics ? &given : NULL)
+                            : status;
 }

@@ -12,7 +12,7 @@
 #include "train/buckets.h"
 
 typedef struct {
-    uint64_t digest, bucket_bytes;
+    uint64_t digest, bucket_bytes, method;
     channel_address address;
 } declaration;
 
@@ -81,6 +81,22 @@ static description describe_tensor(const ddp_buckets *set, uint64_t index) {
     return out;
 }
 
+static uint64_t method_of(const ddp_buckets_options *options) {
+    return (uint64_t)options->compression << 2 | (uint64_t)options->error_feedback << 1 |
+           (options->reduce != NULL);
+}
+
+static description describe_method(const ddp_buckets_options *options) {
+    description out = {{0}};
+    if (options->compression) {
+        text_append(out.text, sizeof out.text, "compressed to %s %s error feedback",
+                    dtype_name(options->compression), options->error_feedback ? "with" : "without");
+    } else {
+        text_append(out.text, sizeof out.text, options->reduce ? "the user's own" : "plain");
+    }
+    return out;
+}
+
 static void append_side(failure *cause, const ddp_comm *comm, const description *all, int rank) {
     description shown;
     text_copy_printable(shown.text, sizeof shown.text, all[rank].text);
@@ -91,10 +107,13 @@ static void append_side(failure *cause, const ddp_comm *comm, const description 
 static ddp_status fail_on_every_rank(ddp_buckets *set, tables all, int odd) {
     ddp_comm *comm = set->comm;
     bool same_tensors = all.declared[odd].digest == all.declared[0].digest;
+    bool same_method = all.declared[odd].method == all.declared[0].method;
     uint64_t index = 0;
     description own = {{0}};
     ddp_status status = DDP_OK;
-    if (same_tensors) {
+    if (same_tensors && !same_method) {
+        own = describe_method(&set->options);
+    } else if (same_tensors) {
         text_append(own.text, sizeof own.text, "%zu bytes", set->options.bucket_bytes);
     } else {
         status = find_first_difference(set, odd, all.numbers, &index);
@@ -108,15 +127,19 @@ static ddp_status fail_on_every_rank(ddp_buckets *set, tables all, int odd) {
     context_lock(comm->context);
     failure_begin(&cause, DDP_ERROR_MISMATCH, odd, &call, comm->order.completed);
     if (same_tensors) {
-        failure_append(&cause, "the bucket size is ");
+        failure_append(&cause, same_method ? "the bucket size is " : "the reduction is ");
     } else {
         failure_append(&cause, "tensor %" PRIu64 " is ", index);
     }
     append_side(&cause, comm, all.sides, odd);
     failure_append(&cause, ", but ");
     append_side(&cause, comm, all.sides, 0);
-    failure_append(&cause, same_tensors ? ". Give all ranks the same, also in LIBDDP_BUCKET_BYTES."
-                                        : ". All ranks must build the same model.");
+    if (same_tensors) {
+        failure_append(&cause, ". Give all ranks the same%s.",
+                       same_method ? ", also in LIBDDP_BUCKET_BYTES" : "");
+    } else {
+        failure_append(&cause, ". All ranks must build the same model.");
+    }
     queue_fail_all_locked(comm, &cause);
     status = comm_check_locked(comm, function);
     context_unlock(comm->context);
@@ -140,6 +163,7 @@ static ddp_status compare(ddp_buckets *set, channel *own_end, const declaration 
     if (status != DDP_OK) return status;
     for (int rank = 1; rank < set->comm->size; rank++) {
         if (declared[rank].digest != declared[0].digest ||
+            declared[rank].method != declared[0].method ||
             declared[rank].bucket_bytes != declared[0].bucket_bytes) {
             return fail_on_every_rank(set, all, rank);
         }
@@ -150,6 +174,7 @@ static ddp_status compare(ddp_buckets *set, channel *own_end, const declaration 
 ddp_status agreement_reach(ddp_buckets *set, channel *own_end, channel_address address) {
     const declaration own = {.digest = digest(set, LIMIT_TENSORS),
                              .bucket_bytes = set->options.bucket_bytes,
+                             .method = method_of(&set->options),
                              .address = address};
     size_t size = (size_t)set->comm->size;
     const tables all = {calloc(size, sizeof *all.declared), calloc(size, sizeof *all.sides),

@@ -59,17 +59,18 @@ void arithmetic_weigh(ddp_work *share_terms) {
 /* By index and not by launch order, so that the order changes no bit. */
 void arithmetic_summarise(ddp_work *share_votes) {
     ddp_buckets *set = share_votes->owner;
-    step_summary own = {.has_cancelled = set->step.has_cancelled,
-                        .requests_stop = stop_take_request(set->comm)};
+    reduce_stats total = {0};
     float_mode callers = float_mode_set_default();
     for (int32_t i = 0; i < set->bucket_count; i++) {
-        const reduce_stats *found = &set->buckets[i].fused.stats;
         double scale = set->buckets[i].dtype == DDP_FLOAT16 ? set->step.loss_scale : 1;
-        own.sum_of_squares += found->sum_of_squares / scale / scale;
-        if (found->max_abs / scale > own.max_abs) own.max_abs = found->max_abs / scale;
-        if (found->not_finite) own.not_finite = 1;
+        stats_add_unscaled(&total, &set->buckets[i].fused.stats, scale);
     }
-    set->step.summary = own;
+    set->step.summary = (step_summary){.sum_of_squares = total.sum_of_squares,
+                                       .max_abs = total.max_abs,
+                                       .not_finite = total.not_finite,
+                                       .has_cancelled = set->step.has_cancelled,
+                                       .requests_stop = stop_take_request(set->comm),
+                                       .first_not_finite = set->step.first_not_finite};
     float_mode_restore(callers);
 }
 
@@ -86,6 +87,17 @@ static void learn_launch_order(ddp_buckets *set) {
     for (int32_t i = 0; i < count; i++) starts[places[i] + 1]++;
     for (int32_t place = 0; place < count; place++) starts[place + 1] += starts[place];
     for (int32_t i = 0; i < count; i++) self->launch_order[starts[places[i]]++] = i;
+}
+
+/* The first tensor that was not finite on any rank, and the first such rank. */
+static void find_origin(const ddp_buckets *set, ddp_statistics *statistics) {
+    for (int rank = 0; rank < set->comm->size; rank++) {
+        int64_t index = set->step.all_summaries[rank].first_not_finite;
+        if (index < 0 || index >= set->tensor_count) continue;
+        if (statistics->tensor >= 0 && index >= statistics->tensor) continue;
+        statistics->tensor = (int32_t)index;
+        statistics->rank = rank;
+    }
 }
 
 void arithmetic_conclude(ddp_work *share_summary) {
@@ -106,6 +118,9 @@ void arithmetic_conclude(ddp_work *share_summary) {
         if (theirs->has_cancelled && self->cancelled_by < 0) self->cancelled_by = rank;
     }
     if (result->not_finite) result->sum_of_squares = result->max_abs = INFINITY;
+    self->statistics = statistics_from(
+        &(reduce_stats){result->sum_of_squares, result->max_abs, result->not_finite});
+    if (result->not_finite) find_origin(set, &self->statistics);
     for (int32_t i = 0; i < set->tensor_count; i++) {
         if (!self->votes[i]) self->unused[result->unused_count++] = i;
     }

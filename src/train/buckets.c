@@ -11,17 +11,24 @@
 
 ddp_status buckets_create(ddp_comm *comm, const ddp_buckets_options *options,
                           ddp_buckets **created) {
+    const kernel_set *kernels = NULL;
+    ddp_status status = tensors_select_kernels(&kernels);
+    if (status != DDP_OK) return status;
     ddp_buckets *set = calloc(1, sizeof *set);
     if (!set) return status_fail_errno(ENOMEM, "Cannot create a bucket set");
     set->comm = comm;
     set->options = *options;
+    set->kernels = kernels;
     if (!options->bucket_bytes) set->options.bucket_bytes = comm->context->settings.bucket_bytes;
     comm_retain(comm);
+    if (options->reduce_comm) comm_retain(options->reduce_comm);
     *created = set;
     return DDP_OK;
 }
 
 static void free_storage(ddp_buckets *set) {
+    substitute_stop(set);
+    residuals_free(&set->residuals);
     step_free(&set->step);
     if (set->memory) arena_block_release(set->memory);
     free(set->buckets);
@@ -37,6 +44,7 @@ void buckets_destroy(ddp_buckets *set) {
     free_storage(set);
     for (int32_t i = 0; i < set->tensor_count; i++) free(set->tensors[i].name);
     free(set->tensors);
+    if (set->options.reduce_comm) comm_release(set->options.reduce_comm);
     comm_release(set->comm);
     free(set);
 }
@@ -81,6 +89,8 @@ static ddp_status prepare(ddp_buckets *set, channel **own_end, channel_address *
     if (status == DDP_OK) status = layout_plan(set, &bytes);
     if (status == DDP_OK) status = step_allocate(set);
     if (status == DDP_OK) status = arena_allocate(owner->arena, bytes, &set->memory);
+    if (status == DDP_OK) status = residuals_allocate(set, bytes);
+    if (status == DDP_OK) status = substitute_start(set);
     if (status == DDP_OK) {
         engine *chosen = set->comm->engine;
         status = chosen->functions->open(chosen, comm_name_part(set->comm, PART_BUCKETS, set->id),

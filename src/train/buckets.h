@@ -4,6 +4,7 @@
 #define DDP_TRAIN_BUCKETS_H
 
 #include "comm/types.h"
+#include "train/tensors.h"
 
 typedef struct gradient {
     char *name;
@@ -28,6 +29,7 @@ typedef struct bucket {
     fused_pass fused;
     ddp_work reduction;
     callback hook;
+    int32_t gate; /* what the ranks exchange ahead of a user's reduction */
 } bucket;
 
 /* What a rank gives to begin. The ranks exchange it as bytes. */
@@ -41,6 +43,7 @@ typedef struct step_summary {
     double sum_of_squares, max_abs;
     int16_t not_finite, has_cancelled;
     int32_t requests_stop;
+    int64_t first_not_finite; /* of its own gradients, in a step that is traced; or -1 */
 } step_summary;
 
 typedef enum { STEP_NONE, STEP_OPEN, STEP_ENDING, STEP_ENDED } step_state;
@@ -55,6 +58,8 @@ typedef struct step {
     int32_t filled;       /* buckets whose tensors have all become ready */
     int unfinished_parts; /* operations, hooks, and the finish that has yet to be called */
     ddp_work *outcome;
+    bool is_traced; /* the last result was not finite, so gradients are looked at as they come */
+    int32_t first_not_finite;
 
     /* The ranks take the maximum: a flag for each tensor that is ready, then for each bucket its
      * place in the order in which they filled. */
@@ -71,13 +76,31 @@ typedef struct step {
     int32_t *unused;
     ddp_step_result result;
     bool has_result;
+    ddp_statistics statistics; /* the result's, as clipping has left them; names come on demand */
 
     ddp_work share_terms, share_votes, share_summary, keep_order;
 } step;
 
+/* The thread that runs a user's reduction. Guarded by the context's lock. */
+typedef struct substitute {
+    pthread_t thread;
+    pthread_cond_t needed;
+    bool is_running, is_stopping;
+    int32_t released, done; /* prefixes of the launch order */
+} substitute;
+
+/* Error feedback. A step reads `kept` and writes `next`, and they swap if it is to be applied. As
+ * bfloat16 the two take the room of one copy of the gradients. */
+typedef struct residuals {
+    char *memory; /* or NULL; an element lies at half of its gradient's offset */
+    size_t bytes;
+    char *kept, *next;
+} residuals;
+
 struct ddp_buckets {
     ddp_comm *comm;
     ddp_buckets_options options;
+    const kernel_set *kernels;
     gradient *tensors;
     int32_t tensor_count, tensor_capacity;
 
@@ -89,10 +112,22 @@ struct ddp_buckets {
     arena_block *memory;
     queue queue;
     step step;
+    substitute substitute;
+    residuals residuals;
 };
 
 static inline char *tensor_data(const ddp_buckets *set, const gradient *tensor) {
     return set->memory->data + tensor->offset;
+}
+
+/* A tensor as it lies in its bucket, or where its owner sees the result. */
+static inline ddp_tensor tensor_view(const ddp_buckets *set, const gradient *tensor,
+                                     bool of_owner) {
+    return (ddp_tensor){.name = tensor->name,
+                        .count = tensor->count,
+                        .dtype = tensor->dtype,
+                        .data = of_owner && tensor->registered ? tensor->registered
+                                                               : tensor_data(set, tensor)};
 }
 
 /* buckets.c */
@@ -115,7 +150,24 @@ void step_abandon_locked(ddp_buckets *set);
 ddp_status step_begin(ddp_buckets *set, step_terms terms);
 ddp_status step_ready(ddp_buckets *set, int32_t index);
 ddp_status step_end(ddp_buckets *set, bool cancels, const char *function, ddp_work **handle);
-ddp_status step_get_result(ddp_buckets *set, ddp_step_result *result);
+ddp_status step_get_result(ddp_buckets *set, const char *function, ddp_step_result *result);
+void step_copy_back_registered(const bucket *reduced);
+void step_end_substitution_locked(bucket *reduced, bool has_result);
+
+/* substitute.c. Start and stop do nothing for a set without a user's reduction. */
+ddp_status substitute_start(ddp_buckets *set);
+void substitute_stop(ddp_buckets *set);
+void substitute_release_locked(ddp_work *gate, ddp_status status);
+
+/* residuals.c */
+ddp_status residuals_allocate(ddp_buckets *set, size_t gradient_bytes);
+void residuals_free(residuals *self);
+void residuals_keep_next(residuals *self);
+ddp_region residuals_region(const ddp_buckets *set, const gradient *tensor);
+
+/* outcome.c: what is done with a step's result. */
+ddp_status outcome_statistics(ddp_buckets *set, const char *function, ddp_statistics *statistics);
+ddp_status outcome_clip(ddp_buckets *set, ddp_clip kind, double limit, const ddp_statistics *given);
 
 /* arithmetic.c: each runs when an exchange of the step has succeeded, with no lock held. */
 void arithmetic_weigh(ddp_work *share_terms);

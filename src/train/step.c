@@ -57,6 +57,10 @@ static void complete_step(ddp_buckets *set) {
     self->state = STEP_ENDED;
     bool has_failed = set->comm->failure.status != DDP_OK;
     self->has_result = !has_failed && self->cancelled_by < 0;
+    if (self->has_result && self->result.total_weight > 0) {
+        self->is_traced = self->result.not_finite;
+        if (!self->result.not_finite) residuals_keep_next(&set->residuals);
+    }
     if (!self->has_result && self->summary.requests_stop) stop_request(set->comm);
     self->summary.requests_stop = false;
     if (has_failed) {
@@ -106,15 +110,17 @@ static bucket *bucket_of(ddp_work *reduction) {
     return (bucket *)((char *)reduction - offsetof(bucket, reduction));
 }
 
-static void copy_back_registered(ddp_work *reduction) {
-    const bucket *reduced = bucket_of(reduction);
+void step_copy_back_registered(const bucket *reduced) {
     const ddp_buckets *set = reduced->set;
-    if (reduction->submitted.call.is_withdrawn) return;
     for (int32_t i = reduced->first_tensor; i >= 0; i = set->tensors[i].next_in_bucket) {
         const gradient *tensor = &set->tensors[i];
         if (!tensor->registered) continue;
         memcpy(tensor->registered, tensor_data(set, tensor), tensor_bytes(tensor));
     }
+}
+
+static void copy_back_registered(ddp_work *reduction) {
+    if (!reduction->submitted.call.is_withdrawn) step_copy_back_registered(bucket_of(reduction));
 }
 
 static void run_hook(void *owner) {
@@ -128,15 +134,18 @@ static void run_hook(void *owner) {
     context_unlock(shared);
 }
 
-static void end_reduction(ddp_work *reduction, ddp_status status) {
-    bucket *reduced = bucket_of(reduction);
+static void end_bucket(bucket *reduced, bool has_result) {
     ddp_buckets *set = reduced->set;
-    if (status != DDP_OK || reduction->submitted.call.is_withdrawn || !set->options.on_bucket) {
-        end_operation(reduction, status);
+    if (!has_result || !set->options.on_bucket) {
+        end_part(set);
         return;
     }
     reduced->hook = (callback){.run = run_hook, .owner = reduced};
     callbacks_post_locked(set->comm, &reduced->hook);
+}
+
+static void end_reduction(ddp_work *reduction, ddp_status status) {
+    end_bucket(bucket_of(reduction), status == DDP_OK && !reduction->submitted.call.is_withdrawn);
 }
 
 /* The terms go just ahead of the first bucket, so that begin need not wake a thread. */
@@ -148,6 +157,18 @@ static void launch_terms(ddp_buckets *set) {
     queue_submit_locked(&set->queue, &self->share_terms);
 }
 
+/* Tells every rank whether all will run the user's reduction, or one has cancelled. */
+static void launch_gate(bucket *next, const char *what) {
+    ddp_buckets *set = next->set;
+    const signature any = {
+        .kind = COLLECTIVE_ALLREDUCE, .dtype = DDP_INT32, .op = DDP_MAX, .count = 1};
+    prepare(set, &next->reduction, what, any, &next->gate, &next->gate);
+    next->fused = (fused_pass){0};
+    next->reduction.submitted.call.is_withdrawn = set->step.has_cancelled;
+    next->reduction.on_end_locked = substitute_release_locked;
+    queue_submit_locked(&set->queue, &next->reduction);
+}
+
 static void launch_next(ddp_buckets *set) {
     step *self = &set->step;
     if (self->launched == 0) launch_terms(set);
@@ -156,6 +177,10 @@ static void launch_next(ddp_buckets *set) {
     char *data = set->memory->data + next->offset;
     char what[48] = "";
     text_append(what, sizeof what, "reduction of bucket %" PRId32, index);
+    if (set->options.reduce) {
+        launch_gate(next, what);
+        return;
+    }
     signature sum = {.kind = COLLECTIVE_ALLREDUCE,
                      .dtype = (uint8_t)next->dtype,
                      .op = DDP_SUM,
@@ -194,6 +219,8 @@ static void open_step(ddp_buckets *set, step_terms terms) {
     self->terms = terms;
     self->has_cancelled = self->has_result = false;
     self->launched = self->filled = 0;
+    set->substitute.released = set->substitute.done = 0;
+    self->first_not_finite = -1;
     self->unfinished_parts = 1;
     memset(self->votes, 0, (size_t)set->tensor_count * sizeof *self->votes);
     for (int32_t i = 0; i < set->bucket_count; i++) {
@@ -240,10 +267,16 @@ ddp_status step_ready(ddp_buckets *set, int32_t index) {
     ddp_status status = require_state(set, true, function);
     if (status == DDP_OK && set->step.votes[index]) status = refuse_second_ready(set, index);
     if (status == DDP_OK) set->step.votes[index] = 1;
-    if (status == DDP_OK && tensor->registered) {
+    bool looks = set->step.is_traced && set->step.terms.weight > 0;
+    if (status == DDP_OK && (tensor->registered || looks)) {
         context_unlock(shared);
-        memcpy(tensor_data(set, tensor), tensor->registered, tensor_bytes(tensor));
+        if (tensor->registered)
+            memcpy(tensor_data(set, tensor), tensor->registered, tensor_bytes(tensor));
+        const ddp_tensor own = tensor_view(set, tensor, false);
+        bool is_culprit = looks && !tensor_is_finite(set->kernels, &own);
         context_lock(shared);
+        int32_t *first = &set->step.first_not_finite;
+        if (is_culprit && (*first < 0 || index < *first)) *first = index;
         status = comm_check_locked(set->comm, function);
     }
     if (status == DDP_OK) count_ready(set, tensor);
@@ -259,6 +292,36 @@ static void zero_missing(ddp_buckets *set) {
     }
 }
 
+/* Once every bucket is in the queue, or through the user's reduction. */
+static void launch_summary(ddp_buckets *set) {
+    step *self = &set->step;
+    size_t votes = (size_t)set->tensor_count + (size_t)set->bucket_count;
+    if (self->terms.weight == 0) memset(self->votes, 0, votes * sizeof *self->votes);
+    signature maximum = {
+        .kind = COLLECTIVE_ALLREDUCE, .dtype = DDP_INT32, .op = DDP_MAX, .count = votes};
+    prepare(set, &self->share_votes, "end", maximum, self->votes, self->votes);
+    self->share_votes.on_success = arithmetic_summarise;
+    queue_submit_locked(&set->queue, &self->share_votes);
+
+    prepare(set, &self->share_summary, "end", gather_of(sizeof self->summary), &self->summary,
+            self->all_summaries);
+    self->share_summary.on_success = arithmetic_conclude;
+    queue_submit_locked(&set->queue, &self->share_summary);
+}
+
+void step_end_substitution_locked(bucket *reduced, bool has_result) {
+    ddp_buckets *set = reduced->set;
+    ddp_comm *comm = set->comm;
+    if (comm->is_destroyed)
+        comm_fail_here_locked(comm, DDP_ERROR_ABORTED, "left in the middle of a step.");
+    bool is_sound = comm->failure.status == DDP_OK;
+    if (++set->substitute.done == set->bucket_count && set->step.state == STEP_ENDING && is_sound)
+        launch_summary(set);
+    end_bucket(reduced, has_result && is_sound);
+    progress_hand_over_locked(comm->context);
+    doorbell_ring(comm->context->bell); /* for a thread that drains the set */
+}
+
 static void launch_rest(ddp_buckets *set, bool cancels, ddp_work *outcome) {
     step *self = &set->step;
     self->state = STEP_ENDING;
@@ -272,18 +335,7 @@ static void launch_rest(ddp_buckets *set, bool cancels, ddp_work *outcome) {
     if (set->bucket_count == 0) launch_terms(set);
     while (self->launched < set->bucket_count) launch_next(set);
 
-    size_t votes = (size_t)set->tensor_count + (size_t)set->bucket_count;
-    if (self->terms.weight == 0) memset(self->votes, 0, votes * sizeof *self->votes);
-    signature maximum = {
-        .kind = COLLECTIVE_ALLREDUCE, .dtype = DDP_INT32, .op = DDP_MAX, .count = votes};
-    prepare(set, &self->share_votes, "end", maximum, self->votes, self->votes);
-    self->share_votes.on_success = arithmetic_summarise;
-    queue_submit_locked(&set->queue, &self->share_votes);
-
-    prepare(set, &self->share_summary, "end", gather_of(sizeof self->summary), &self->summary,
-            self->all_summaries);
-    self->share_summary.on_success = arithmetic_conclude;
-    queue_submit_locked(&set->queue, &self->share_summary);
+    if (!set->options.reduce || set->substitute.done == set->bucket_count) launch_summary(set);
     end_part(set);
 }
 
@@ -339,13 +391,14 @@ void step_abandon_locked(ddp_buckets *set) {
     drain(set);
 }
 
-ddp_status step_get_result(ddp_buckets *set, ddp_step_result *result) {
+ddp_status step_get_result(ddp_buckets *set, const char *function, ddp_step_result *result) {
     context_lock(set->comm->context);
     bool has_result = set->step.has_result;
     if (has_result) *result = set->step.result;
     context_unlock(set->comm->context);
     if (has_result) return DDP_OK;
     return status_fail(DDP_ERROR_STATE,
-                       "ddp_buckets_result: there is a result only between a ddp_buckets_finish "
-                       "that completed with DDP_OK and the next ddp_buckets_begin.");
+                       "%s: there is a result only between a ddp_buckets_finish "
+                       "that completed with DDP_OK and the next ddp_buckets_begin.",
+                       function);
 }

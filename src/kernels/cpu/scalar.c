@@ -1,67 +1,8 @@
 /* The reference: one element at a time. It also finishes what a vector set leaves over. */
-#include "kernels/cpu/float_bits.h"
-#include "kernels/cpu/specialise.h"
+#include "kernels/cpu/scalar_elements.h"
+#include "kernels/cpu/specialise_transform.h"
 
-/* Buffers have any alignment, and hold whatever type their owner declared. */
-typedef uint16_t unaligned_uint16 __attribute__((aligned(1), may_alias));
-typedef int32_t unaligned_int32 __attribute__((aligned(1), may_alias));
-typedef int64_t unaligned_int64 __attribute__((aligned(1), may_alias));
-
-SPECIALISED int64_t load_bits(ddp_dtype dtype, const void *buffer, size_t index) {
-    switch (dtype) {
-    case DDP_INT8:
-        return ((const int8_t *)buffer)[index];
-    case DDP_UINT8:
-        return ((const uint8_t *)buffer)[index];
-    case DDP_FLOAT16:
-    case DDP_BFLOAT16:
-        return ((const unaligned_uint16 *)buffer)[index];
-    case DDP_FLOAT32:
-    case DDP_INT32:
-        return ((const unaligned_int32 *)buffer)[index];
-    default:
-        return ((const unaligned_int64 *)buffer)[index];
-    }
-}
-
-SPECIALISED void store_bits(ddp_dtype dtype, void *buffer, size_t index, int64_t bits) {
-    switch (dtype) {
-    case DDP_INT8:
-    case DDP_UINT8:
-        ((uint8_t *)buffer)[index] = (uint8_t)bits;
-        break;
-    case DDP_FLOAT16:
-    case DDP_BFLOAT16:
-        ((unaligned_uint16 *)buffer)[index] = (uint16_t)bits;
-        break;
-    case DDP_FLOAT32:
-    case DDP_INT32:
-        ((unaligned_int32 *)buffer)[index] = (int32_t)bits;
-        break;
-    default:
-        ((unaligned_int64 *)buffer)[index] = bits;
-    }
-}
-
-/* ---- Floats: carried as doubles, and rounded to the accumulator's type after each operation.
- * That gives float32 arithmetic exactly, since a double has over twice the precision. */
-
-SPECIALISED double round_to_accumulator(ddp_dtype dtype, double value) {
-    return dtype == DDP_FLOAT64 ? value : (double)(float)value;
-}
-
-SPECIALISED double decode_float(ddp_dtype dtype, int64_t bits) {
-    if (dtype == DDP_FLOAT64) return double_from_bits((uint64_t)bits);
-    if (dtype == DDP_FLOAT32) return float_from_bits((uint32_t)bits);
-    return dtype == DDP_FLOAT16 ? float16_widen((uint16_t)bits) : bfloat16_widen((uint16_t)bits);
-}
-
-SPECIALISED int64_t encode_float(ddp_dtype dtype, double value) {
-    if (__builtin_isnan(value)) value = double_from_bits(FLOAT64_NAN);
-    if (dtype == DDP_FLOAT64) return (int64_t)double_to_bits(value);
-    if (dtype == DDP_FLOAT32) return float_to_bits((float)value);
-    return dtype == DDP_FLOAT16 ? float16_round((float)value) : bfloat16_round((float)value);
-}
+/* ---- Floats */
 
 /* IEEE 754's minimum: a NaN wins, and -0 is below +0. */
 static inline double minimum(double a, double b) {
@@ -87,12 +28,6 @@ SPECIALISED int64_t float_result(task_kind kind, const reduce_task *task, size_t
         total = combine_floats(kind, total, float_term(kind, task, source, index));
     if (kind.op == DDP_AVG) total /= round_to_accumulator(kind.dtype, float_divisor(task));
     return encode_float(kind.dtype, total);
-}
-
-static inline void record_value(lane_stats *lanes, size_t index, double value) {
-    lanes->squares[index % STATS_LANES] += value * value;
-    uint64_t magnitude = double_to_bits(__builtin_fabs(value));
-    if (magnitude > lanes->max_abs_bits) lanes->max_abs_bits = magnitude;
 }
 
 /* ---- Integers: carried in 64 bits, whose low bits wrap as the narrower type's would. */
@@ -143,4 +78,34 @@ SPECIALISED size_t reduce_as(task_kind kind, const reduce_task *task, size_t fir
 
 void scalar_reduce(const reduce_task *task, size_t first, lane_stats *lanes) {
     reduce_specialised(task, first, lanes);
+}
+
+/* ---- Transforms */
+
+SPECIALISED double transformed(transform_kind kind, const transform_task *task, size_t index) {
+    double value = decode_float(kind.in, load_bits(kind.in, task->in, index));
+    double operand = round_to_accumulator(kind.out, task->operand);
+    if (kind.op == TRANSFORM_MEASURE) return value;
+    if (kind.op == TRANSFORM_CLAMP) {
+        if (value > operand) return operand;
+        return value < -operand ? -operand : value;
+    }
+    double product = round_to_accumulator(kind.out, operand * value);
+    if (kind.op == TRANSFORM_SCALE) return product;
+    double before = decode_float(kind.out, load_bits(kind.out, task->out, index));
+    return round_to_accumulator(kind.out, before + product);
+}
+
+SPECIALISED size_t transform_as(transform_kind kind, const transform_task *task, size_t first,
+                                lane_stats *lanes) {
+    for (size_t index = first; index < task->count; index++) {
+        int64_t bits = encode_float(kind.out, transformed(kind, task, index));
+        if (kind.op != TRANSFORM_MEASURE) store_bits(kind.out, task->out, index, bits);
+        record_value(lanes, index, decode_float(kind.out, bits));
+    }
+    return task->count;
+}
+
+void scalar_transform(const transform_task *task, size_t first, lane_stats *lanes) {
+    transform_specialised(task, first, lanes);
 }

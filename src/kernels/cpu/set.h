@@ -2,7 +2,7 @@
 #ifndef DDP_KERNELS_CPU_SET_H
 #define DDP_KERNELS_CPU_SET_H
 
-#include "kernels/reduce.h"
+#include "kernels/transform.h"
 
 /* The square of element i is added to lane i % STATS_LANES, whatever a set's vector width. */
 enum { STATS_LANES = 16 };
@@ -25,6 +25,7 @@ struct kernel_set {
      * reference does the rest. `lanes` is null unless the task is fused. Null: leaves everything.
      */
     size_t (*reduce_vectors)(const reduce_task *task, lane_stats *lanes);
+    size_t (*transform_vectors)(const transform_task *task, lane_stats *lanes); /* likewise */
 };
 
 /* This architecture's sets, from the slowest to the fastest, ended by one without a name. */
@@ -33,8 +34,12 @@ extern const kernel_set kernel_sets[];
 size_t avx2_reduce(const reduce_task *task, lane_stats *lanes);
 size_t avx512_reduce(const reduce_task *task, lane_stats *lanes);
 size_t neon_reduce(const reduce_task *task, lane_stats *lanes);
+size_t avx2_transform(const transform_task *task, lane_stats *lanes);
+size_t avx512_transform(const transform_task *task, lane_stats *lanes);
+size_t neon_transform(const transform_task *task, lane_stats *lanes);
 
-/* Reduces the elements from `first` on. */
+/* These do the elements from `first` on. */
 void scalar_reduce(const reduce_task *task, size_t first, lane_stats *lanes);
+void scalar_transform(const transform_task *task, size_t first, lane_stats *lanes);
 
 #endif

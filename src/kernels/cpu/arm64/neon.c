@@ -4,6 +4,7 @@
 enum { VECTOR_BYTES = 16, GROUP_VECTORS = 8 };
 
 #include "kernels/cpu/vector_loops.h"
+#include "kernels/cpu/vector_transform.h"
 
 static inline floats widen_float16s(half_uint16s bits) {
     return vcvt_f32_f16(vreinterpret_f16_u16(bits));
@@ -33,4 +34,8 @@ static inline doubles add_exact_squares(doubles total, doubles values) {
 
 size_t neon_reduce(const reduce_task *task, lane_stats *lanes) {
     return reduce_specialised(task, 0, lanes);
+}
+
+size_t neon_transform(const transform_task *task, lane_stats *lanes) {
+    return transform_specialised(task, 0, lanes);
 }

@@ -3,6 +3,6 @@
 
 const kernel_set kernel_sets[] = {
     {.name = "scalar"},
-    {.name = "neon", .reduce_vectors = neon_reduce},
+    {.name = "neon", .reduce_vectors = neon_reduce, .transform_vectors = neon_transform},
     {.name = NULL},
 };

@@ -4,6 +4,7 @@
 enum { VECTOR_BYTES = 32, GROUP_VECTORS = 4 };
 
 #include "kernels/cpu/vector_loops.h"
+#include "kernels/cpu/vector_transform.h"
 
 static inline floats widen_float16s(half_uint16s bits) { return _mm256_cvtph_ps((__m128i)bits); }
 
@@ -42,4 +43,8 @@ static inline doubles add_exact_squares(doubles total, doubles values) {
 
 size_t avx2_reduce(const reduce_task *task, lane_stats *lanes) {
     return reduce_specialised(task, 0, lanes);
+}
+
+size_t avx2_transform(const transform_task *task, lane_stats *lanes) {
+    return transform_specialised(task, 0, lanes);
 }

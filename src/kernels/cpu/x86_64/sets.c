@@ -22,7 +22,13 @@ static bool has_avx512(void) {
 
 const kernel_set kernel_sets[] = {
     {.name = "scalar"},
-    {.name = "avx2", .is_supported = has_avx2, .reduce_vectors = avx2_reduce},
-    {.name = "avx512", .is_supported = has_avx512, .reduce_vectors = avx512_reduce},
+    {.name = "avx2",
+     .is_supported = has_avx2,
+     .reduce_vectors = avx2_reduce,
+     .transform_vectors = avx2_transform},
+    {.name = "avx512",
+     .is_supported = has_avx512,
+     .reduce_vectors = avx512_reduce,
+     .transform_vectors = avx512_transform},
     {.name = NULL},
 };

@@ -1,0 +1,50 @@
+/* The second phase of a step: its statistics, and clipping by them. All ranks hold the same result,
+ * so they do the same without an exchange. */
+#include "train/buckets.h"
+
+/* For a step that was not traced, or whose sum alone overflowed. */
+static int32_t find_first_not_finite(const ddp_buckets *set) {
+    for (int32_t i = 0; i < set->tensor_count; i++) {
+        const ddp_tensor reduced = tensor_view(set, &set->tensors[i], false);
+        if (!tensor_is_finite(set->kernels, &reduced)) return i;
+    }
+    return -1;
+}
+
+ddp_status outcome_statistics(ddp_buckets *set, const char *function, ddp_statistics *statistics) {
+    ddp_step_result result;
+    ddp_status status = step_get_result(set, function, &result);
+    if (status != DDP_OK) return status;
+    ddp_statistics *own = &set->step.statistics;
+    if (own->not_finite && own->tensor < 0) own->tensor = find_first_not_finite(set);
+    if (own->tensor >= 0) statistics_blame(own, own->tensor, set->tensors[own->tensor].name);
+    *statistics = *own;
+    return DDP_OK;
+}
+
+static void clip_tensor(const ddp_buckets *set, const gradient *tensor, tensor_pass pass,
+                        reduce_stats *total) {
+    const ddp_tensor result = tensor_view(set, tensor, true);
+    double scale = tensor->dtype == DDP_FLOAT16 ? set->step.loss_scale : 1;
+    if (pass.op == TRANSFORM_CLAMP) pass.operand *= scale;
+    reduce_stats found = {0};
+    tensor_transform(set->kernels, pass, &result, &result, &found);
+    stats_add_unscaled(total, &found, scale);
+}
+
+ddp_status outcome_clip(ddp_buckets *set, ddp_clip kind, double limit,
+                        const ddp_statistics *given) {
+    ddp_statistics own;
+    tensor_pass pass;
+    ddp_status status = outcome_statistics(set, "ddp_buckets_clip", &own);
+    if (status != DDP_OK || own.not_finite ||
+        !tensors_plan_clip(kind, limit, given ? given : &own, &pass))
+        return status;
+    reduce_stats total = {0};
+    float_mode callers = float_mode_set_default();
+    for (int32_t i = 0; i < set->tensor_count; i++)
+        clip_tensor(set, &set->tensors[i], pass, &total);
+    set->step.statistics = statistics_from(&total);
+    float_mode_restore(callers);
+    return DDP_OK;
+}
