@@ -62,10 +62,22 @@ typedef struct span {
     size_t offset, bytes;
 } span;
 
+/* Has a sum of float32 values travel between hosts in 16 bits. */
+typedef struct compression {
+    ddp_dtype dtype;
+    double scale, reciprocal; /* the values travel multiplied by the one */
+    /* For error feedback, both or neither: what earlier rounding has lost, and where that goes
+     * after this call. They are bfloat16, with an element for each from `origin` on. */
+    const char *residual;
+    char *next_residual;
+    const char *origin; /* at or before the call's input */
+} compression;
+
 /* Turns a sum of floats into sum(multipliers[rank] * value). */
 typedef struct fused_pass {
-    const double *multipliers; /* by rank; a rank with 0 is not read at all */
-    reduce_stats stats;        /* added to; over all ranks it counts each element once */
+    const double *multipliers;      /* by rank; a rank with 0 is not read at all */
+    reduce_stats stats;             /* added to; over all ranks it counts each element once */
+    const compression *compression; /* NULL on all ranks or on none */
 } fused_pass;
 
 typedef struct collective {
@@ -109,6 +121,10 @@ void collective_set_purpose(collective *call, const char *format, ...)
 
 static inline const collective_shape *collective_shape_of(const collective *call) {
     return &collective_shapes[call->signature.kind];
+}
+
+static inline bool collective_is_compressed(const collective *call) {
+    return call->fused && call->fused->compression;
 }
 
 static inline bool collective_is_message(const collective *call) {

@@ -26,6 +26,18 @@ static void fail_for_loss_scale(ddp_buckets *set, const ddp_work *work, int odd,
 /* Kept finite as a float, or the zeros that pad a bucket would turn into NaN for good. */
 static double bounded(double multiplier) { return multiplier < FLT_MAX ? multiplier : FLT_MAX; }
 
+/* Float16 needs the loss scale on the wire as it did in the backward pass. A step of no weight is
+ * all zeros, so it takes no residual. */
+static compression plan_compression(const ddp_buckets *set, double total_weight) {
+    double scale = set->options.compression == DDP_FLOAT16 ? set->step.loss_scale : 1;
+    return (compression){.dtype = set->options.compression,
+                         .scale = bounded(scale),
+                         .reciprocal = bounded(1 / scale),
+                         .residual = total_weight > 0 ? set->residuals.kept : NULL,
+                         .next_residual = set->residuals.next,
+                         .origin = set->memory->data};
+}
+
 void arithmetic_weigh(ddp_work *share_terms) {
     ddp_buckets *set = share_terms->owner;
     step *self = &set->step;
@@ -48,6 +60,7 @@ void arithmetic_weigh(ddp_work *share_terms) {
         self->half_multipliers[rank] = bounded(share);
         self->multipliers[rank] = bounded(share / self->loss_scale);
     }
+    self->compression = plan_compression(set, total);
     self->result = (ddp_step_result){.struct_size = sizeof self->result,
                                      .step = self->number,
                                      .total_weight = total,

@@ -71,6 +71,7 @@ typedef struct step {
     double *half_multipliers; /* for float16, which stays scaled */
     step_summary *all_summaries;
     double loss_scale; /* of the ranks that count */
+    compression compression;
     step_summary summary;
     int32_t cancelled_by; /* or -1 */
     int32_t *unused;

@@ -188,6 +188,8 @@ static void launch_next(ddp_buckets *set) {
     prepare(set, &next->reduction, what, sum, data, data);
     next->fused = (fused_pass){.multipliers = next->dtype == DDP_FLOAT16 ? self->half_multipliers
                                                                          : self->multipliers};
+    if (set->options.compression && next->dtype == DDP_FLOAT32)
+        next->fused.compression = &self->compression;
     next->reduction.submitted.call.fused = &next->fused;
     next->reduction.submitted.call.is_withdrawn = self->has_cancelled;
     next->reduction.on_success = copy_back_registered;

@@ -139,7 +139,7 @@ def drifting():
     parameters = {"same": np.arange(5.0), "odd": np.full(3, comm.rank == 2)}
     comm.check_replicas({"same": parameters["same"]})
     with pytest.raises(libddp.ArgumentError, match="dict of arrays"):
-        comm.check_replicas([1])
+        comm.check_replicas(1)
     with pytest.raises(libddp.MismatchError, match=r'"odd"\) has other values on rank 2'):
         comm.check_replicas(parameters)
 

@@ -8,38 +8,70 @@
 #include "memory.h"
 #include "waiting.h"
 
-static void run_hook(void *user, int32_t bucket) {
-    PyGILState_STATE state;
-    if (!callback_begin(&state)) return;
-    bucket_set *set = user;
-    PyObject *hook = Py_XNewRef(set->on_bucket);
-    if (hook) Py_XDECREF(PyObject_CallFunction(hook, "i", bucket));
-    PyObject *error = error_take();
-    if (!set->on_bucket) {
+/* Takes the reference to the exception, or null. */
+static void keep_first_error(bucket_set *set, PyObject *error) {
+    if (!set->on_bucket && !set->reduce) {
         error_report_unraisable(error);
     } else if (!set->hook_error) {
         set->hook_error = error;
     } else {
         Py_XDECREF(error);
     }
+}
+
+static void run_hook(void *user, int32_t bucket) {
+    PyGILState_STATE state;
+    if (!callback_begin(&state)) return;
+    bucket_set *set = user;
+    PyObject *hook = Py_XNewRef(set->on_bucket);
+    if (hook) Py_XDECREF(PyObject_CallFunction(hook, "i", bucket));
+    keep_first_error(set, error_take());
     Py_XDECREF(hook);
     callback_end(state);
 }
 
-bucket_set *bucket_set_new(communicator *comm, size_t bucket_bytes, PyObject *on_bucket) {
+static ddp_status status_of(PyObject *error) {
+    PyObject *attribute = PyObject_GetAttrString(error, "status");
+    long status = attribute ? PyLong_AsLong(attribute) : -1;
+    Py_XDECREF(attribute);
+    PyErr_Clear();
+    return status >= DDP_ERROR_ARGUMENT && status <= DDP_ERROR_NOT_FINITE ? (ddp_status)status
+                                                                          : DDP_ERROR_SYSTEM;
+}
+
+static ddp_status run_reduce(void *user, const ddp_region *bucket) {
+    PyGILState_STATE state;
+    if (!callback_begin(&state)) return DDP_ERROR_ABORTED;
+    bucket_set *set = user;
+    PyObject *reduce = Py_XNewRef(set->reduce);
+    ddp_status status = DDP_ERROR_ABORTED; /* if the set has been closed */
+    if (reduce) {
+        PyObject *memory = bucket_set_memory(set, bucket);
+        if (memory) Py_XDECREF(PyObject_CallFunction(reduce, "iN", bucket->bucket, memory));
+        PyObject *error = error_take();
+        status = error ? status_of(error) : DDP_OK;
+        keep_first_error(set, error);
+        Py_DECREF(reduce);
+    }
+    callback_end(state);
+    return status;
+}
+
+bucket_set *bucket_set_new(communicator *comm, ddp_buckets_options options, PyObject *on_bucket,
+                           PyObject *reduce) {
     if (!communicator_check(comm)) return NULL;
     bucket_set *set = malloc(sizeof *set);
     if (!set) return (bucket_set *)PyErr_NoMemory();
     *set = (bucket_set){.references = 1, .generation = fork_generation};
-    ddp_buckets_options options = {.struct_size = sizeof options,
-                                   .bucket_bytes = bucket_bytes,
-                                   .on_bucket = on_bucket ? run_hook : NULL,
-                                   .on_bucket_user = set};
+    options.on_bucket = on_bucket ? run_hook : NULL;
+    options.reduce = reduce ? run_reduce : NULL;
+    options.on_bucket_user = options.reduce_user = set;
     if (!error_check(lib.ddp_buckets_create(comm->handle, &options, &set->handle))) {
         free(set);
         return NULL;
     }
     set->on_bucket = Py_XNewRef(on_bucket);
+    set->reduce = Py_XNewRef(reduce);
     return set;
 }
 

@@ -17,7 +17,8 @@ typedef struct bucket_set {
     size_t references;
     unsigned generation;
     PyObject *on_bucket;
-    PyObject *hook_error; /* the first that on_bucket raised in this step */
+    PyObject *reduce;
+    PyObject *hook_error; /* the first that either raised in this step */
     registered_array *registered;
     array **watched; /* for each tensor, or null; made by the first watch */
     int32_t tensor_count;
@@ -26,8 +27,9 @@ typedef struct bucket_set {
     ddp_region *regions;
 } bucket_set;
 
-/* Has one reference. on_bucket may be null. */
-bucket_set *bucket_set_new(communicator *comm, size_t bucket_bytes, PyObject *on_bucket);
+/* Has one reference. It adds the hooks, which may be null, to the options. */
+bucket_set *bucket_set_new(communicator *comm, ddp_buckets_options options, PyObject *on_bucket,
+                           PyObject *reduce);
 
 /* Drops a reference to a bucket_set. */
 void bucket_set_release(void *argument);

@@ -9,6 +9,7 @@
 #include "fork.h"
 #include "library.h"
 #include "records.h"
+#include "statistics.h"
 #include "waiting.h"
 #include "work.h"
 
@@ -79,14 +80,17 @@ static int clear(buckets *self) {
     /* Views may put off the set's destruction, but the other ranks must hear of this now. */
     bool unfinished = set->generation == fork_generation && step_is_unfinished(self);
     PyObject *hook = set->on_bucket;
+    PyObject *reduce = set->reduce;
     PyObject *hook_error = set->hook_error;
     self->set = NULL;
     set->on_bucket = NULL;
+    set->reduce = NULL;
     set->hook_error = NULL;
     if (unfinished) courier_run_outside_waits(abort_step, Py_NewRef(&self->comm->base));
     bucket_set_release(set);
     error_report_unraisable(hook_error);
     Py_XDECREF(hook);
+    Py_XDECREF(reduce);
     return 0;
 }
 
@@ -94,6 +98,7 @@ static int traverse(buckets *self, visitproc visit, void *arg) {
     Py_VISIT(Py_TYPE(&self->base));
     if (!self->set) return 0;
     Py_VISIT(self->set->on_bucket);
+    Py_VISIT(self->set->reduce);
     Py_VISIT(self->set->hook_error);
     return 0;
 }
@@ -114,22 +119,42 @@ static void dealloc(buckets *self) {
     object_free(self);
 }
 
+static bool read_reduce_comm(PyObject *argument, ddp_comm **handle) {
+    if (!argument) return true;
+    if (!Py_IS_TYPE(argument, communicator_type))
+        return argument_refuse(argument, "reduce_comm", "a Communicator");
+    *handle = ((communicator *)argument)->handle;
+    return communicator_check((communicator *)argument);
+}
+
 static PyObject *create(PyTypeObject *type, PyObject *arguments, PyObject *keywords) {
-    static char *names[] = {"comm", "bucket_bytes", "on_bucket", NULL};
+    static char *names[] = {"comm",           "bucket_bytes", "on_bucket",   "compression",
+                            "error_feedback", "reduce",       "reduce_comm", NULL};
     PyObject *comm = NULL;
-    PyObject *bytes_argument = Py_None;
+    PyObject *bytes = Py_None;
     PyObject *on_bucket = Py_None;
-    size_t bucket_bytes = 0;
-    if (!PyArg_ParseTupleAndKeywords(arguments, keywords, "O!|$OO:Buckets", names,
-                                     communicator_type, &comm, &bytes_argument, &on_bucket) ||
-        !argument_size(absent_if_none(bytes_argument), "bucket_bytes", 1, &bucket_bytes) ||
-        !argument_callable(absent_if_none(on_bucket), "on_bucket")) {
+    const char *compression = NULL;
+    PyObject *reduce = Py_None;
+    PyObject *reduce_comm = Py_None;
+    ddp_buckets_options options = {.struct_size = sizeof options};
+    if (!PyArg_ParseTupleAndKeywords(arguments, keywords, "O!|$OOzpOO:Buckets", names,
+                                     communicator_type, &comm, &bytes, &on_bucket, &compression,
+                                     &options.error_feedback, &reduce, &reduce_comm) ||
+        !argument_size(absent_if_none(bytes), "bucket_bytes", 1, &options.bucket_bytes) ||
+        !argument_callable(absent_if_none(on_bucket), "on_bucket") ||
+        !argument_callable(absent_if_none(reduce), "reduce")) {
         return NULL;
     }
+    /* The library says which types it takes. */
+    if (compression)
+        options.compression = dtype_from_name(compression) ? dtype_from_name(compression) : -1;
     buckets *self = (buckets *)object_new(type);
     if (!self) return NULL;
     self->comm = (communicator *)Py_NewRef(comm);
-    self->set = bucket_set_new(self->comm, bucket_bytes, absent_if_none(on_bucket));
+    if (read_reduce_comm(absent_if_none(reduce_comm), &options.reduce_comm)) {
+        self->set =
+            bucket_set_new(self->comm, options, absent_if_none(on_bucket), absent_if_none(reduce));
+    }
     if (self->set) return &self->base;
     Py_DECREF(self);
     return NULL;
@@ -400,6 +425,45 @@ static PyObject *result(buckets *self, PyObject *unused) {
                       indices, step.should_stop ? Py_True : Py_False, stop_rank);
 }
 
+static PyObject *statistics(buckets *self, PyObject *unused) {
+    (void)unused;
+    ddp_statistics found = {.struct_size = sizeof found};
+    bool ok = check_callable(self, EXCLUSIVE) &&
+              error_check(lib.ddp_buckets_statistics(self->set->handle, &found));
+    return ok ? statistics_to_python(&found) : NULL;
+}
+
+static PyObject *clip(buckets *self, PyObject *const *arguments, Py_ssize_t count,
+                      PyObject *keywords) {
+    enum { LIMIT, STATISTICS, BY };
+    static const signature shape = {"clip", 1, 2, {"limit", "statistics", "by"}};
+    PyObject *values[MOST_PARAMETERS] = {0};
+    double limit = 0;
+    ddp_clip kind = 0;
+    ddp_statistics given;
+    set_call call;
+    if (!arguments_sort(&shape, arguments, count, keywords, values) ||
+        !argument_number(values[LIMIT], "limit", &limit) ||
+        (values[STATISTICS] && !statistics_from_python(values[STATISTICS], &given)) ||
+        !statistics_read_clip(values[BY], &kind) || !call_begin(self, EXCLUSIVE, &call) ||
+        !call_end(self, &call,
+                  lib.ddp_buckets_clip(call.set->handle, kind, limit,
+                                       values[STATISTICS] ? &given : NULL))) {
+        return NULL;
+    }
+    Py_RETURN_NONE;
+}
+
+static PyObject *residual(buckets *self, PyObject *argument) {
+    int32_t index = 0;
+    ddp_region region = {.struct_size = sizeof region};
+    if (!argument_index(argument, "index", &index) || !check_callable(self, EXCLUSIVE) ||
+        !error_check(lib.ddp_buckets_residual(self->set->handle, index, &region))) {
+        return NULL;
+    }
+    return region.count ? bucket_set_memory(self->set, &region) : Py_NewRef(Py_None);
+}
+
 static PyObject *enter(buckets *self, PyObject *unused) {
     (void)unused;
     return check_open(self) ? Py_NewRef(&self->base) : NULL;
@@ -448,6 +512,14 @@ static PyMethodDef methods[] = {
      "finish() raises StepCancelled on the other ranks. Collective."},
     {"result", AS_METHOD(result), METH_NOARGS,
      "result($self, /)\n--\n\nDescribes the finished step, until the next begin()."},
+    {"statistics", AS_METHOD(statistics), METH_NOARGS,
+     "statistics($self, /)\n--\n\nOf the finished step's gradients, as clip() has left them."},
+    {"clip", AS_METHOD(clip), FAST,
+     "clip($self, /, limit, statistics=None, *, by=2)\n--\n\nClips the finished step's gradients "
+     "by the norm 2 or math.inf, or by 'value'. Local."},
+    {"residual", AS_METHOD(residual), METH_O,
+     "residual($self, index, /)\n--\n\nWhat error feedback will add to a gradient on this rank, as "
+     "bfloat16 memory that is valid until begin(); None if it is not compressed."},
     {"close", AS_METHOD(close_buckets), METH_NOARGS,
      "close($self, /)\n--\n\nFrees the set once no view of it is left. In mid-step it "
      "aborts the communicator."},
@@ -463,9 +535,11 @@ static PyMemberDef members[] = {
     {"__weaklistoffset__", T_PYSSIZET, offsetof(buckets, weak_references), READONLY, NULL}, {0}};
 
 static PyType_Slot slots[] = {
-    {Py_tp_doc, "Buckets(comm, *, bucket_bytes=None, on_bucket=None)\n--\n\nA model's gradients, "
+    {Py_tp_doc, "Buckets(comm, *, bucket_bytes=None, on_bucket=None, compression=None, "
+                "error_feedback=False, reduce=None, reduce_comm=None)\n--\n\nA model's gradients, "
                 "averaged in the background as they become ready. on_bucket(bucket) runs on the "
-                "library's callback thread when a bucket holds its result."},
+                "library's callback thread when a bucket holds its result. reduce(bucket, memory) "
+                "replaces the memory with its sum over the ranks, through reduce_comm."},
     {Py_tp_new, (void *)create},
     {Py_tp_dealloc, (void *)dealloc},
     {Py_tp_finalize, (void *)finalize},

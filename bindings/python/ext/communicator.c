@@ -14,6 +14,7 @@
 #include "memory.h"
 #include "methods.h"
 #include "recovery.h"
+#include "statistics.h"
 #include "store.h"
 #include "waiting.h"
 
@@ -309,6 +310,9 @@ static PyMethodDef methods[] = {
     {"check_replicas", AS_METHOD(recovery_check_replicas), METH_O,
      "check_replicas($self, arrays, /)\n--\n\nRaises MismatchError on all ranks if any array of "
      "this dict differs between them. Collective."},
+    {"combine_statistics", AS_METHOD(statistics_combine), METH_O,
+     "combine_statistics($self, statistics, /)\n--\n\nThe Statistics of all ranks' arrays "
+     "together, as for shards. Collective."},
     {"close", AS_METHOD(close_communicator), METH_NOARGS,
      "close($self, /)\n--\n\nLeaves without waiting for other ranks. Pending work is aborted."},
     {"__enter__", AS_METHOD(enter), METH_NOARGS, NULL},

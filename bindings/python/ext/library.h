@@ -70,6 +70,22 @@
     X(ddp_buckets_ready)                                                                           \
     X(ddp_buckets_finish)                                                                          \
     X(ddp_buckets_cancel)                                                                          \
+    X(ddp_buckets_residual)                                                                        \
+    X(ddp_buckets_statistics)                                                                      \
+    X(ddp_buckets_clip)                                                                            \
+    X(ddp_tensors_scale)                                                                           \
+    X(ddp_tensors_copy)                                                                            \
+    X(ddp_tensors_add)                                                                             \
+    X(ddp_tensors_clip)                                                                            \
+    X(ddp_combine_statistics)                                                                      \
+    X(ddp_scaler_create)                                                                           \
+    X(ddp_scaler_destroy)                                                                          \
+    X(ddp_scaler_scale)                                                                            \
+    X(ddp_scaler_update)                                                                           \
+    X(ddp_scaler_get_state)                                                                        \
+    X(ddp_scaler_set_state)                                                                        \
+    X(ddp_scaler_save)                                                                             \
+    X(ddp_scaler_load)                                                                             \
     X(ddp_buckets_result)
 
 typedef struct library_functions {

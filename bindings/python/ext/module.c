@@ -11,6 +11,8 @@
 #include "log.h"
 #include "memory.h"
 #include "records.h"
+#include "scaler.h"
+#include "tensors.h"
 #include "waiting.h"
 #include "work.h"
 
@@ -95,8 +97,8 @@ PyMODINIT_FUNC PyInit__ext(void) {
      */
     if (module && library_load(module) && errors_init() && records_init() && dlpack_init() &&
         memory_init(module) && work_init(module) && communicator_init(module) &&
-        group_init(module) && buckets_init(module) && fork_init() && log_start() &&
-        register_exit_handler(module)) {
+        group_init(module) && buckets_init(module) && tensors_init(module) && scaler_init(module) &&
+        fork_init() && log_start() && register_exit_handler(module)) {
         return module;
     }
     Py_XDECREF(module);

@@ -1,9 +1,9 @@
 #include "recovery.h"
 
 #include "arguments.h"
-#include "array.h"
 #include "library.h"
 #include "records.h"
+#include "tensor_list.h"
 #include "waiting.h"
 
 PyObject *recovery_shrink(communicator *self, PyObject *const *arguments, Py_ssize_t count,
@@ -77,25 +77,6 @@ PyObject *recovery_rank_zero_first(communicator *self, PyObject *unused) {
     return call_python("libddp._turns", "rank_zero_first", &self->base, NULL);
 }
 
-/* `items` keeps the names alive. */
-static bool read_replicas(PyObject *items, array *held, ddp_tensor *tensors) {
-    for (Py_ssize_t i = 0; i < PyList_Size(items); i++) {
-        PyObject *name = NULL;
-        PyObject *values = NULL;
-        ddp_tensor *tensor = &tensors[i];
-        if (!PyArg_Parse(PyList_GetItem(items, i), "(OO)", &name, &values) ||
-            !argument_text(name, "A key of arrays", &tensor->name) ||
-            !array_hold(&held[i], values, tensor->name, ARRAY_READ, DDP_UINT8)) {
-            return false;
-        }
-        tensor->struct_size = sizeof *tensor;
-        tensor->data = held[i].data;
-        tensor->count = held[i].bytes;
-        tensor->dtype = DDP_UINT8;
-    }
-    return true;
-}
-
 static bool compare_replicas(communicator *self, const ddp_tensor *tensors, size_t count) {
     if (!communicator_check(self)) return false;
     ddp_comm *handle = self->handle;
@@ -108,18 +89,10 @@ static bool compare_replicas(communicator *self, const ddp_tensor *tensors, size
 }
 
 PyObject *recovery_check_replicas(communicator *self, PyObject *arrays) {
-    PyObject *items = PyMapping_Items(arrays);
-    if (!items) argument_refuse(arrays, "arrays", "a dict of arrays by name");
-    size_t count = items ? (size_t)PyList_Size(items) : 0;
-    array *held = calloc(count + 1, sizeof *held);
-    ddp_tensor *tensors = calloc(count + 1, sizeof *tensors);
-    if (!held || !tensors) PyErr_NoMemory();
-    bool ok = items && held && tensors && read_replicas(items, held, tensors);
+    tensor_list list = {0};
+    bool ok = tensor_list_hold(&list, arrays, "arrays", ARRAY_READ, DDP_UINT8);
     if (!ok) communicator_refuse(self);
-    ok = ok && compare_replicas(self, tensors, count);
-    for (size_t i = 0; held && i < count; i++) array_release(&held[i]);
-    free(held);
-    free(tensors);
-    Py_XDECREF(items);
+    ok = ok && compare_replicas(self, list.tensors, list.count);
+    tensor_list_release(&list);
     return ok ? Py_NewRef(Py_None) : NULL;
 }

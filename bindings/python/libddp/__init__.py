@@ -9,6 +9,7 @@ from libddp._errors import (
     ForkedError,
     InterruptedError,
     MismatchError,
+    NotFiniteError,
     PeerLostError,
     ResourceError,
     SettingError,
@@ -18,8 +19,31 @@ from libddp._errors import (
     TimeoutError,
     UnsupportedError,
 )
-from libddp._ext import Buckets, Communicator, Group, Memory, Work, info, settings
-from libddp._records import Counters, Failure, Info, Message, Operation, Setting, Shrunk, StepResult
+from libddp._ext import (
+    Buckets,
+    Communicator,
+    Group,
+    Memory,
+    Work,
+    add_tensors,
+    clip_tensors,
+    copy_tensors,
+    info,
+    scale_tensors,
+    settings,
+)
+from libddp._records import (
+    Counters,
+    Failure,
+    Info,
+    Message,
+    Operation,
+    Setting,
+    Shrunk,
+    Statistics,
+    StepResult,
+)
+from libddp._scaler import LossScaler, ScalerState
 from libddp._world import world
 
 __all__ = [
@@ -35,16 +59,20 @@ __all__ = [
     "Group",
     "Info",
     "InterruptedError",
+    "LossScaler",
     "Memory",
     "Message",
     "MismatchError",
+    "NotFiniteError",
     "Operation",
     "PeerLostError",
     "ResourceError",
+    "ScalerState",
     "Setting",
     "SettingError",
     "Shrunk",
     "StateError",
+    "Statistics",
     "StepCancelled",
     "StepResult",
     "SystemCallError",
@@ -52,9 +80,13 @@ __all__ = [
     "UnsupportedError",
     "Work",
     "__version__",
+    "add_tensors",
+    "clip_tensors",
+    "copy_tensors",
     "header_path",
     "info",
     "library_path",
+    "scale_tensors",
     "settings",
     "world",
 ]

@@ -93,6 +93,12 @@ class ExcludedError(Error):
     status = 15
 
 
+class NotFiniteError(Error):
+    """Gradients keep overflowing although the loss scale is at its floor."""
+
+    status = 16
+
+
 _BY_STATUS = {kind.status: kind for kind in Error.__subclasses__()}
 
 for _kind in (Error, *_BY_STATUS.values()):

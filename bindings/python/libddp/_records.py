@@ -1,5 +1,6 @@
 """What the library reports, as named tuples."""
 
+import math
 from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
@@ -104,3 +105,22 @@ class StepResult(NamedTuple):
     unused: tuple[int, ...]
     should_stop: bool
     stop_rank: int | None
+
+
+class Statistics(NamedTuple):
+    """Of some arrays. If any value is infinite or NaN, both numbers are infinity.
+
+    `tensor` and `name` are then those of the first such array, and `rank` is where it came from, as
+    far as these are known.
+    """
+
+    sum_of_squares: float = 0.0
+    max_abs: float = 0.0
+    not_finite: bool = False
+    tensor: int | None = None
+    rank: int | None = None
+    name: str = ""
+
+    @property
+    def norm(self) -> float:
+        return math.sqrt(self.sum_of_squares)

@@ -7,7 +7,7 @@
  *
  * Owners and carriers take turns, so every rank and link has an equal share, and each host sends
  * the least that is possible. A value is rounded twice at most, however many hosts there are. */
-#include "engine/p2p/channel.h"
+#include "engine/p2p/compression.h"
 
 enum { STAGE_COLLECTING, STAGE_FORWARDING, STAGE_SPREADING, STAGE_SENDING };
 
@@ -84,10 +84,12 @@ static piece cut(const channel *self, int block, size_t row) {
 }
 
 /* A carrier has a slot for each rank of its host, its own for the host's part. An owner has one
- * more for each other host. */
+ * more for each other host. The last, if the call is compressed, is for what it packs and unpacks.
+ */
 static size_t scratch_for(const channel *self, const piece *part) {
     if (part->source != EVERY_RANK || !is_carrier(self, part)) return 0;
     int slots = own_host_size(self) + (is_owner(self, part) ? self->plan.hosts->host_count - 1 : 0);
+    slots += collective_is_compressed(self->call);
     return (size_t)slots * size_round_up(part->bytes, CACHE_LINE);
 }
 
@@ -125,15 +127,33 @@ static char *own_slot(const channel *self, const task *running) {
     return slot_of_rank(running, topology_place_of(self->plan.hosts, self->team->rank));
 }
 
+typedef enum { PACKED_OUTWARD, PACKED_INWARD } packed_half;
+
+static char *packed_slot(const channel *self, const task *running, packed_half half) {
+    int others = is_owner(self, &running->piece) ? self->plan.hosts->host_count - 1 : 0;
+    return slot_of_rank(running, own_host_size(self) + others) + half * (running->piece.bytes / 2);
+}
+
+static bool travels_packed(const channel *self, int peer) {
+    return collective_is_compressed(self->call) &&
+           self->plan.hosts->host_of[peer] != own_host(self);
+}
+
+static size_t bytes_for(const channel *self, const task *running, int peer) {
+    return travels_packed(self, peer) ? running->piece.bytes / 2 : running->piece.bytes;
+}
+
+/* If it travels packed, that has been done, and `data` is not read. */
 static void give(channel *self, task *running, int to, tag_stage stage, const char *data) {
+    if (travels_packed(self, to)) data = packed_slot(self, running, PACKED_OUTWARD);
     line_send(self->line, &running->sent, to, tag_of(self, stage, running->index),
-              (letter){.data = data, .bytes = running->piece.bytes});
+              (letter){.data = data, .bytes = bytes_for(self, running, to)});
 }
 
 static void expect(channel *self, task *running, batch *follower, int from, tag_stage stage,
                    char *data) {
     line_receive(self->line, follower, from, tag_of(self, stage, running->index), data,
-                 running->piece.bytes, NULL);
+                 bytes_for(self, running, from), NULL);
 }
 
 /* The rank from which this one gets the result, or -1. */
@@ -166,7 +186,11 @@ static void expect_parts(channel *self, task *started) {
 static void start(channel *self, task *started) {
     const piece *part = &started->piece;
     int giver = giver_of_result(self, part);
-    if (giver >= 0) expect(self, started, &started->spread, giver, TAG_SPREAD, part->out);
+    if (giver >= 0) {
+        char *target =
+            travels_packed(self, giver) ? packed_slot(self, started, PACKED_INWARD) : part->out;
+        expect(self, started, &started->spread, giver, TAG_SPREAD, target);
+    }
     started->stage = STAGE_SPREADING;
     if (part->source != EVERY_RANK) return;
     if (is_carrier(self, part)) {
@@ -194,7 +218,7 @@ static void reduce_host(channel *self, task *running) {
     int size = own_host_size(self);
     double divisor = host_divisor(self);
     running->partial = running->piece.in;
-    if (size == 1 && divisor == 1) return;
+    if (size == 1 && divisor == 1 && !collective_is_compressed(call)) return;
     for (int place = 0; place < size; place++) {
         int rank = topology_rank_at(self->plan.hosts, own_host(self), place);
         self->reducer.sources[place] =
@@ -232,6 +256,23 @@ static void reduce_hosts(channel *self, task *running) {
                                .counts_stats = true});
 }
 
+static void pack_own_slot(channel *self, task *running) {
+    compression_pack(self, &running->piece, own_slot(self, running),
+                     packed_slot(self, running, PACKED_OUTWARD));
+}
+
+/* The owner too keeps the rounded result, so that all ranks have the same bits. */
+static void reduce_packed_hosts(channel *self, task *running) {
+    for (int host = 0; host < self->plan.hosts->host_count; host++) {
+        if (host == own_host(self)) continue;
+        compression_add(self, &running->piece, slot_of_host(self, running, host),
+                        own_slot(self, running));
+    }
+    pack_own_slot(self, running);
+    compression_unpack(self, &running->piece, packed_slot(self, running, PACKED_OUTWARD),
+                       &self->call->fused->stats);
+}
+
 static void spread_to_all(channel *self, task *running, const char *result) {
     const topology *hosts = self->plan.hosts;
     const piece *part = &running->piece;
@@ -251,6 +292,8 @@ static void spread_to_all(channel *self, task *running, const char *result) {
 static void spread(channel *self, task *running) {
     const piece *part = &running->piece;
     bool is_source = part->source == self->team->rank;
+    if (collective_is_compressed(self->call) && is_carrier(self, part) && !is_owner(self, part))
+        compression_unpack(self, part, packed_slot(self, running, PACKED_INWARD), NULL);
     if (part->target == EVERY_RANK) {
         spread_to_all(self, running, is_source ? part->in : part->out);
     } else if (is_owner(self, part) && !part->out) {
@@ -266,12 +309,13 @@ static bool proceed(channel *self, task *running) {
         reduce_host(self, running);
         running->stage = is_owner(self, part) ? STAGE_FORWARDING : STAGE_SPREADING;
         if (running->stage == STAGE_SPREADING) {
+            if (collective_is_compressed(self->call)) pack_own_slot(self, running);
             give(self, running, carrier_of(self, part, part->owner_host), TAG_FORWARD,
                  running->partial);
         }
     }
     if (running->stage == STAGE_FORWARDING && batch_has_succeeded(&running->forwarded)) {
-        reduce_hosts(self, running);
+        (collective_is_compressed(self->call) ? reduce_packed_hosts : reduce_hosts)(self, running);
         running->stage = STAGE_SPREADING;
     }
     if (running->stage == STAGE_SPREADING && batch_has_succeeded(&running->spread)) {

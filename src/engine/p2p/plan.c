@@ -129,6 +129,7 @@ plan plan_make(const collective *call, const team *ranks, algorithm_choice choic
         seconds += pipeline_seconds(shape, self.hosts, (double)total);
     }
     self.seconds[self.method] = seconds;
+    if (collective_is_compressed(call)) return self; /* which only a pipeline is */
 
     estimate_openings(&self, call, ranks,
                       choice == ALGORITHM_LATENCY ? MOST_FORCED_PAYLOAD : MOST_PAYLOAD);

@@ -1,0 +1,16 @@
+/* libddp.Statistics, to and from its struct. */
+#ifndef DDP_PYTHON_STATISTICS_H
+#define DDP_PYTHON_STATISTICS_H
+
+#include "communicator.h"
+
+PyObject *statistics_to_python(const ddp_statistics *statistics);
+bool statistics_from_python(PyObject *argument, ddp_statistics *statistics);
+
+/* Reads `by`, which is 2, infinity or "value". */
+bool statistics_read_clip(PyObject *by, ddp_clip *kind);
+
+/* Communicator.combine_statistics. */
+PyObject *statistics_combine(communicator *self, PyObject *argument);
+
+#endif
