@@ -1,7 +1,7 @@
 """Learns to read scikit-learn's handwritten digits, on any number of ranks.
 
 python examples/digits.py
-ddp run -n 2 python examples/digits.py
+ddp run -n 2 python examples/digits.py --precision fp16
 """
 
 import argparse
@@ -15,12 +15,18 @@ import libddp
 import libddp.torch
 
 BATCH = 64  # over all ranks, so that their number does not change what is learned
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description="Train a small network on handwritten digits.")
     parser.add_argument("--epochs", type=int, default=10)
-    epochs = parser.parse_args().epochs
+    parser.add_argument("--precision", choices=DTYPES, default="fp32", help="of the forward pass")
+    parser.add_argument(
+        "--compression", choices=["bf16", "fp16"], help="of gradients between hosts"
+    )
+    options = parser.parse_args()
+    dtype, compression = DTYPES[options.precision], DTYPES.get(options.compression)
     world = libddp.world()
 
     torch.manual_seed(0)  # all ranks shuffle alike, and each takes its share of every batch
@@ -36,17 +42,22 @@ def main() -> None:
         nn.Flatten(),
         nn.Linear(16 * 8 * 8, 10),
     )
-    sync = libddp.torch.sync_gradients(model)
+    sync = libddp.torch.sync_gradients(
+        model, compression=compression, error_feedback=bool(compression)
+    )
     optimizer = torch.optim.SGD(model.parameters(), lr=0.02, momentum=0.9)
+    scaler = libddp.torch.GradScaler(enabled=torch.float16 in (dtype, compression))
 
-    for _ in trange(epochs, unit="epoch", disable=world.rank != 0):
+    for _ in trange(options.epochs, unit="epoch", disable=world.rank != 0):
         for batch in torch.split(train[torch.randperm(len(train))], BATCH):
             share = batch[world.rank :: world.size]
             sync.set_weight(len(share))  # shares may differ in size
             optimizer.zero_grad()
-            loss = nn.functional.cross_entropy(model(images[share]), labels[share])
-            loss.backward()  # type: ignore[no-untyped-call]
-            optimizer.step()
+            with torch.autocast("cpu", dtype, enabled=dtype is not torch.float32):
+                loss = nn.functional.cross_entropy(model(images[share]), labels[share])
+            scaler.scale(loss).backward()
+            scaler.step(optimizer)  # all ranks skip it if any has overflowed
+            scaler.update()
 
     if world.rank == 0:
         model.eval()

@@ -14,6 +14,7 @@ class BackwardPass:
     def __init__(self, on_end: Callable[["BackwardPass", bool], None]) -> None:
         self.running = True
         self.first_id = self.latest_id = _internals.backward_id()
+        self.loss_scale: float | None = None  # if a GradScaler has scaled it
         self._on_end = on_end
 
     def end(self, *, raised: bool) -> None:

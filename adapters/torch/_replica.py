@@ -13,11 +13,12 @@ from torch import Tensor, nn
 
 from libddp import Communicator, Error, MismatchError, StateError
 
-from . import _backward, _sparse
+from . import _backward, _internals, _sparse
 from ._backward import BackwardPass
-from ._buckets import GradientBuckets, Slot
+from ._buckets import BucketOptions, GradientBuckets, Slot
 from ._inventory import Spec, buffers_of, first_difference, parameters_of, value_specs
 from ._model import WatchedModel
+from ._reduced import Reduced
 from ._team import Role, Team
 from ._weight import StepWeight
 from ._wire import broadcast_tensors, discard_broadcasts, exchange, message_sizes
@@ -53,6 +54,7 @@ class _Status(NamedTuple):
     new_parameters: bool = False
     buffers_digest: int = 0
     loose: dict[str, _sparse.Extent] | None = None
+    loss_scale: float = 0.0
 
 
 # Nothing is stored on a module, so that its copies are plain. These hold the models weakly.
@@ -69,7 +71,7 @@ class Replica:
         *,
         overlap: bool,
         sync_buffers: bool,
-        bucket_bytes: int | None,
+        options: BucketOptions,
         check_drift: bool,
     ) -> None:
         self.team = team
@@ -80,13 +82,14 @@ class Replica:
         self.sync_buffers = sync_buffers
         self.last_step: Step | None = None
         self.step_count = 0
+        self.reduced: Reduced | None = None  # from the end of a step to the next backward pass
         self.saw_backward = False  # since the last step of any optimizer
         self.backward: BackwardPass | None = None
         self.layer_names: dict[int, str] = {}
         self._overlap = overlap
         self._check_drift = check_drift
-        self._bucket_bytes = bucket_bytes
-        self._buckets = GradientBuckets(self.comm, [], None)
+        self._options = options
+        self._buckets = GradientBuckets(self.comm, [], options)
         self._specs: list[Spec] = []
         self._buffer_shapes: list[tuple[Any, ...]] = []
         self._buffers_digest = 0
@@ -106,6 +109,14 @@ class Replica:
     @property
     def comm(self) -> Communicator:
         return self.team.comm
+
+    @property
+    def buckets(self) -> GradientBuckets:
+        return self._buckets
+
+    @property
+    def _unscales(self) -> bool:
+        return self.team.unscales.get(self.number, False)
 
     def _start(self) -> None:
         refusal: Error | None = None
@@ -128,7 +139,7 @@ class Replica:
         with self.team.abort_on_error():
             tensors = [*parameters.values(), *buffers.values()]
             broadcast_tensors(self.comm, "libddp.torch initial state", tensors, 0)
-            self._buckets = GradientBuckets(self.comm, self._specs, self._bucket_bytes)
+            self._buckets = GradientBuckets(self.comm, self._specs, self._options)
         self.model.has_new_parameters = False
 
     def restart(self, step_count: int) -> None:
@@ -136,19 +147,25 @@ class Replica:
         self.leave_backward()
         self.weight = StepWeight()
         self.step_count = step_count
-        self.last_step = None
+        self.last_step = self.reduced = None
         _clear(self.scan())
         self.model.has_new_parameters = False
         self._buckets.close()
-        self._buckets = GradientBuckets(self.comm, self._specs, self._bucket_bytes)
+        self._buckets = GradientBuckets(self.comm, self._specs, self._options)
 
     def remove(self) -> None:
+        self.restore_scale()
+        self.reduced = None
         self.model.unhook()
         self._buckets.close()
         self.team.members.pop(self.number, None)
         replicas.discard(self)
         for module in [module for module, owner in owners.items() if owner is self]:
             del owners[module]
+
+    def restore_scale(self) -> None:
+        if self.reduced is not None and self.reduced.early:
+            self.reduced.restore_scale(parameters_of(self.model.modules()).values())
 
     def scan(self) -> dict[str, Tensor]:
         """Catches up with the model as it is now, and returns its parameters."""
@@ -216,6 +233,8 @@ class Replica:
         self.saw_backward = True
         self.weight.forget_if_cleared(parameters, arriving)
         self.weight.use()
+        self.weight.loss_scale = backward.loss_scale or 1.0
+        self.reduced = None
         self._launching = bool(slots) and self.syncing and self._overlap and self.weight.current > 0
         if self._launching:
             self._buckets.begin(
@@ -245,6 +264,7 @@ class Replica:
 
     def _end_step(self, roles: Sequence[Role]) -> Error | Warning | None:
         role = roles[self.comm.rank]
+        self.reduced = None
         buffers = self._buffers()
         try:
             parameters = self._parameters or self.scan()
@@ -316,6 +336,7 @@ class Replica:
             new_parameters=self.model.has_new_parameters,
             buffers_digest=self._buffers_digest if buffers else 0,
             loose={name: _sparse.extent(gradient) for name, gradient in loose.items()},
+            loss_scale=self.weight.loss_scale,
         ), loose
 
     def _check_models(
@@ -350,7 +371,7 @@ class Replica:
         offers = exchange(self.comm, "libddp.torch model", self._specs)
         specs = list(map(Spec.from_json, offers[source]))
         self._buckets.close()
-        self._buckets = GradientBuckets(self.comm, specs, self._bucket_bytes)
+        self._buckets = GradientBuckets(self.comm, specs, self._options)
 
     def _reduce(
         self,
@@ -370,8 +391,18 @@ class Replica:
         else:
             own = parameters
 
+        # A rank that ran no pass takes the others' scale. Any other difference is an error.
+        scale = next((s.loss_scale for s in statuses if s.weight and s.loss_scale), 1.0)
+        scale = (weight and self.weight.loss_scale) or scale
+        unscaled_by = scale if self._unscales else 1.0
         # A joined rank's parameters are out of date.
-        buckets.begin(weight, multiplier, {} if role is Role.JOINED else self._watched(own))
+        buckets.begin(
+            weight,
+            multiplier,
+            {} if role is Role.JOINED else self._watched(own),
+            scale,
+            self._unscales,
+        )
         if weight:
             # The library learns its order of launch from the order of these calls. A gradient
             # from before this pass counts too, since one process would have kept it.
@@ -398,6 +429,8 @@ class Replica:
             if spec.name in is_loose:
                 extents = [(status.loose or {}).get(spec.name) for status in statuses]
                 share = multiplier / total_weight
+                if spec.grad_dtype != "float16":
+                    share /= unscaled_by
                 mean = _sparse.weighted_mean(self.comm, spec, loose.get(spec.name), share, extents)
             elif place is None:
                 unused.append(spec.name)
@@ -411,6 +444,8 @@ class Replica:
                     place.tensor().add_(mean)
         if role is Role.JOINED:
             _clear(parameters)
+        elif Reduced.is_wanted:
+            self.reduced = Reduced(buckets, parameters, is_loose, unscaled_by)
         self.last_step = Step(self._next_step_number(), False, total_weight, tuple(unused))
 
     def _drop(self, parameters: dict[str, Tensor]) -> Step:
@@ -451,6 +486,16 @@ def end_steps(involved: Sequence[Replica], *, raised: bool) -> None:
     for team, numbers in by_team.items():
         reports += team.end_step(Role.RAISED if raised else Role.ACTIVE, numbers) or ()
     report(reports)
+
+
+@_internals.never_compiled
+def begin_scaled_backward(scale: float, _: Tensor) -> None:
+    """The hook of a scaled loss. What this pass adds to must be scaled too."""
+    backward = _backward.current(_end_backward)
+    # With two scales in one pass, neither can be taken off in the reduction.
+    backward.loss_scale = scale if backward.loss_scale in (None, scale) else 1.0
+    for replica in replicas:
+        replica.restore_scale()
 
 
 def _end_backward(backward: BackwardPass, raised: bool) -> None:

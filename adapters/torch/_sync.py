@@ -2,15 +2,17 @@
 
 import contextlib
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, SupportsFloat, cast
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 import libddp
 from libddp import ArgumentError, Communicator, StateError
 
 from . import _backward, _internals, _process_hooks, _recovery
+from ._buckets import BucketOptions, Reduce
 from ._inventory import parameters_of
 from ._replica import Replica, Step, end_steps, report
 from ._state import Model, Stateful, require_stateful, send_state
@@ -26,6 +28,9 @@ def sync_gradients(
     sync_buffers: bool = True,
     bucket_bytes: int | None = None,
     check_drift: bool = True,
+    compression: torch.dtype | None = None,
+    error_feedback: bool = False,
+    reduce: Reduce | None = None,
 ) -> "GradientSync":
     """Makes `backward()` leave the mean of all ranks' gradients in the model. All ranks call it.
 
@@ -38,20 +43,24 @@ def sync_gradients(
         sync_buffers: Whether buffers are made equal, now and after each step.
         bucket_bytes: The default is `LIBDDP_BUCKET_BYTES`.
         check_drift: Whether each step compares a sample of the parameters between the ranks.
+        compression: Float32 gradients travel between hosts as torch.bfloat16 or torch.float16.
+        error_feedback: Whether what compression rounds away is added to the next step.
+        reduce: `reduce(bucket, comm)` replaces a flat tensor with its sum over the ranks, in place
+            of libddp's reduction. It runs on a thread and a communicator of its own.
     """
     if not isinstance(model, nn.Module):
         raise ArgumentError(
             f"sync_gradients takes a torch.nn.Module, not a {type(model).__name__}."
         )
-    if bucket_bytes is not None and (not isinstance(bucket_bytes, int) or bucket_bytes <= 0):
-        raise ArgumentError(f"bucket_bytes is {bucket_bytes!r}; it must be a positive integer.")
+    options = BucketOptions(bucket_bytes, compression, error_feedback, reduce)
+    options.check()
     team = team_of(libddp.world() if comm is None else comm)
     replica = Replica(
         model,
         team,
         overlap=overlap,
         sync_buffers=sync_buffers,
-        bucket_bytes=bucket_bytes,
+        options=options,
         check_drift=check_drift,
     )
     _process_hooks.install()
@@ -167,6 +176,14 @@ class GradientSync:
         replica = self._between_passes("check_replicas")
         parameters = parameters_of(replica.model.modules())
         replica.comm.check_replicas({name: stored_bytes(p) for name, p in parameters.items()})
+
+    def residuals(self) -> dict[str, Tensor]:
+        """A copy of this rank's residuals of error feedback, for a checkpoint. Each rank has its own."""
+        return self._between_passes("residuals").buckets.save_residuals()
+
+    def load_residuals(self, residuals: Mapping[str, Tensor]) -> None:
+        """Takes what `residuals()` gave on this rank."""
+        self._between_passes("load_residuals").buckets.load_residuals(residuals)
 
     def recover(self, *objects: Stateful | dict[Any, Any], timeout: float | None = None) -> None:
         """Goes on with the ranks that call this, after a failure such as PeerLostError.

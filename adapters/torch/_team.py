@@ -7,7 +7,7 @@ and takes part with zeros.
 
 import contextlib
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from enum import StrEnum
 from typing import Any, Protocol
 
@@ -20,6 +20,7 @@ from ._wire import exchange, gather_tensor
 
 _ANNOUNCEMENT = "libddp.torch step"
 _LAYER = "layer"
+_VOTE = "vote"
 
 
 class Role(StrEnum):
@@ -47,6 +48,8 @@ class Team:
         self.join_objects: list[tuple[Any, ...]] = []
         self.join_optimizers: dict[int, torch.optim.Optimizer] = {}
         self.should_stop = False
+        # By member: whether its gradients are unscaled in the fused pass. False is for good.
+        self.unscales: dict[int, bool] = {}
         self.steps = 0
         # Orders the ranks' states: twice the last step taken here, and 1 more once it is applied.
         self.progress = 0
@@ -58,6 +61,7 @@ class Team:
         self.comm = shrunk
         self.backward_raised = False
         self.missed.clear()
+        self.unscales.clear()
 
     def note_update(self) -> None:
         self.progress |= 1
@@ -71,16 +75,34 @@ class Team:
 
     def gather_for_layer(self, layer: str, values: Tensor) -> Tensor:
         """Stacks each rank's float64 vector; ranks with nothing to compute give zeros."""
-        calls = exchange(self.comm, _ANNOUNCEMENT, [_LAYER, layer, len(values)])
+        calls = self._announce([_LAYER, layer, len(values)])
         return self._serve_layer(calls, values)
+
+    def vote(self, ballot: Any, untouched: Mapping[int, bool]) -> dict[int, Any]:
+        """Returns the ballots by rank, of those ranks that are in a scaler too.
+
+        `untouched` says by member whether its gradients are still as its step left them.
+        """
+        calls = self._announce([_VOTE, ballot, list(untouched.items())])
+        if any(call[0] == _LAYER for call in calls):
+            self._serve_layer(calls, None)
+        return {rank: call[1] for rank, call in enumerate(calls) if call[0] == _VOTE}
+
+    def _announce(self, own: list[Any]) -> list[Any]:
+        calls = exchange(self.comm, _ANNOUNCEMENT, own)
+        for call in calls:
+            for number, is_untouched in call[2] if call[0] == _VOTE else ():
+                self.unscales[number] = self.unscales.get(number, True) and is_untouched
+        return calls
 
     def end_step(self, role: Role, numbers: Sequence[int]) -> list[Error | Warning] | None:
         """Ends the step of every model that any rank names. None means that all have joined."""
         while True:
-            calls = exchange(self.comm, _ANNOUNCEMENT, [role, *numbers])
-            if all(call[0] != _LAYER for call in calls):
+            calls = self._announce([role, *numbers])
+            if any(call[0] == _LAYER for call in calls):
+                self._serve_layer(calls, None)
+            elif all(call[0] != _VOTE for call in calls):
                 break
-            self._serve_layer(calls, None)
         roles = [Role(call[0]) for call in calls]
         present = [rank for rank, other in enumerate(roles) if other is not Role.JOINED]
         if not present:

@@ -96,6 +96,11 @@ def _messages(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
         yield group
 
 
+def capsule_of(tensor: Tensor) -> Any:
+    """The form in which the library takes a tensor at the least cost."""
+    return torch.to_dlpack(tensor)  # type: ignore[attr-defined]
+
+
 def stored_bytes(tensor: Tensor) -> Tensor:
     """Equal for equal tensors with equal strides. A copy only if the tensor has gaps."""
     is_dense = tensor.is_contiguous() or dense_strides(tensor) == tensor.stride()

@@ -30,14 +30,14 @@ static ddp_status check_index(int32_t index, int32_t count, const char *function
 
 static ddp_status check_method(const ddp_comm *comm, const ddp_buckets_options *options) {
     const char *problem = NULL;
-    ddp_dtype compression = options->compression;
-    if (compression && compression != DDP_BFLOAT16 && compression != DDP_FLOAT16) {
+    ddp_dtype wire = options->compression;
+    if (wire && wire != DDP_BFLOAT16 && wire != DDP_FLOAT16) {
         problem = "compression must be bfloat16 or float16, or be left out.";
     } else if (options->error_feedback != 0 && options->error_feedback != 1) {
         problem = "error_feedback must be 0 or 1.";
-    } else if (options->error_feedback && !compression) {
+    } else if (options->error_feedback && !wire) {
         problem = "error_feedback needs compression. Give both or neither.";
-    } else if (options->reduce && compression) {
+    } else if (options->reduce && wire) {
         problem = "reduce takes the place of the reduction that compression applies to. Give one "
                   "of them.";
     } else if (options->reduce_comm && !options->reduce) {
