@@ -216,7 +216,7 @@ class GradientBuckets:
         if odd := sorted(residuals.keys() ^ saved.keys()):
             raise ArgumentError(
                 f"'{odd[0]}' has a residual {'here but not' if odd[0] in residuals else 'only'} in "
-                "what was saved. Load residuals into the same model, with the same options and hosts."
+                "what was saved. Load them with the same model, options and hosts."
             )
         if found := libddp.scale_tensors(dict(saved)).name:
             raise ArgumentError(f"The residual of '{found}' is not finite, so it is damaged.")

@@ -150,7 +150,7 @@ class GradScaler(torch.amp.GradScaler):
         if self.is_enabled():
             if "closure" in kwargs:
                 raise ArgumentError(
-                    "A closure would compute scaled gradients after they were checked. Call step() without one."
+                    "A closure's gradients would be scaled and unchecked. Call step() without one."
                 )
             if id(optimizer) in self._stepped:
                 raise StateError("step() was called twice on this optimizer. Call update() first.")
@@ -209,7 +209,7 @@ class GradScaler(torch.amp.GradScaler):
     def __getstate__(self) -> dict[str, Any]:
         if self._found or self._comm:
             raise StateError(
-                "A GradScaler can be pickled only after update(), and without a comm. Save its state_dict()."
+                "A GradScaler in mid-step or with a comm cannot be pickled. Save its state_dict()."
             )
         return self.__dict__.copy()
 
@@ -219,5 +219,5 @@ def _refuse_float16(share: Share) -> None:
         if parameter.grad is not None and parameter.grad.dtype is torch.float16:
             raise ArgumentError(
                 f"'{name}' has a float16 gradient, which would underflow if it were unscaled. Use "
-                "torch.autocast with float32 parameters, or give the optimizer float32 master weights."
+                "torch.autocast with float32 parameters, or step float32 master weights."
             )

@@ -237,8 +237,9 @@ class Replica:
         self.reduced = None
         self._launching = bool(slots) and self.syncing and self._overlap and self.weight.current > 0
         if self._launching:
+            weight, watched = self.weight, self._watched(parameters)
             self._buckets.begin(
-                self.weight.total, self.weight.multiplier, self._watched(parameters)
+                weight.total, weight.multiplier, watched, weight.loss_scale, self._unscales
             )
         return True
 

@@ -178,7 +178,7 @@ class GradientSync:
         replica.comm.check_replicas({name: stored_bytes(p) for name, p in parameters.items()})
 
     def residuals(self) -> dict[str, Tensor]:
-        """A copy of this rank's residuals of error feedback, for a checkpoint. Each rank has its own."""
+        """A copy of error feedback's residuals, for a checkpoint. Each rank has its own."""
         return self._between_passes("residuals").buckets.save_residuals()
 
     def load_residuals(self, residuals: Mapping[str, Tensor]) -> None:

@@ -49,11 +49,12 @@ def copy_tensors(
         for tensor in source, target:
             if not isinstance(tensor, Tensor) or tensor.layout is not torch.strided:
                 raise ArgumentError(
-                    f"Pair {index} has a {type(tensor).__name__} that is no dense tensor. Pass only those."
+                    f"Pair {index} has a {type(tensor).__name__}. Pass only dense tensors."
                 )
         if source.shape != target.shape:
             raise ArgumentError(
-                f"Pair {index} has the shapes {list(source.shape)} and {list(target.shape)}. Give both the same."
+                f"Pair {index} has the shapes {list(source.shape)} and {list(target.shape)}. "
+                "Give both the same."
             )
         if dense_strides(source) != (strides := dense_strides(target)):
             sources[index] = source.new_empty_strided(source.shape, strides).copy_(source.detach())

@@ -11,9 +11,9 @@ import pytest
 EXAMPLE = Path(__file__).parents[2] / "examples" / "digits.py"
 
 
-def train(*launcher):
+def train(*launcher, options=()):
     finished = subprocess.run(
-        [*launcher, sys.executable, EXAMPLE, "--epochs", "5"],
+        [*launcher, sys.executable, EXAMPLE, "--epochs", "5", *options],
         env={**os.environ, "OMP_NUM_THREADS": "1"},
         capture_output=True,
         text=True,
@@ -26,8 +26,23 @@ def train(*launcher):
     return float(accuracy)
 
 
+@pytest.fixture(scope="module")
+def alone():
+    return train()
+
+
 @pytest.mark.slow
-def test_two_ranks_learn_what_one_does(ddp_command):
-    alone, together = train(), train(ddp_command, "run", "-n", "2")
+def test_two_ranks_learn_what_one_does(ddp_command, alone):
+    together = train(ddp_command, "run", "-n", "2")
     assert alone > 95
     assert together == pytest.approx(alone, abs=0.6)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "options", ["--precision bf16", "--precision fp16", "--compression bf16", "--compression fp16"]
+)
+def test_16_bits_end_within_a_point_of_float32(ddp_command, alone, options):
+    hosts = ["env", "LIBDDP_HOST_RANKS=1"] if "compression" in options else []
+    accuracy = train(*hosts, ddp_command, "run", "-n", "2", options=options.split())
+    assert accuracy == pytest.approx(alone, abs=1)
