@@ -26,6 +26,7 @@ static const char *const names[] = {
     [DDP_ERROR_ABORTED] = "DDP_ERROR_ABORTED",
     [DDP_ERROR_FORKED] = "DDP_ERROR_FORKED",
     [DDP_ERROR_EXCLUDED] = "DDP_ERROR_EXCLUDED",
+    [DDP_ERROR_NOT_FINITE] = "DDP_ERROR_NOT_FINITE",
 };
 
 const char *status_name(ddp_status status) {
