@@ -9,7 +9,17 @@ import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from bench import allreduce, collectives, costs, hosts, machine, network, torch_backend, training
+from bench import (
+    allreduce,
+    collectives,
+    costs,
+    hosts,
+    machine,
+    network,
+    precision,
+    torch_backend,
+    training,
+)
 from bench.contenders import PEERS
 from bench.report import Section, targets_markdown
 from bench.workshop import ROOT, BenchError, Workshop, progress
@@ -131,7 +141,7 @@ def main(options: argparse.Namespace) -> int:
     """A missed target is a result. Only a part that could not be measured is a failure."""
     peers = [peer for peer in options.peers if PARTS_OF_PEER[peer] & set(options.parts)]
     uses_torch = "gloo" in peers or bool(
-        {"step", "memory", "torch", "torch-steps"} & set(options.parts)
+        {"step", "memory", "precision", "torch", "torch-steps"} & set(options.parts)
     )
     if uses_torch and not importlib.util.find_spec("torch"):
         raise BenchError(f"{sys.executable} has no torch. Install it, or choose other --parts.")
