@@ -59,7 +59,10 @@ def measure_compression(shop: Workshop, loopback: bool) -> Section:
         for host in network.hosts:
             host.limit(network.interface, MEGABITS)
         program = [sys.executable, "-m", "bench.ranks.compression", str(SLOW_ROUNDS)]
-        variables = {"LIBDDP_LIBRARY": str(shop.build / "lib" / "libddp.so.1")}
+        variables = {
+            "LIBDDP_LIBRARY": str(shop.build / "lib" / "libddp.so.1"),
+            "MALLOC_MMAP_THRESHOLD_": "1048576",  # or freed temporaries would count as memory
+        }
         found = figures(run([*network.launcher(shop, 1), *program], variables))
     gains = {way: found["plain"] / found[way] for way in WIRES}
     rows = [

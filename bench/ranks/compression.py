@@ -25,7 +25,9 @@ def resident_bytes() -> int:
 
 def step(comm: libddp.Communicator, buckets: libddp.Buckets) -> float:
     pattern = np.linspace(1, 2, COUNT, dtype=np.float32)
-    gradients = [np.frombuffer(buckets.tensor(index), np.float32) for index in range(TENSORS)]
+    gradients = [
+        np.frombuffer(memoryview(buckets.tensor(index)), np.float32) for index in range(TENSORS)
+    ]
     for gradient in gradients:
         gradient[:] = pattern * (comm.rank + 1)
     comm.barrier()
@@ -42,6 +44,7 @@ def step(comm: libddp.Communicator, buckets: libddp.Buckets) -> float:
 
 def main(rounds: str) -> None:
     comm = libddp.world()
+    comm.allreduce(np.ones(4 * COUNT))  # so that no way pays for the connections and the scratch
     for name, (compression, error_feedback) in WAYS.items():
         before = resident_bytes()
         with libddp.Buckets(
