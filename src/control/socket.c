@@ -169,9 +169,14 @@ int socket_send(int fd, const void *data, size_t bytes, const fd_list *fds) {
     do {
         sent = sendmsg(fd, &message, MSG_NOSIGNAL);
     } while (sent < 0 && errno == EINTR);
-    if (sent < 0 && errno != EAGAIN) return -errno;
-    /* Messages are small and answered one by one, so only a peer that never reads gets here. */
-    return sent == (ssize_t)bytes ? 0 : -ENOBUFS;
+    if (sent == (ssize_t)bytes) return 0;
+    /* Messages are small and answered one by one, so only a peer that never reads leaves no room.
+     */
+    int error = sent < 0 && errno != EAGAIN ? errno : ENOBUFS;
+    /* Many callers leave a failure to the next read, and the peer must not wait for this message.
+     */
+    if (!fds || fds->count == 0) shutdown(fd, SHUT_WR);
+    return -error;
 }
 
 /* False if there were too many. */

@@ -7,6 +7,8 @@
 #include "base/log.h"
 #include "base/status.h"
 
+#define LONGEST_GAP 1.0
+
 waiter waiter_start(const ddp_comm_options *options, const settings *config) {
     double now = clock_now();
     return (waiter){.started = now,
@@ -20,7 +22,16 @@ waiter waiter_start(const ddp_comm_options *options, const settings *config) {
 
 void waiter_renew(waiter *wait) { wait->deadline = clock_now() + wait->timeout; }
 
-bool waiter_expired(const waiter *wait) { return clock_now() >= wait->deadline; }
+/* A poll is due at ask_at. If it is long overdue, this rank was suspended, and perhaps the others.
+ */
+static double time_suspended(const waiter *wait, double now) {
+    return now - wait->ask_at > LONGEST_GAP ? now - wait->ask_at - LONGEST_GAP : 0;
+}
+
+bool waiter_expired(const waiter *wait) {
+    double now = clock_now();
+    return now >= wait->deadline + time_suspended(wait, now);
+}
 
 bool waiter_warning_due(const waiter *wait) { return clock_now() >= wait->warn_at; }
 
@@ -42,6 +53,7 @@ ddp_status waiter_poll(waiter *wait, struct pollfd *watched, size_t count, doubl
 
     double now = clock_now();
     if (now < wait->ask_at) return DDP_OK;
+    wait->deadline += time_suspended(wait, now);
     wait->ask_at = now + CLOCK_TICK;
     if (!wait->interrupted || !wait->interrupted(wait->interrupted_user)) return DDP_OK;
     return status_fail(DDP_ERROR_INTERRUPTED, "Interrupted while waiting for the other ranks.");
