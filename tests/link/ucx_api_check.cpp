@@ -1,6 +1,7 @@
 // Compiles only if ucx_api.h agrees with the headers of the UCX that is installed.
 #include <ucm/api/ucm.h>
 #include <ucp/api/ucp.h>
+#include <ucs/async/async_fwd.h>
 #include <ucs/debug/debug.h>
 #include <ucs/debug/log_def.h>
 #include <uct/api/uct.h>
@@ -158,7 +159,8 @@ SAME_FUNCTION(ucp_ep_rkey_unpack);
 SAME_FUNCTION(ucp_rkey_destroy);
 SAME_FUNCTION(ucs_status_string);
 SAME_FUNCTION(ucs_log_push_handler);
+SAME_FUNCTION(ucs_async_remove_handler);
 SAME_FUNCTION(ucs_debug_disable_signal);
-static_assert(sizeof(ucx_functions) == 34 * sizeof(void *), "a function is not listed");
+static_assert(sizeof(ucx_functions) == 35 * sizeof(void *), "a function is not listed");
 
 } // namespace

@@ -65,13 +65,16 @@ static void remember(ucx_sockets *self, int fd, ino_t inode) {
     unlock();
 }
 
-static bool listens_on(int fd, int port) {
+static bool listens(int fd) {
     int is_listening = 0;
     socklen_t bytes = sizeof is_listening;
-    if (getsockopt(fd, SOL_SOCKET, SO_ACCEPTCONN, &is_listening, &bytes) != 0) return false;
+    return getsockopt(fd, SOL_SOCKET, SO_ACCEPTCONN, &is_listening, &bytes) == 0 && is_listening;
+}
+
+static bool listens_on(int fd, int port) {
     struct sockaddr_in6 bound = {0}; /* IPv4's port lies in the same place */
-    bytes = sizeof bound;
-    return is_listening && getsockname(fd, (struct sockaddr *)&bound, &bytes) == 0 &&
+    socklen_t bytes = sizeof bound;
+    return listens(fd) && getsockname(fd, (struct sockaddr *)&bound, &bytes) == 0 &&
            (bound.sin6_family == AF_INET || bound.sin6_family == AF_INET6) &&
            ntohs(bound.sin6_port) == port;
 }
@@ -116,6 +119,18 @@ void ucx_sockets_set_watcher(ucx_sockets *self, int event_fd) {
 
 void ucx_sockets_find_watched(ucx_sockets *self) {
     if (self->event_fd >= 0) walk(self, self->event_fd, WATCH_DEPTH);
+}
+
+int ucx_sockets_list_listeners(int *fds, int capacity) {
+    int count = 0;
+    lock();
+    for (const ucx_sockets *set = sets; set; set = set->next) {
+        for (int fd = 0; (size_t)fd < set->capacity && count < capacity; fd++) {
+            if (is_still_open(set, fd) && listens(fd)) fds[count++] = fd;
+        }
+    }
+    unlock();
+    return count;
 }
 
 void ucx_sockets_stop_writing(const ucx_sockets *self) {

@@ -31,6 +31,9 @@ void ucx_sockets_set_watcher(ucx_sockets *self, int event_fd);
 void ucx_sockets_find_listeners(ucx_sockets *self, int port);
 void ucx_sockets_find_watched(ucx_sockets *self);
 
+/* Of all sets. Thread-safe. Returns how many it has listed. */
+int ucx_sockets_list_listeners(int *fds, int capacity);
+
 /* What the kernel holds is still delivered, and any further write fails at once. */
 void ucx_sockets_stop_writing(const ucx_sockets *self);
 

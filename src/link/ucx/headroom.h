@@ -11,4 +11,7 @@ ddp_status ucx_check_headroom(void);
 /* EMFILE or ENOMEM if a message of UCX's says that it ran out of those, or else 0. */
 int ucx_shortage_in(const char *message);
 
+/* While UCX complains of a shortage in that message, and before it acts on it. */
+void ucx_prepare_for_shortage(const char *message);
+
 #endif

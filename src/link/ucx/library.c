@@ -59,6 +59,7 @@ static const struct {
     SYMBOL(ucp_rkey_destroy),
     SYMBOL(ucs_status_string),
     SYMBOL(ucs_log_push_handler),
+    SYMBOL(ucs_async_remove_handler),
     SYMBOL(ucs_debug_disable_signal),
 };
 enum { SYMBOL_COUNT = sizeof symbols / sizeof *symbols };
@@ -112,12 +113,15 @@ static void *open_sibling(const char *path, const char *name) {
 
 /* libucm patches libc's mmap family when it is first given options, which libucs does as it loads.
  * So it gets ours first, and again once libucs has overwritten them. A libucm that binds all its
- * symbols at once cannot be opened alone; it has patched libc by the second call. */
-static void switch_hooks_off(const char *path) {
-    if (getenv("UCX_MEM_EVENTS") || getenv("UCX_MEM_MMAP_HOOK_MODE")) return;
-    void *ucm = open_sibling(path, "libucm.so.0");
-    ucx_set_hooks_fn set = ucm ? (ucx_set_hooks_fn)dlsym(ucm, "ucm_set_global_opts") : NULL;
+ * symbols at once cannot be opened alone. Its hooks then stay: under our options they would crash.
+ */
+static void open_libucs_without_hooks(const char *path) {
     static const ucx_hook_options off = {.log_level = UCX_LOG_ERROR};
+    bool is_users_choice = getenv("UCX_MEM_EVENTS") || getenv("UCX_MEM_MMAP_HOOK_MODE");
+    void *ucm = is_users_choice ? NULL : open_sibling(path, "libucm.so.0");
+    ucx_set_hooks_fn set = ucm ? (ucx_set_hooks_fn)dlsym(ucm, "ucm_set_global_opts") : NULL;
+    if (set) set(&off);
+    open_sibling(path, "libucs.so.0");
     if (set) set(&off);
 }
 
@@ -165,10 +169,8 @@ static ddp_status join_held_copy(const char *path, void *held, ucx_functions *fo
 static ddp_status load_own_copy(const char *path, ucx_functions *found, unsigned *version) {
     static signal_state saved; /* too large for a small stack */
     save_signals(&saved);
-    switch_hooks_off(path);
     /* By path, since not every build finds its own parts. */
-    open_sibling(path, "libucs.so.0");
-    switch_hooks_off(path);
+    open_libucs_without_hooks(path);
     open_sibling(path, "libuct.so.0");
     ddp_status status = bind_functions(path, found, version);
     restore_signals(&saved, found);

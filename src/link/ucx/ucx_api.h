@@ -208,6 +208,7 @@ typedef struct ucx_functions {
     void (*ucp_rkey_destroy)(ucx_key *key);
     const char *(*ucs_status_string)(ucx_status status);
     void (*ucs_log_push_handler)(ucx_log_fn handler);
+    ucx_status (*ucs_async_remove_handler)(int fd, int waits);
     void (*ucs_debug_disable_signal)(int number);
 } ucx_functions;
 

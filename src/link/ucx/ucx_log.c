@@ -35,6 +35,7 @@ static unsigned keep(const char *file, unsigned line, const char *function, unsi
     char text[LINE_CAPACITY];
     vsnprintf(text, sizeof text, format, arguments);
     int shortage = ucx_shortage_in(text);
+    if (shortage) ucx_prepare_for_shortage(text);
     lock();
     shortages += shortage != 0;
     if (shortage) last_shortage = waiting.shortage = shortage;
