@@ -1,5 +1,6 @@
-ddp_add_test(link_test LIBRARIES ddp_core SOURCES
-  conformance_test.cpp damage_test.cpp end.cpp rig.c ucx_test.cpp)
+ddp_add_test(link_test LIBRARIES ddp_core
+  SANITIZED "Damage.*:UcxLink.*:*/shm:*/tcp:*Exposes*:*Packets*"
+  SOURCES conformance_test.cpp damage_test.cpp end.cpp rig.c ucx_test.cpp)
 
 ddp_add_test(ucx_loading_test LIBRARIES layout_support SOURCES ucx_loading_test.cpp)
 # For its stand-in for access().

@@ -102,6 +102,8 @@ std::string describe_end(int status, bool expect_kill) {
     return "exited with status " + std::to_string(WEXITSTATUS(status)) + "\n";
 }
 
+} // namespace
+
 bool all_threads_are_stopped(pid_t pid) {
     const std::string tasks = "/proc/" + std::to_string(pid) + "/task";
     for (const auto &task : std::filesystem::directory_iterator(tasks)) {
@@ -111,8 +113,6 @@ bool all_threads_are_stopped(pid_t pid) {
     }
     return true;
 }
-
-} // namespace
 
 void run_processes(int size, const std::function<void(int)> &body, const ProcessOptions &options) {
     const Clock::time_point start = Clock::now();

@@ -2,6 +2,8 @@
 #ifndef DDP_TESTS_SUPPORT_PROCESSES_H
 #define DDP_TESTS_SUPPORT_PROCESSES_H
 
+#include <sys/types.h>
+
 #include <functional>
 #include <set>
 #include <string>
@@ -31,6 +33,8 @@ class Latch {
   private:
     int *remaining_;
 };
+
+bool all_threads_are_stopped(pid_t pid);
 
 // Stops every thread of this process while a forked child runs the function.
 void stop_while(const std::function<void()> &meanwhile);
