@@ -164,6 +164,18 @@ def test_drift_names_the_rank_and_the_tensor(run_ranks):
     run_ranks(3, drifting)
 
 
+def with_tokens(tokens):
+    try:
+        return libddp.Communicator(token=tokens[int(os.environ["RANK"])], timeout=2).size
+    except libddp.Error:
+        return None
+
+
+def test_ranks_need_the_same_token(run_ranks):
+    assert run_ranks(2, with_tokens, ["sesame", "sesame"]) == [2, 2]
+    assert run_ranks(2, with_tokens, ["sesame", "barley"]) == [None, None]
+
+
 def without_rank_2():
     with pytest.raises(libddp.TimeoutError) as caught:
         libddp.world()

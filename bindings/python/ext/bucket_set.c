@@ -127,10 +127,12 @@ bool bucket_set_read_regions(bucket_set *set) {
 bool bucket_set_watch(bucket_set *set, int32_t index, array *held) {
     if (!set->watched)
         set->watched = (array **)calloc((size_t)set->tensor_count + 1, sizeof(array *));
-    bool ok = set->watched
-                  ? error_check(lib.ddp_buckets_watch(set->handle, index, held ? held->data : NULL,
-                                                      held ? held->bytes : 0))
-                  : PyErr_NoMemory() != NULL;
+    if (!set->watched) {
+        drop(held);
+        return PyErr_NoMemory() != NULL;
+    }
+    bool ok = error_check(lib.ddp_buckets_watch(set->handle, index, held ? held->data : NULL,
+                                                held ? held->bytes : 0));
     array *unused = held;
     if (ok) {
         unused = set->watched[index];
