@@ -10,10 +10,12 @@ ROUNDS, SLOW_ROUNDS, MEGABITS = 16, 3, 1000
 TITLES = {
     "plain": "plain allreduce of the buckets",
     "fused": "fused pass over the same buckets",
-    "libddp-within": "libddp.torch: reduce, unscale, check, norm within the limit",
-    "gloo-within": "Gloo, unscale_, clip_grad_norm_: norm within the limit",
-    "libddp-clipped": "libddp.torch: the clip takes effect",
-    "gloo-clipped": "Gloo, unscale_, clip_grad_norm_: the clip takes effect",
+    "buckets-within": "reduce, unscale, check, clip not needed: Buckets",
+    "libddp-within": "the same: libddp.torch, with its hooks",
+    "gloo-within": "the same: Gloo, unscale_, clip_grad_norm_",
+    "buckets-clipped": "the clip takes effect: Buckets",
+    "libddp-clipped": "the same: libddp.torch, with its hooks",
+    "gloo-clipped": "the same: Gloo, unscale_, clip_grad_norm_",
     "alone": "scale_tensors alone: unscale, check, norm",
     "foreach": "torch's foreach operations for the same",
 }
@@ -40,11 +42,15 @@ def measure_passes(shop: Workshop, with_gloo: bool) -> Section:
         seconds,
         [
             Target("fused pass / plain allreduce", ratio("fused", "plain"), "at most", 1.15),
-            Target(
-                "reduce to clip, over Gloo", ratio("gloo-within", "libddp-within"), "at least", 10
-            ),
-            Target(
-                "the same when it clips", ratio("gloo-clipped", "libddp-clipped"), "at least", 6
+            *(
+                Target(
+                    f"{api} over Gloo, {title}",
+                    ratio(f"gloo-{case}", f"{way}-{case}"),
+                    "at least",
+                    bound,
+                )
+                for way, api in (("buckets", "Buckets"), ("libddp", "libddp.torch"))
+                for case, title, bound in (("within", "no clip", 10), ("clipped", "clipping", 6))
             ),
             Target("unscale to norm, over foreach", ratio("foreach", "alone"), "at least", 1.5),
         ],

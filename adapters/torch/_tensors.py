@@ -15,6 +15,8 @@ from . import _internals
 from ._inventory import dense_strides
 from ._wire import capsule_of
 
+_REAL = {torch.float32, torch.bfloat16, torch.float16, torch.float64}
+
 
 def measure(tensors: Mapping[str, Tensor]) -> Statistics:
     with _lent(tensors, writes=False) as arrays:
@@ -70,6 +72,14 @@ def _lent(tensors: Mapping[str, Tensor], *, writes: bool) -> Iterator[dict[str, 
     """Each tensor's values in the order of its dense_strides. A sparse one is coalesced."""
     arrays, stand_ins = {}, []
     for name, tensor in tensors.items():
+        if (
+            tensor.dtype in _REAL
+            and not tensor.is_sparse
+            and tensor.is_contiguous()
+            and not tensor.is_neg()
+        ):
+            arrays[name] = capsule_of(tensor)  # the usual case, for which no view need be made
+            continue
         values = _internals.sparse_parts(tensor)[1] if tensor.is_sparse else tensor.detach()
         is_dense = values.is_contiguous() or dense_strides(values) == values.stride()
         if not is_dense or values.is_conj() or values.is_neg():

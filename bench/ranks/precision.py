@@ -27,19 +27,27 @@ class Way(NamedTuple):
     factor: float  # the result over the pattern, of which rank r has r + 1 times SCALE
 
 
-def with_buckets(comm: libddp.Communicator) -> dict[str, Way]:
+def with_buckets(
+    comm: libddp.Communicator, limits: dict[str, tuple[float, float]]
+) -> dict[str, Way]:
     buckets = libddp.Buckets(comm)
     indices = [buckets.declare(f"tensor {i}", size, "float32") for i, size in enumerate(SIZES)]
     buckets.commit()
     gradients = [torch.frombuffer(buckets.tensor(i), dtype=torch.float32) for i in indices]
+    scaler = libddp.LossScaler(SCALE)
     wholes = [buckets.bucket(i) for i in range(buckets.bucket_count)]
 
     def fused() -> None:
-        buckets.begin(loss_scale=SCALE)
+        buckets.begin(loss_scale=scaler.scale)
         for index in reversed(indices):
             buckets.ready(index)
         buckets.finish()
         assert not buckets.statistics().not_finite
+
+    def clipped(limit: float) -> None:
+        fused()
+        assert scaler.update(buckets.statistics())
+        buckets.clip(limit)
 
     def plain() -> None:
         for whole in wholes:
@@ -48,6 +56,9 @@ def with_buckets(comm: libddp.Communicator) -> dict[str, Way]:
     return {
         "plain": Way(lambda: gradients, plain, 3 * SCALE),
         "fused": Way(lambda: gradients, fused, 1.5),
+    } | {
+        f"buckets-{name}": Way(lambda: gradients, partial(clipped, limit), factor)
+        for name, (limit, factor) in limits.items()
     }
 
 
@@ -124,7 +135,7 @@ def main(rounds: str, peer: str) -> None:
     pattern = torch.randn(max(SIZES), generator=torch.Generator().manual_seed(0)).half().float()
     norm = math.sqrt(sum(pattern[:size].double().square().sum().item() for size in SIZES))
     limits = {"within": (10 * norm, 1.5), "clipped": (norm / 2, 0.5)}
-    ways = with_buckets(comm) | with_libddp(limits) | standing_alone(norm)
+    ways = with_buckets(comm, limits) | with_libddp(limits) | standing_alone(norm)
     ways |= with_gloo(limits) if peer == "gloo" else {}
     seconds: dict[str, list[float]] = {name: [] for name in ways}
     names = list(ways)
