@@ -39,10 +39,8 @@ def test_two_ranks_learn_what_one_does(ddp_command, alone):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "options", ["--precision bf16", "--precision fp16", "--compression bf16", "--compression fp16"]
-)
-def test_16_bits_end_within_a_point_of_float32(ddp_command, alone, options):
-    hosts = ["env", "LIBDDP_HOST_RANKS=1"] if "compression" in options else []
-    accuracy = train(*hosts, ddp_command, "run", "-n", "2", options=options.split())
+@pytest.mark.parametrize("dtype", ["bf16", "fp16"])
+def test_mixed_precision_with_compression_ends_within_a_point(ddp_command, alone, dtype):
+    launcher = ["env", "LIBDDP_HOST_RANKS=1", ddp_command, "run", "-n", "2"]
+    accuracy = train(*launcher, options=["--precision", dtype, "--compression", dtype])
     assert accuracy == pytest.approx(alone, abs=1)
