@@ -55,6 +55,7 @@ expose() {
     local program=$1 path=$unpacked/usr/bin/$1
     shift
     [[ -e $path ]] || path=$unpacked/bin/$program
+    [[ -e $path ]] || path=$unpacked/sbin/$program
     [[ -e $path ]] || return 0
     mkdir -p "$tools/bin"
     {
@@ -131,6 +132,8 @@ need_iproute() {
     PATH=$PATH:/usr/sbin:/sbin have ip && return
     get_packages "iproute2's ip, which joins network namespaces" '^iproute2$' iproute2
     expose ip
+    expose ss
+    expose tc
 }
 
 need_spin() {

@@ -5,3 +5,4 @@ ddp_add_test(control_test
 # For pretend.cpp.
 target_link_options(control_test PRIVATE
   LINKER:--wrap=bind,--wrap=connect,--wrap=getaddrinfo,--wrap=getsockopt,--wrap=sendmsg)
+target_compile_options(control_test PRIVATE -O0)
