@@ -135,7 +135,8 @@ TEST(LateLimits, OnDescriptors) {
 
 #if !defined(__SANITIZE_ADDRESS__) && !defined(__SANITIZE_THREAD__)
 TEST(LateLimits, OnAddressSpace) {
-    for (const long room : {0, 1 << 20, 4 << 20, 8 << 20}) {
+    // With no page left at all, glibc ends a thread that first uses a library's thread-local data.
+    for (const long room : {1 << 19, 1 << 20, 4 << 20, 8 << 20}) {
         exhaust_after_create(RLIMIT_AS, "ulimit -v",
                              [&] { return memory_in_use("VmSize:") + room; });
     }
