@@ -68,13 +68,12 @@ static ucx_functions real_ucx;
 #define ARGUMENTS a, b, c, d, e, f
 typedef intptr_t any_function(PARAMETERS);
 
+/* clang-format off */
 #define UCX_CALLS(X)                                                                               \
-    X(ucp_config_read)                                                                             \
-    X(ucp_config_modify)                                                                           \
-    X(ucp_init_version)                                                                            \
-    X(ucp_worker_create)                                                                           \
+    X(ucp_config_read) X(ucp_config_modify) X(ucp_init_version) X(ucp_worker_create)               \
     X(ucp_worker_query) X(ucp_worker_set_am_recv_handler) X(ucp_worker_get_efd) X(ucp_ep_create)   \
-        X(ucp_ep_flush_nbx) X(ucp_tag_send_nbx) X(ucp_am_send_nbx)
+    X(ucp_ep_flush_nbx) X(ucp_tag_send_nbx) X(ucp_am_send_nbx)
+/* clang-format on */
 #define DEFINE(name)                                                                               \
     static intptr_t failing_##name(intptr_t a, intptr_t b, intptr_t c, intptr_t d, intptr_t e,     \
                                    intptr_t f, intptr_t g) {                                       \
