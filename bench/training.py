@@ -35,6 +35,22 @@ def measure_step(shop: Workshop, with_gloo: bool, steps: int) -> Section:
     return section
 
 
+def measure_drift(shop: Workshop) -> Section:
+    found = shop.run_two_python_ranks("drift_time")
+    step, added = found["step"], found["added"]
+    return Section(
+        "## The check for drift\n\n"
+        f"It adds {added * 1e6:.1f} microseconds to a step of {step * 1e6:.0f}, with 265,000 "
+        "parameters. Its cost does not grow with the model.",
+        found,
+        [
+            Target(
+                "the check for drift, in a small model's step", 100 * added / step, "under", 1, "%"
+            )
+        ],
+    )
+
+
 def measure_memory(shop: Workshop, with_gloo: bool) -> Section:
     found = {way: shop.run_two_python_ranks("step_memory", way) for way in ways_for(with_gloo)}
     own = found["libddp"]
