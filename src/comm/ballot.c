@@ -55,7 +55,7 @@ void ballot_choose(paper *choice, paper *const *reports, int size) {
         map_flip(choice->maps, odd);
     int furthest = -1;
     for (int rank = 0; rank < size; rank++) {
-        if (!map_has(choice->maps, rank)) continue;
+        if (!reports[rank] || !map_has(choice->maps, rank)) continue;
         if (furthest < 0 || reports[rank]->progress > reports[furthest]->progress) furthest = rank;
     }
     choice->furthest = furthest;
