@@ -48,7 +48,8 @@ enum {
     DDP_ERROR_ABORTED = 13,     /* a rank aborted, or destroyed a handle with work pending */
     DDP_ERROR_FORKED = 14,      /* the handle belongs to the parent of this process */
     DDP_ERROR_EXCLUDED = 15,    /* a shrink went on without this rank, or found no majority */
-    DDP_ERROR_NOT_FINITE = 16   /* gradients overflow although the loss scale is at its floor */
+    DDP_ERROR_NOT_FINITE = 16,  /* gradients overflow although the loss scale is at its floor */
+    DDP_ERROR_DEVICE = 17       /* the CUDA driver or NCCL failed */
 };
 
 /* The constant's name, such as "DDP_ERROR_TIMEOUT". Never null; lives for ever. */
@@ -67,7 +68,8 @@ int32_t ddp_version(void);
 
 enum {
     DDP_CAPABILITY_SHARED_MEMORY = 1,
-    DDP_CAPABILITY_UCX = 2 /* UCX is installed, so a job may span hosts */
+    DDP_CAPABILITY_UCX = 2,         /* UCX is installed, so a job may span hosts */
+    DDP_CAPABILITY_CUDA_KERNELS = 4 /* this library was built with them; see ddp_get_device_info */
 };
 
 /* The strings live for ever. */
@@ -148,9 +150,27 @@ enum {
     DDP_LOGICAL_XOR = 11
 };
 
-/* Where memory lies. Any other value gives DDP_ERROR_UNSUPPORTED. */
+/* Where memory lies. Any other value gives DDP_ERROR_UNSUPPORTED.
+ *
+ * A CUDA device is named by its index among the visible ones, and used through its primary context,
+ * as the CUDA runtime does. A stream is a CUstream or cudaStream_t of that device; null is the
+ * legacy default stream. A stream that is capturing a graph is refused. */
 typedef int32_t ddp_device_type;
-enum { DDP_DEVICE_HOST = 0 };
+enum { DDP_DEVICE_HOST = 0, DDP_DEVICE_CUDA = 1 };
+
+/* Each string says what was found, or why nothing was, and lives for ever. */
+typedef struct ddp_device_info {
+    size_t struct_size;
+    int32_t device_count;      /* 0 without a usable driver */
+    int32_t driver_version;    /* such as 13000 for CUDA 13.0, or 0 */
+    int32_t transport_version; /* of NCCL, such as 22809 for 2.28.9, or 0 */
+    int32_t has_kernels;       /* 1 if this library has kernels that the driver can load */
+    const char *driver, *transport, *kernels;
+} ddp_device_info;
+
+/* For DDP_DEVICE_CUDA. Loads and initialises the driver and loads NCCL, but creates no context.
+ * That either is missing is no failure. */
+ddp_status ddp_get_device_info(ddp_device_type device_type, ddp_device_info *info);
 
 /* ---- Communicators --------------------------------------------------------------------------- */
 
@@ -208,10 +228,25 @@ ddp_status ddp_comm_split(ddp_comm *comm, int32_t colour, int32_t key, ddp_comm 
  * order in which each rank makes them. */
 ddp_status ddp_comm_subset(ddp_comm *comm, const int32_t *ranks, int32_t count, ddp_comm **derived);
 
-/* Waits for no other rank. Work that is still pending fails with DDP_ERROR_ABORTED. On return no
- * buffer is in use and, unless this is called from a callback, all callbacks have run. Other ranks
- * get an error only from operations that this rank has not completed. Null is accepted. */
+/* Waits for no other rank, except to finish the calls on a device that have no work handle. Other
+ * work that is still pending fails with DDP_ERROR_ABORTED. On return no buffer is in use and,
+ * unless this is called from a callback, all callbacks have run. Other ranks get an error only from
+ * operations that this rank has not completed. Null is accepted. */
 ddp_status ddp_comm_destroy(ddp_comm *comm);
+
+/* Collective; blocks. Gives the communicator this rank's device, of which it has at most one, and
+ * connects the devices. The first collective or commit on a device does this by itself. Until then,
+ * sends and receives on a device are staged through the host. Does nothing the second time. */
+ddp_status ddp_comm_attach_device(ddp_comm *comm, ddp_device_type device_type,
+                                  int32_t device_index);
+
+/* How the ranks' devices are connected: "nccl", "staged" through the host, or "" before they are
+ * attached and for null. Lives for ever. */
+const char *ddp_comm_device_transport(const ddp_comm *comm);
+
+/* Blocks until the device has finished all that this rank has submitted to the communicator, and
+ * gives the communicator's failure if there is one. */
+ddp_status ddp_comm_synchronize(ddp_comm *comm);
 
 /* Both return -1 for null. */
 int32_t ddp_comm_rank(const ddp_comm *comm);
@@ -323,7 +358,7 @@ typedef struct ddp_mem_options {
 
 /* Zeroed, page-aligned memory that the communicator's collectives reduce where it lies, without a
  * copy. It lives until ddp_mem_free, also after the communicator is destroyed. Null options mean
- * host memory. */
+ * host memory. A device's memory is aligned to 256 bytes. */
 ddp_status ddp_mem_alloc(ddp_comm *comm, size_t bytes, const ddp_mem_options *options, void **data);
 
 /* Takes a pointer that ddp_mem_alloc returned, or null. */
@@ -339,6 +374,10 @@ ddp_status ddp_work_test(ddp_work *work);
 /* Helps the operation along until it completes and returns its status, or DDP_PENDING once
  * timeout_seconds have passed. A negative time leaves only the operation's own deadline. */
 ddp_status ddp_work_wait(ddp_work *work, double timeout_seconds);
+
+/* Makes a stream wait for work on a device, and so lets the host go on; a failure then comes from
+ * a later call. For work that is staged, or on the host, this is ddp_work_wait with no limit. */
+ddp_status ddp_work_wait_on_stream(ddp_work *work, void *stream);
 
 /* Runs on the communicator's callback thread, one callback at a time, with no lock held. It may
  * submit work, wait, and release handles. After a failure ddp_last_error() has the message. */
@@ -360,9 +399,23 @@ ddp_status ddp_work_release(ddp_work *work);
  * completes. After a failure the contents of its output are undefined.
  *
  * A call that is refused for its arguments still takes its place in the order. If every rank is
- * refused there, the communicator lives on; otherwise all get DDP_ERROR_MISMATCH. */
+ * refused there, the communicator lives on; otherwise all get DDP_ERROR_MISMATCH.
+ *
+ * On a device, an operation starts after what its stream holds. With a null `work` it then takes a
+ * place in that stream, the call returns at once, and a failure comes from a later call. Otherwise
+ * it runs on the communicator's own stream, and completes when the device has finished it. All
+ * ranks must call the operations on a device in one order, even those of several communicators.
+ * NCCL gives all ranks the same bits, but has its own order, rounding and handling of NaN. */
 
 typedef struct ddp_group ddp_group;
+typedef struct ddp_scaler ddp_scaler;
+
+/* As ddp_statistics, in a device's memory, where the host need not wait for it. It never grows. */
+typedef struct ddp_device_statistics {
+    double sum_of_squares, max_abs;
+    float not_finite; /* 0 or 1, as fused optimizers take it */
+    int32_t tensor;
+} ddp_device_statistics;
 
 typedef struct ddp_call_options {
     size_t struct_size;
@@ -372,6 +425,9 @@ typedef struct ddp_call_options {
     double timeout_seconds; /* default: the communicator's; infinity awaits any rank that lives */
     const char *label;      /* must be equal on all ranks; errors show its first 63 bytes */
     ddp_group *group;       /* adds the call to this group and returns; `work` must be null */
+    /* Only for the ddp_tensors functions: */
+    ddp_device_statistics *device_statistics; /* on a device: gets the statistics, or gives them */
+    const ddp_scaler *unscale;                /* the factor is divided by this scaler's scale */
 } ddp_call_options;
 
 /* Collective. Every rank's `out` gets the reduction of all ranks' `in`. In place: in == out.
@@ -458,7 +514,11 @@ ddp_status ddp_alltoallv(ddp_comm *comm, const void *in, const size_t *in_counts
  * may wait for its receive, so a blocking exchange needs a group. A rank may send to itself.
  *
  * `work`, the options and the buffers are as for collectives, and a failure poisons the
- * communicator. A call that is refused for its arguments has no effect. */
+ * communicator. A call that is refused for its arguments has no effect.
+ *
+ * NCCL carries a device's messages with tag 0. These run in order with the collectives, so an
+ * exchange needs a group, and their receives need a rank and the exact count. Other tags are staged
+ * through the host. A receive with DDP_ANY_TAG is refused. */
 
 enum { DDP_ANY_RANK = -1, DDP_ANY_TAG = -1 };
 
@@ -486,7 +546,8 @@ ddp_status ddp_recv(ddp_comm *comm, void *out, size_t count, ddp_dtype dtype, in
  * A group collects calls, which name it in their options, and submits them as one piece of work.
  * Its sends and receives all start at once, so their order cannot deadlock. Its small collectives
  * travel as one where they have the same kind, dtype, op and root. No call may use a buffer that
- * another one of the group writes. One thread at a time may use a group. */
+ * another one of the group writes, and all have the same device and stream. One thread at a time
+ * may use a group. */
 
 ddp_status ddp_group_create(ddp_comm *comm, ddp_group **group);
 
@@ -504,7 +565,10 @@ ddp_status ddp_group_destroy(ddp_group *group);
  * it is produced, and finish or cancel. A bucket is reduced in the background as soon as its
  * tensors are ready, on a channel of its own, so other collectives may run in mid-step.
  *
- * Only ddp_buckets_ready may be called on one set from several threads at once. */
+ * Only ddp_buckets_ready may be called on one set from several threads at once.
+ *
+ * A set on a device does not wait for it. A gradient is ready, and a step has completed, for what
+ * comes later in the set's stream. Only hooks, results and statistics make the host wait. */
 
 typedef struct ddp_buckets ddp_buckets;
 
@@ -521,6 +585,7 @@ typedef struct ddp_region {
     size_t count;
     ddp_dtype dtype;
     int32_t bucket;
+    void *stream; /* for a ddp_reduce_fn on a device: where it finds the bucket, and leaves it */
 } ddp_region;
 
 /* Takes the place of the library's reduction. The bucket holds this rank's term of the sum that
@@ -538,7 +603,8 @@ typedef struct ddp_buckets_options {
     ddp_bucket_fn on_bucket;
     void *on_bucket_user; /* lives until the set is destroyed */
     /* DDP_BFLOAT16 or DDP_FLOAT16: float32 buckets travel between hosts in that type, float16 still
-     * multiplied by the loss scale, and are summed in float32. No effect on one host. */
+     * multiplied by the loss scale, and are summed in float32. No effect on one host. Between devices
+     * they always do, and NCCL sums them in that type. */
     ddp_dtype compression;
     int32_t error_feedback; /* 1: what compression rounds away is added to the next step */
     ddp_reduce_fn reduce;   /* excludes compression */
@@ -546,6 +612,8 @@ typedef struct ddp_buckets_options {
     /* The communicator that `reduce` uses, if any. It is aborted when a step fails, so that no rank
      * is left waiting there. */
     ddp_comm *reduce_comm;
+    ddp_device_type device_type; /* of the buckets, and of every tensor */
+    int32_t device_index;
 } ddp_buckets_options;
 
 ddp_status ddp_buckets_create(ddp_comm *comm, const ddp_buckets_options *options,
@@ -599,6 +667,10 @@ ddp_status ddp_buckets_watch(ddp_buckets *buckets, int32_t index, const void *pa
  */
 int32_t ddp_buckets_next_watched(const ddp_buckets *buckets);
 
+/* Sets the stream of a set on a device, at first the default one. May be called in mid-step, and
+ * the old stream's gradients are still awaited; not while another thread uses the set. */
+ddp_status ddp_buckets_set_stream(ddp_buckets *buckets, void *stream);
+
 /* Opens a step, once the previous one has completed. With B a rank's gradient, the result is
  *
  *     sum(multiplier * B) / (loss_scale * sum(weight))     summed over the ranks.
@@ -611,6 +683,11 @@ int32_t ddp_buckets_next_watched(const ddp_buckets *buckets);
  */
 ddp_status ddp_buckets_begin(ddp_buckets *buckets, double weight, double multiplier,
                              double loss_scale);
+
+/* The same with a scaler's scale, which stays on the device if the scaler is there. The ranks'
+ * scales are then not compared. */
+ddp_status ddp_buckets_begin_scaled(ddp_buckets *buckets, double weight, double multiplier,
+                                    const ddp_scaler *scaler);
 
 /* Says that a gradient is final, at most once in a step. The caller must not touch it again until
  * its bucket's hook runs or the step completes. */
@@ -642,9 +719,14 @@ typedef struct ddp_step_result {
 /* Describes the last step, if it completed and was not cancelled, until the next begin. */
 ddp_status ddp_buckets_result(ddp_buckets *buckets, ddp_step_result *result);
 
+/* The same, but never waits for a device: there sum_of_squares and max_abs are NaN, and not_finite
+ * is -1. */
+ddp_status ddp_buckets_peek(ddp_buckets *buckets, ddp_step_result *result);
+
 /* Collective; blocks. Compares every byte of the tensors' `data`, of any dtype, between the ranks,
  * by hash. If one differs, all ranks get DDP_ERROR_MISMATCH, which names the first such tensor and
- * a rank, and the communicator lives on. All elements have the struct_size of the first. */
+ * a rank, and the communicator lives on. All elements have the struct_size of the first. It waits
+ * for every stream of a tensor's device. */
 ddp_status ddp_check_replicas(ddp_comm *comm, const ddp_tensor *tensors, size_t count);
 
 /* ---- Statistics, casts and clipping ----------------------------------------------------------
@@ -652,7 +734,9 @@ ddp_status ddp_check_replicas(ddp_comm *comm, const ddp_tensor *tensors, size_t 
  * The ddp_tensors functions are local, and make one pass over the `data` of floating-point tensors.
  * All elements of a list have the struct_size of the first. Of the options they take the device and
  * the stream. Arithmetic is in float32, or float64 for float64, and rounds to nearest even; every
- * NaN is stored as the positive quiet one. A call that is refused changes nothing. */
+ * NaN is stored as the positive quiet one. A call that is refused changes nothing.
+ *
+ * On a device the pass takes a place in the stream, and the host waits only for `statistics`. */
 
 /* Of values as they are stored. Squares are summed in float64. */
 typedef struct ddp_statistics {
@@ -685,7 +769,8 @@ typedef int32_t ddp_clip;
 enum { DDP_CLIP_NORM_2 = 1, DDP_CLIP_NORM_INFINITY = 2, DDP_CLIP_VALUE = 3 };
 
 /* Clips by the given statistics, which may cover more than these tensors. The limit is 0 or more.
- * Touches nothing if they are within it, or if they are not finite: that step is to be skipped. */
+ * Touches nothing if they are within it, or if they are not finite: that step is to be skipped.
+ * Null statistics mean the options' device_statistics. */
 ddp_status ddp_tensors_clip(const ddp_tensor *tensors, size_t count, ddp_clip kind, double limit,
                             const ddp_statistics *statistics, const ddp_call_options *options);
 
@@ -693,6 +778,11 @@ ddp_status ddp_tensors_clip(const ddp_tensor *tensors, size_t count, ddp_clip ki
  * ranks. The rank is known if the set's step before was not finite either, since each rank then
  * looks at its gradients before they are reduced. */
 ddp_status ddp_buckets_statistics(ddp_buckets *buckets, ddp_statistics *statistics);
+
+/* Where a committed set on a device keeps them, for what follows a step or ddp_buckets_clip in its
+ * stream. The place lives as long as the set, names no tensor, and is not finite after a failure.
+ */
+ddp_status ddp_buckets_device_statistics(ddp_buckets *buckets, ddp_device_statistics **statistics);
 
 /* As ddp_tensors_clip, for the last step's result, with float16 values counted as if divided by the
  * loss scale. Local. Null statistics mean the set's own. */
@@ -708,8 +798,6 @@ ddp_status ddp_combine_statistics(ddp_comm *comm, ddp_statistics *statistics);
  * Multiply the loss by the scale, give the scale to ddp_buckets_begin, and skip the update if the
  * step is not finite. Equal statistics keep the ranks' scalers equal. One thread at a time may use
  * a scaler; a forked child has a copy of its own. A call that is refused changes nothing. */
-
-typedef struct ddp_scaler ddp_scaler;
 
 /* All but the scale. The defaults are those of torch.amp.GradScaler. Scales are float32 values from
  * 2^-126 up. */
@@ -738,6 +826,17 @@ double ddp_scaler_scale(const ddp_scaler *scaler);
 /* Counts a step. If the scale would back off from its floor, and the step before was not finite
  * either, gives DDP_ERROR_NOT_FINITE with the statistics' tensor and rank; the scaler lives on. */
 ddp_status ddp_scaler_update(ddp_scaler *scaler, const ddp_statistics *statistics);
+
+/* Moves the scale and the state to the options' device, for good, so that a step needs no wait for
+ * it. *scale, if not null, gets where the scale lies there, which is only to be read. From then on
+ * each function that reads or sets the scaler on the host waits for its last update. */
+ddp_status ddp_scaler_move(ddp_scaler *scaler, const ddp_call_options *options,
+                           const float **scale);
+
+/* Counts a step in the options' stream, by statistics on the scaler's device. If the scale is
+ * stuck, a later call gives DDP_ERROR_NOT_FINITE. */
+ddp_status ddp_scaler_update_on_device(ddp_scaler *scaler, const ddp_device_statistics *statistics,
+                                       const ddp_call_options *options);
 
 ddp_status ddp_scaler_get_state(const ddp_scaler *scaler, ddp_scaler_state *state);
 ddp_status ddp_scaler_set_state(ddp_scaler *scaler, double scale, const ddp_scaler_state *state);

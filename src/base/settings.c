@@ -169,6 +169,10 @@ static const struct {
      "Between hosts: auto, or latency or bandwidth wherever it applies. Equal on all ranks."},
     {"LIBDDP_UCX_LIBRARY", "", &any_text, offsetof(settings, ucx_library),
      "Path of the libucp.so.0 to load, in place of the process's or the system's."},
+    {"LIBDDP_CUDA_LIBRARY", "", &any_text, offsetof(settings, cuda_library),
+     "Path of the libcuda.so.1 to load, in place of the process's or the system's."},
+    {"LIBDDP_NCCL_LIBRARY", "", &any_text, offsetof(settings, nccl_library),
+     "Path of the libnccl.so.2 to load, in place of the process's, pip's or the system's."},
     {"LIBDDP_LIBRARY", "", &any_text, offsetof(settings, library),
      "Path of the libddp.so.1 that the Python package loads in place of its own."},
 };

@@ -40,7 +40,7 @@ typedef struct settings {
     port_range ports;
     int32_t host_ranks;
     algorithm_choice algorithm;
-    const char *ucx_library;
+    const char *ucx_library, *cuda_library, *nccl_library;
 } settings;
 
 /* Reads them all; a malformed one gives DDP_ERROR_SETTING. An empty variable counts as not set. */

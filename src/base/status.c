@@ -27,6 +27,7 @@ static const char *const names[] = {
     [DDP_ERROR_FORKED] = "DDP_ERROR_FORKED",
     [DDP_ERROR_EXCLUDED] = "DDP_ERROR_EXCLUDED",
     [DDP_ERROR_NOT_FINITE] = "DDP_ERROR_NOT_FINITE",
+    [DDP_ERROR_DEVICE] = "DDP_ERROR_DEVICE",
 };
 
 const char *status_name(ddp_status status) {
