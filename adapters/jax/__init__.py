@@ -1,0 +1,41 @@
+"""Collectives and gradient averaging for JAX programs with one process for each rank.
+
+The Optax transformation is in libddp.jax.optax.
+"""
+
+from ._average import Step
+from ._collectives import (
+    all_gather,
+    all_to_all,
+    barrier,
+    broadcast,
+    pmax,
+    pmean,
+    pmin,
+    ppermute,
+    psum,
+    psum_scatter,
+)
+from ._gradients import average_gradients, broadcast_parameters, value_and_grad
+from ._loss_scale import LossScale
+from ._teams import synchronize, world
+
+__all__ = [
+    "LossScale",
+    "Step",
+    "all_gather",
+    "all_to_all",
+    "average_gradients",
+    "barrier",
+    "broadcast",
+    "broadcast_parameters",
+    "pmax",
+    "pmean",
+    "pmin",
+    "ppermute",
+    "psum",
+    "psum_scatter",
+    "synchronize",
+    "value_and_grad",
+    "world",
+]

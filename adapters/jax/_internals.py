@@ -1,0 +1,51 @@
+"""Every private name of JAX that the adapter uses."""
+
+from typing import Any
+
+from jax._src import core, dispatch, distributed, effects
+from jax.extend.core import Effect
+
+TOKEN_TYPE = core.abstract_token
+
+
+def declare_ordered(effect_type: type[Effect]) -> None:
+    """Has JAX thread a token through all calls with this effect, under every transformation."""
+    for effect_types in (
+        effects.lowerable_effects,
+        effects.ordered_effects,
+        effects.control_flow_allowed_effects,
+        effects.custom_derivatives_allowed_effects,
+        effects.remat_allowed_effects,
+        effects.partial_eval_kept_effects,
+    ):
+        effect_types.add_type(effect_type)
+
+
+def pending_token(effect: Effect) -> Any:
+    """What this thread's last program with the effect completes, or None."""
+    return dispatch.runtime_tokens.current_tokens.get(effect)
+
+
+def forget_token(effect: Effect, has_failed: bool) -> None:
+    """A failed token would fail every later program with the effect, and jax.effects_barrier."""
+    tokens = dispatch.runtime_tokens
+    tokens.current_tokens.pop(effect, None)
+    if not has_failed:
+        return
+    for device, token in list(tokens.output_runtime_tokens.items()):
+        try:
+            token.block_until_ready()
+        except RuntimeError:
+            del tokens.output_runtime_tokens[device]
+
+
+def current_trace() -> object | None:
+    """What is tracing the caller, or None if it runs eagerly."""
+    trace = core.trace_ctx.trace
+    return None if isinstance(trace, core.EvalTrace) else trace
+
+
+def distributed_job() -> tuple[int, int, Any] | None:
+    """The rank, size and key-value client of jax.distributed, if that is initialised."""
+    state = distributed.global_state
+    return None if state.client is None else (state.process_id, state.num_processes, state.client)

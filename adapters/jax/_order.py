@@ -1,0 +1,62 @@
+"""Program order: one ordered effect for all communicators, and waiting for it."""
+
+import atexit
+import re
+import sys
+
+import jax
+from jax.extend.core import Effect
+
+import libddp
+
+from . import _internals
+
+
+class _Order(Effect):
+    def __repr__(self) -> str:  # JAX prints it when it refuses a program for several devices
+        return "libddp.jax (one device for each process; in a mesh, use jax.lax's collectives)"
+
+    # JAX sorts and serialises effects by value.
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Order)
+
+    def __hash__(self) -> int:
+        return hash(_Order)
+
+
+_internals.declare_ordered(_Order)
+ORDER = _Order()
+
+_MESSAGE = re.compile(r"libddp: (.*) \[DDP_ERROR_(\w+)\]", re.DOTALL)
+_ERRORS = {kind.__name__.upper(): kind for kind in libddp.Error.__subclasses__()}
+_ERRORS["SYSTEMERROR"] = libddp.SystemCallError
+
+
+def translated(error: Exception) -> Exception:
+    """libddp's own exception for one of XLA's that carries its message."""
+    found = _MESSAGE.search(str(error))
+    if not found:
+        return error
+    return _ERRORS.get(found[2].replace("_", "") + "ERROR", libddp.Error)(found[1])
+
+
+def settle() -> Exception | None:
+    """Waits for this thread's calls. Returns their failure, which later calls do not inherit."""
+    token = _internals.pending_token(ORDER)
+    if token is None:
+        return None
+    failure = None
+    try:
+        token.block_until_ready()
+    except jax.errors.JaxRuntimeError as error:
+        failure = translated(error)
+    _internals.forget_token(ORDER, failure is not None)
+    return failure
+
+
+@atexit.register  # after libddp's and JAX's handlers, so it runs before them
+def _finish() -> None:
+    # After an uncaught exception the other ranks may never come, so closing aborts what is left.
+    if hasattr(sys, "last_value") and not hasattr(sys, "ps1"):
+        return
+    settle()
