@@ -10,7 +10,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
 from . import _internals, _order
-from ._teams import Team, synchronize
+from ._teams import Team, wait_for
 
 FLOATS = {"float32": 1, "float64": 2, "float16": 3, "bfloat16": 4}
 NUMBERS = FLOATS | {"int8": 5, "uint8": 6, "int32": 7, "int64": 8}
@@ -52,7 +52,7 @@ def _run_eagerly(primitive: Primitive, *arrays: jax.Array, call: Any) -> Any:
     except (jax.errors.JaxRuntimeError, ValueError) as error:
         _order.settle()
         raise _order.translated(error) from None
-    synchronize()
+    wait_for([call.team.comm])
     return results
 
 

@@ -3,6 +3,7 @@
 import threading
 import weakref
 from collections import Counter
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import jax
@@ -42,6 +43,7 @@ class _DistributedStore:
 
 _lock = threading.RLock()
 _numbers: weakref.WeakKeyDictionary[libddp.Communicator, int] = weakref.WeakKeyDictionary()
+_failed: weakref.WeakSet[libddp.Communicator] = weakref.WeakSet()  # and reported
 _distributed_world: libddp.Communicator | None = None
 _places: weakref.WeakKeyDictionary[Any, Counter[int]] = weakref.WeakKeyDictionary()
 
@@ -89,11 +91,26 @@ def next_place(team: Team) -> int:
     return counts[team.number]
 
 
+def wait_for(comms: Iterable[libddp.Communicator]) -> None:
+    failure = _order.settle()
+    # A device reports its failure only to a later call.
+    for comm in comms:
+        if comm.closed or not comm.device_transport or comm in _failed:
+            continue
+        try:
+            comm.synchronize()
+        except libddp.Error as error:
+            _failed.add(comm)
+            failure = failure or error
+    if failure:
+        raise failure
+
+
 def synchronize() -> None:
     """Waits for all of this thread's collectives, and raises libddp's exception if one has failed.
 
     Either way, later calls start afresh.
     """
-    failure = _order.settle()
-    if failure:
-        raise failure
+    with _lock:
+        comms = list(_numbers)
+    wait_for(comms)

@@ -11,6 +11,7 @@
 #include "group.h"
 #include "insight.h"
 #include "library.h"
+#include "loan.h"
 #include "memory.h"
 #include "methods.h"
 #include "recovery.h"
@@ -23,6 +24,7 @@ static communicator *all;
 static bool exiting;
 
 static void destroy_handle(void *handle) {
+    loan_recall(handle);
     waiting wait;
     waiting_begin(&wait);
     wait.defers_signals = true;
@@ -40,6 +42,7 @@ bool communicator_check_not_exiting(void) {
 
 bool communicator_check(const communicator *self) {
     if (is_inherited(self)) return error_fail_forked();
+    if (!loan_settle(self)) return false;
     if (!self->closed) return waiting_check_not_in_signal_handler();
     return communicator_check_not_exiting() &&
            error_fail(DDP_ERROR_STATE, "The communicator is closed. Create a new one.");
@@ -83,6 +86,7 @@ static void finish_closing(void *argument) {
 
 static PyObject *close_communicator(communicator *self, PyObject *unused) {
     (void)unused;
+    if (!loan_settle(self)) return NULL;
     self->closed = true;
     if (!is_inherited(self)) courier_run_outside_callbacks(finish_closing, Py_NewRef(&self->base));
     Py_RETURN_NONE;
@@ -347,5 +351,5 @@ bool communicator_init(PyObject *module) {
                                .slots = slots};
     methods_define(methods, OF_COMMUNICATOR);
     communicator_type = module_add_type(module, &spec);
-    return communicator_type != NULL;
+    return communicator_type != NULL && loan_init(module);
 }
