@@ -1,0 +1,121 @@
+"""Times psum inside jit: libddp's, JAX's own over Gloo and mpi4jax's, in turns in one job.
+
+Arguments: the address for jax.distributed, the number of rounds, the peers, then sizes in bytes.
+"""
+
+import functools
+import importlib
+import os
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from jax._src.lib import _jax
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+import libddp
+import libddp.jax
+
+LEAVES = 200
+SECONDS_A_TURN = 0.02
+Program = Callable[[int], Any]  # makes about that many sums, and waits for them
+
+
+def programs(name: str, psum: Callable[[Any], Any], x: Any, wrap: Any) -> dict[str, Program]:
+    """With many sums in one call, and with a call for each. Both are checked first."""
+
+    def many(x: Any, pairs: Any) -> Any:
+        # In pairs, or XLA would copy each sum back to where the loop keeps it.
+        return jax.lax.fori_loop(0, pairs, lambda _, y: psum(psum(y)), x)
+
+    looped, single = jax.jit(wrap(many, 2)), jax.jit(wrap(psum, 1))
+    for found, expected in ((single(x), 3), (looped(x, 2), 24)):
+        for leaf in jax.tree.leaves(found):
+            if not (np.asarray(leaf.addressable_data(0)) == expected).all():
+                sys.exit(f"{name} gave a wrong sum.")
+
+    def calls(count: int) -> None:
+        for _ in range(count):
+            jax.block_until_ready(single(x))
+
+    return {
+        f"loop/{name}": lambda count: jax.block_until_ready(looped(x, count // 2)),
+        f"call/{name}": calls,
+    }
+
+
+def contenders(peers: list[str], size: int, rank: int) -> dict[str, Program]:
+    own = np.full(size // 4, rank + 1, np.float32)
+    local = jax.device_put(own, jax.local_devices()[0])
+
+    def as_it_is(function: Any, _: int) -> Any:
+        return function
+
+    psum = functools.partial(libddp.jax.psum, comm=libddp.world())
+    found = programs("libddp", psum, local, as_it_is)
+    if len(own) >= LEAVES:
+        tree = jax.device_put(np.array_split(own, LEAVES), jax.local_devices()[0])
+        found |= programs("tree", psum, tree, as_it_is)
+    if "mpi4jax" in peers:
+        mpi4jax, mpi = map(importlib.import_module, ("mpi4jax", "mpi4py.MPI"))
+        found |= programs("mpi4jax", lambda x: mpi4jax.allreduce(x, mpi.SUM), local, as_it_is)
+    if "gloo" in peers:
+        mesh, split = Mesh(np.array(jax.devices()), "ranks"), PartitionSpec("ranks")
+
+        def over_mesh(function: Any, arguments: int) -> Any:
+            specs = (split, PartitionSpec())[:arguments]
+            return jax.shard_map(function, mesh=mesh, in_specs=specs, out_specs=split, check_vma=False)
+
+        whole = jax.make_array_from_process_local_data(NamedSharding(mesh, split), own)
+        found |= programs("gloo", lambda x: jax.lax.psum(x, "ranks"), whole, over_mesh)
+    return found
+
+
+def seconds_each(comm: libddp.Communicator, program: Program, count: int) -> float:
+    """The slower rank's."""
+    comm.barrier()
+    start = time.perf_counter()
+    program(count)
+    seconds = np.array([(time.perf_counter() - start) / count])
+    comm.allreduce(seconds, "max")
+    return float(seconds[0])
+
+
+def count_for_a_turn(comm: libddp.Communicator, program: Program, least: int) -> int:
+    count = least
+    while min(seconds_each(comm, program, count) for _ in range(2)) * count < SECONDS_A_TURN:
+        count *= 2
+    return count
+
+
+def main(address: str, rounds: int, peers: list[str], sizes: list[int]) -> None:
+    comm = libddp.world()
+    cpus = sorted(os.sched_getaffinity(0))
+    if os.environ.get("BENCH_PIN"):
+        for thread in os.listdir("/proc/self/task"):
+            os.sched_setaffinity(int(thread), cpus[comm.rank :: 2])
+    _jax.make_gloo_tcp_collectives = functools.partial(
+        _jax.make_gloo_tcp_collectives, interface="lo"
+    )
+    jax.distributed.initialize(address, 2, comm.rank, coordinator_bind_address=address)
+    for size in sizes:
+        found = contenders(peers, size, comm.rank)
+        counts = {
+            name: count_for_a_turn(comm, program, 16 if name.startswith("loop") else 2)
+            for name, program in found.items()
+        }
+        times: dict[str, list[float]] = {name: [] for name in found}
+        for _ in range(rounds):
+            for name, program in found.items():
+                times[name].append(seconds_each(comm, program, counts[name]))
+        for name, seconds in times.items():
+            if comm.rank == 0:
+                print(f"figure {name}/{size} {statistics.median(seconds)}", flush=True)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], int(sys.argv[2]), sys.argv[3].split(","), list(map(int, sys.argv[4:])))
