@@ -140,12 +140,13 @@ def with_lax(names, size):
     return on_host({name: jax.jit(program)(inputs(size)) for name, program in programs.items()})
 
 
-def compare(ours, theirs, name):
-    for rank, found in enumerate(ours):
-        for way, values in found[name].items():
-            print(name, way, "on rank", rank)
-            expected = jax.tree.map(lambda a, r=rank: a[r], theirs[name][EAGER.get(way, way)])
+def compare(ours, theirs, name, rank):
+    for way, values in ours[name].items():
+        expected = jax.tree.map(lambda a: a[rank], theirs[name][EAGER.get(way, way)])
+        try:
             assert_close(values, expected, 1e-4)
+        except AssertionError as error:
+            raise AssertionError(f"{name}, {way}, on rank {rank}") from error
 
 
 @pytest.fixture(scope="module")
@@ -167,4 +168,6 @@ SAMPLE = {"psum_scatter", "ppermute with gaps"}
     ],
 )
 def test_values_and_derivatives_match(results, name):
-    compare(*results, name)
+    ranks, oracle = results
+    for rank, found in enumerate(ranks):
+        compare(found, oracle, name, rank)
