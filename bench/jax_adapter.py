@@ -14,7 +14,7 @@ SIZES = (8, 4 * KIB, 64 * KIB, MIB, 4 * MIB, 25 * MIB)
 GLOO_SIZES = (4 * KIB, 25 * MIB)
 TREE_SIZES = (64 * KIB, MIB, 25 * MIB)
 ROUNDS = 7
-MPI4JAX = "0.9.0"
+MPI4JAX = "0.9.1.post2"
 MPI_VARIABLES = {"openmpi": OPEN_MPI_COMMON, "mpich": MPICH_COMMON}
 TITLES = {"libddp": "libddp", "tree": "libddp, 200 leaves", "gloo": "Gloo", "mpi4jax": "mpi4jax"}
 WAYS = {"loop": "in a jitted loop", "call": "one jit call each"}
@@ -70,8 +70,13 @@ def targets_for(best: dict[str, float], way: str) -> list[Target]:
     closest = min(SIZES, key=lambda size: ratio("mpi4jax", size) or 0)
     return [
         *(Target(case("Gloo / libddp", s), ratio("gloo", s), "at least", 3) for s in GLOO_SIZES),
-        Target(case("mpi4jax / libddp at worst", closest), ratio("mpi4jax", closest), "at least", 1),
-        *(Target(case("200 leaves / one", s), ratio("tree", s), "at most", 1.3) for s in TREE_SIZES),
+        Target(
+            case("mpi4jax / libddp at worst", closest), ratio("mpi4jax", closest), "at least", 1
+        ),
+        *(
+            Target(case("200 leaves / one", s), ratio("tree", s), "at most", 1.3)
+            for s in TREE_SIZES
+        ),
     ]
 
 
@@ -106,5 +111,9 @@ def measure_memory(shop: Workshop) -> Section:
         f"With {found['gradients']:.1f} MiB of gradients, averaging adds {found['shared']:.2f} MiB "
         f"of shared memory to value_and_grad, and {found['xla']:.2f} MiB of XLA's buffers.",
         found,
-        [Target("JAX: extra memory / gradients", round(extra / found["gradients"], 2), "at most", 1)],
+        [
+            Target(
+                "JAX: extra memory / gradients", round(extra / found["gradients"], 2), "at most", 1
+            )
+        ],
     )

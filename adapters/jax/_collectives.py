@@ -158,7 +158,9 @@ def psum_scatter(
     call = _describe("psum_scatter", Kind.REDUCE_SCATTER, comm, label, op=Op.SUM)
     size = call.team.comm.size
     return _apply(
-        call, x, lambda a: _split(_countable(a), "scatter_dimension", scatter_dimension, size, tiled)
+        call,
+        x,
+        lambda a: _split(_countable(a), "scatter_dimension", scatter_dimension, size, tiled),
     )
 
 

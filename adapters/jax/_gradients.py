@@ -91,7 +91,9 @@ def value_and_grad(
     def scaled(*args: Any, **kwargs: Any) -> tuple[Any, tuple[Any, Any]]:
         result = fun(*args, **kwargs)
         if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
-            raise TypeError("With has_aux, the function must return a pair of the loss and the rest.")
+            raise TypeError(
+                "With has_aux, the function must return a pair of the loss and the rest."
+            )
         loss, aux = result if has_aux else (result, None)
         return loss * loss_scale.scale if loss_scale else loss, (loss, aux)
 

@@ -26,6 +26,10 @@ def pending_token(effect: Effect) -> Any:
     return dispatch.runtime_tokens.current_tokens.get(effect)
 
 
+def is_ready(token: Any) -> bool:
+    return bool(token._buf.is_ready())
+
+
 def forget_token(effect: Effect, has_failed: bool) -> None:
     """A failed token would fail every later program with the effect, and jax.effects_barrier."""
     tokens = dispatch.runtime_tokens

@@ -1,8 +1,6 @@
 """Program order: one ordered effect for all communicators, and waiting for it."""
 
-import atexit
 import re
-import sys
 
 import jax
 from jax.extend.core import Effect
@@ -54,9 +52,6 @@ def settle() -> Exception | None:
     return failure
 
 
-@atexit.register  # after libddp's and JAX's handlers, so it runs before them
-def _finish() -> None:
-    # After an uncaught exception the other ranks may never come, so closing aborts what is left.
-    if hasattr(sys, "last_value") and not hasattr(sys, "ps1"):
-        return
-    settle()
+def is_pending() -> bool:
+    token = _internals.pending_token(ORDER)
+    return token is not None and not _internals.is_ready(token)

@@ -1,5 +1,7 @@
 """Communicators as JAX's programs know them, and the default one."""
 
+import atexit
+import sys
 import threading
 import weakref
 from collections import Counter
@@ -95,7 +97,7 @@ def wait_for(comms: Iterable[libddp.Communicator]) -> None:
     failure = _order.settle()
     # A device reports its failure only to a later call.
     for comm in comms:
-        if comm.closed or not comm.device_transport or comm in _failed:
+        if comm.closed or not getattr(comm, "device_transport", "") or comm in _failed:
             continue
         try:
             comm.synchronize()
@@ -114,3 +116,12 @@ def synchronize() -> None:
     with _lock:
         comms = list(_numbers)
     wait_for(comms)
+
+
+@atexit.register  # after libddp's and JAX's handlers, so it runs before them
+def _finish() -> None:
+    has_raised = hasattr(sys, "last_value") and not hasattr(sys, "ps1")
+    if has_raised and _order.is_pending():  # the other ranks may never come
+        for comm in list(_numbers):
+            comm.abort("its program raised an exception")
+    _order.settle()

@@ -68,7 +68,9 @@ def contenders(peers: list[str], size: int, rank: int) -> dict[str, Program]:
 
         def over_mesh(function: Any, arguments: int) -> Any:
             specs = (split, PartitionSpec())[:arguments]
-            return jax.shard_map(function, mesh=mesh, in_specs=specs, out_specs=split, check_vma=False)
+            return jax.shard_map(
+                function, mesh=mesh, in_specs=specs, out_specs=split, check_vma=False
+            )
 
         whole = jax.make_array_from_process_local_data(NamedSharding(mesh, split), own)
         found |= programs("gloo", lambda x: jax.lax.psum(x, "ranks"), whole, over_mesh)

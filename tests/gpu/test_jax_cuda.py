@@ -80,7 +80,11 @@ def against_lax(names):
 
 @pytest.mark.parametrize(
     "names",
-    [["psum", "pmax", "all_gather tiled"], ["all_to_all tiled", "ppermute with gaps"], ["broadcast"]],
+    [
+        ["psum", "pmax", "all_gather tiled"],
+        ["all_to_all tiled", "ppermute with gaps"],
+        ["broadcast"],
+    ],
     ids=lambda names: names[0],
 )
 def test_values_and_derivatives_match_lax_on_the_cpu(run_on_card, names):

@@ -117,9 +117,7 @@ def with_libddp(names):
         op = collectives(size)[name][0]
         found[name] = jax.jit(functools.partial(in_all_ways, name, op))(x)
         found[name] |= {
-            eager: ways_of(name)[way](op, x)
-            for eager, way in EAGER.items()
-            if way in ways_of(name)
+            eager: ways_of(name)[way](op, x) for eager, way in EAGER.items() if way in ways_of(name)
         }
     return on_host(found)
 

@@ -26,7 +26,7 @@ def disagreements():
     rank, _ = place()
     x = jnp.ones(4)
     cases = {
-        "count|elements": lambda comm: lj.psum(jnp.ones(4 + rank), comm=comm),
+        "5 float32 values": lambda comm: lj.psum(jnp.ones(4 + rank), comm=comm),
         "bfloat16": lambda comm: lj.psum(x.astype(["float32", "bfloat16"][rank]), comm=comm),
         "max": lambda comm: [lj.psum, lj.pmax][rank](x, comm=comm),
         "pairs": lambda comm: lj.ppermute(x, [(0, 1), (1, 0)][: rank + 1], comm=comm),

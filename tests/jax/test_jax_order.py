@@ -139,7 +139,9 @@ def dropped_by_grad():
         each_stops_another_leaf,
     ):
         with lj.world().split(0) as comm:
-            step = jax.jit(lambda x, loss=loss, comm=comm: lj.psum(jax.grad(loss)(x, comm), comm=comm))
+            step = jax.jit(
+                lambda x, loss=loss, comm=comm: lj.psum(jax.grad(loss)(x, comm), comm=comm)
+            )
             with pytest.raises(RuntimeError, match="gradient of psum.*DDP_ERROR_MISMATCH"):
                 step(1.0).block_until_ready()
             assert comm.failure().status == libddp.MismatchError.status

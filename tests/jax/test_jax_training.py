@@ -218,8 +218,7 @@ def scaled_until_stuck():
     scale = step(scale, bad)[2].loss_scale
     with pytest.raises(jax.errors.JaxRuntimeError, match='stuck .*"w"., from rank 1.*NOT_FINITE'):
         jax.block_until_ready(step(scale, bad))
-    with pytest.raises(libddp.NotFiniteError):
-        lj.synchronize()
+    assert lj.world().failure() is None
     assert lj.psum(1) == 2
 
 
@@ -254,8 +253,11 @@ def with_flax():
 
     @nnx.jit
     def step(model, optimizer, rows):
-        gradients = nnx.grad(lambda m: jnp.square(m(rows[:, :5]) - rows[:, 5:]).mean())(model)
-        optimizer.update(model, gradients)
+        def loss(model):
+            scale = getattr(optimizer.opt_state, "loss_scale", 1)
+            return jnp.square(model(rows[:, :5]) - rows[:, 5:]).mean() * scale
+
+        optimizer.update(model, nnx.grad(loss)(model))
 
     ours, theirs = make(rank), make(0)
     nnx.update(ours, lj.broadcast_parameters(nnx.state(ours)))

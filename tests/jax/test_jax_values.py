@@ -74,7 +74,12 @@ def trees_of_all_sizes():
 
     @jax.jit
     def program(flat, dealt):
-        return lj.psum(flat), lj.all_gather(flat), lj.psum_scatter(dealt), lj.all_to_all(dealt, 0, 0)
+        return (
+            lj.psum(flat),
+            lj.all_gather(flat),
+            lj.psum_scatter(dealt),
+            lj.all_to_all(dealt, 0, 0),
+        )
 
     flats, dealts = ([tree(of, blocks) for of in range(size)] for blocks in ((), (size,)))
     expected = (

@@ -152,7 +152,8 @@ xla_error *call_handle(const xla_frame *frame, ddp_device_type device_type, call
     }
     call self;
     self.frame = frame;
-    self.options = (ddp_call_options){.struct_size = sizeof self.options, .device_type = device_type};
+    self.options =
+        (ddp_call_options){.struct_size = sizeof self.options, .device_type = device_type};
     self.leaves = NULL;
     self.leaf_count = 0;
     self.problem[0] = '\0';

@@ -122,7 +122,8 @@ static ddp_status run(call *self) {
     if (status == DDP_OK && asked->reports != 0)
         status = write_report(self, set, &given, result.total_weight);
     if (status == DDP_OK && asked->clip_kind != 0)
-        status = lib.ddp_buckets_clip(set->buckets, (ddp_clip)asked->clip_kind, asked->clip_limit, NULL);
+        status =
+            lib.ddp_buckets_clip(set->buckets, (ddp_clip)asked->clip_kind, asked->clip_limit, NULL);
     return status == DDP_OK ? empty(self, set) : status;
 }
 

@@ -14,7 +14,8 @@ int64_t ddp_jax_borrow(ddp_comm *comm) {
     if (!self) return 0;
     pthread_mutex_lock(&lock);
     int64_t number = ++last_number;
-    *self = (team){.number = number, .comm = comm, .turn = PTHREAD_MUTEX_INITIALIZER, .next = teams};
+    *self =
+        (team){.number = number, .comm = comm, .turn = PTHREAD_MUTEX_INITIALIZER, .next = teams};
     teams = self;
     pthread_mutex_unlock(&lock);
     return number;
