@@ -1,4 +1,4 @@
-"""What the primitives share: dtypes, eager calls, and the custom call that handlers/call.h reads."""
+"""What the primitives share: dtypes, eager calls, and the call that handlers/call.h reads."""
 
 import functools
 from collections.abc import Callable, Mapping, Sequence

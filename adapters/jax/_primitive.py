@@ -1,4 +1,4 @@
-"""The primitive behind every collective, and its rules. Blocks of ranks lie along the first axis."""
+"""The primitive behind every collective, and its rules. Ranks' blocks lie along the first axis."""
 
 import dataclasses
 import enum

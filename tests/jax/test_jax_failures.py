@@ -40,9 +40,9 @@ def disagreements():
     }
     total = jax.jit(lambda x: lj.psum(busy(x)))
     for message, call in cases.items():
-        with lj.world().split(0) as comm:
-            with pytest.raises(jax.errors.JaxRuntimeError, match=f"libddp: .*({message})"):
-                jax.block_until_ready(jax.jit(lambda call=call, comm=comm: call(comm))())
+        raises = pytest.raises(jax.errors.JaxRuntimeError, match=f"libddp: .*{message}")
+        with lj.world().split(0) as comm, raises:
+            jax.block_until_ready(jax.jit(lambda call=call, comm=comm: call(comm))())
         np.testing.assert_array_equal(total(x), 2)
 
     with lj.world().split(0) as comm:
@@ -84,7 +84,7 @@ def a_rank_dies(kind):
     lj.barrier()
     if rank == 2:
         os.kill(os.getpid(), signal.SIGKILL)
-    with pytest.raises(jax.errors.JaxRuntimeError, match="libddp: .*[Rr]ank 2.*PEER_LOST"):
+    with pytest.raises(jax.errors.JaxRuntimeError, match=r"libddp: .*[Rr]ank 2.*PEER_LOST"):
         step(x).block_until_ready()
     assert jax.jit(jnp.sum)(x) == 1000 * rank
 
@@ -102,7 +102,7 @@ def test_the_survivors_of_a_dead_rank_go_on(run_jax, kind):
 def nobody_comes():
     comm = libddp.Communicator(timeout=0.5)
     if lj.world().rank == 0:
-        with pytest.raises(libddp.TimeoutError, match="[Rr]ank 1"):
+        with pytest.raises(libddp.TimeoutError, match=r"[Rr]ank 1"):
             lj.psum(1.0, comm=comm)
     lj.barrier()
 

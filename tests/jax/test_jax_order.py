@@ -142,7 +142,7 @@ def dropped_by_grad():
             step = jax.jit(
                 lambda x, loss=loss, comm=comm: lj.psum(jax.grad(loss)(x, comm), comm=comm)
             )
-            with pytest.raises(RuntimeError, match="gradient of psum.*DDP_ERROR_MISMATCH"):
+            with pytest.raises(RuntimeError, match=r"gradient of psum.*DDP_ERROR_MISMATCH"):
                 step(1.0).block_until_ready()
             assert comm.failure().status == libddp.MismatchError.status
 

@@ -216,7 +216,7 @@ def scaled_until_stuck():
 
     bad = jnp.float16(np.nan if rank else 1)
     scale = step(scale, bad)[2].loss_scale
-    with pytest.raises(jax.errors.JaxRuntimeError, match='stuck .*"w"., from rank 1.*NOT_FINITE'):
+    with pytest.raises(jax.errors.JaxRuntimeError, match=r'stuck .*"w"., from rank 1.*NOT_FINITE'):
         jax.block_until_ready(step(scale, bad))
     assert lj.world().failure() is None
     assert lj.psum(1) == 2

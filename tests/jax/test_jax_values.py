@@ -173,7 +173,7 @@ def test_bad_arguments_are_refused_at_trace_time(run_jax):
 
 def in_a_mesh():
     sharding = NamedSharding(Mesh(jax.devices(), "x"), PartitionSpec("x"))
-    with pytest.raises(ValueError, match="in a mesh, use jax.lax's collectives"):
+    with pytest.raises(ValueError, match=r"in a mesh, use jax.lax's collectives"):
         jax.jit(lj.psum)(jax.device_put(np.ones(4, np.float32), sharding))
     for device in jax.devices():
         found = jax.jit(lj.psum)(jax.device_put(1.0, device))
