@@ -228,7 +228,7 @@ ddp_status ddp_comm_split(ddp_comm *comm, int32_t colour, int32_t key, ddp_comm 
  * order in which each rank makes them. */
 ddp_status ddp_comm_subset(ddp_comm *comm, const int32_t *ranks, int32_t count, ddp_comm **derived);
 
-/* Waits for no other rank, except to finish the calls on a device that have no work handle. Other
+/* Waits for no other rank, except to finish the work on a device for which a stream waits. Other
  * work that is still pending fails with DDP_ERROR_ABORTED. On return no buffer is in use and,
  * unless this is called from a callback, all callbacks have run. Other ranks get an error only from
  * operations that this rank has not completed. Null is accepted. */

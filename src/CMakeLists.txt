@@ -3,7 +3,7 @@ find_package(Threads REQUIRED)
 # Everything under the exported functions, as an archive that unit tests can link too.
 add_library(ddp_core STATIC
   base/dtype.c base/hash.c base/log.c base/machine.c base/pool.c base/settings.c base/status.c
-  base/text.c base/thread.c
+  base/text.c base/thread.c base/wheel.c
   link/knock.c link/team.c
   link/shm/arena.c link/shm/arena_file.c link/shm/doorbell.c link/shm/neighbours.c link/shm/pages.c
   link/shm/shm_link.c
@@ -16,6 +16,12 @@ add_library(ddp_core STATIC
   engine/p2p/direct.c engine/p2p/opening.c engine/p2p/operation.c engine/p2p/p2p_engine.c
   engine/p2p/pipeline.c engine/p2p/plan.c engine/p2p/schedule.c engine/p2p/tasks.c
   engine/p2p/testimony.c
+  engine/nccl/library.c engine/nccl/nccl_comm.c engine/nccl/operations.c
+  comm/device/attachment.c comm/device/calls.c comm/device/connect.c comm/device/flight.c
+  comm/device/launch.c comm/device/leg.c comm/device/memory.c comm/device/pinned.c
+  comm/device/watch.c
+  train/device/bucket.c train/device/outcome.c train/device/samples.c train/device/set.c
+  train/device/step.c
   comm/ballot.c comm/bundle.c comm/callbacks.c comm/comm.c comm/context.c comm/deadline.c
   comm/derive.c comm/election.c comm/exit.c comm/group.c comm/history.c comm/lateness.c
   comm/mailbag.c comm/progress.c comm/queue.c comm/shrink.c comm/stop.c comm/timeline.c comm/work.c

@@ -45,14 +45,6 @@ static ddp_status refuse_overlap(const collective *call, buffer in, buffer out,
                        deals ? "in" : "out");
 }
 
-static bool uses_in(const collective *call, int rank) {
-    return call->signature.kind != COLLECTIVE_RECEIVE && collective_sends(call, rank);
-}
-
-static bool uses_out(const collective *call, int rank) {
-    return call->signature.kind != COLLECTIVE_SEND && collective_receives(call, rank);
-}
-
 /* Equal blocks follow each other, so each buffer is checked as a whole. */
 static ddp_status describe_equal(const ddp_comm *comm, const call_arguments *given,
                                  collective *call) {
@@ -64,8 +56,8 @@ static ddp_status describe_equal(const ddp_comm *comm, const call_arguments *giv
     call->signature.count = given->count;
     call->bytes = given->count * dtype_size(given->dtype);
 
-    const span whole_in = {0, uses_in(call, comm->rank) ? (shape->deals ? total : call->bytes) : 0};
-    const span whole_out = {0, uses_out(call, comm->rank) ? (shape->collects ? total : call->bytes)
+    const span whole_in = {0, collective_uses_in(call, comm->rank) ? (shape->deals ? total : call->bytes) : 0};
+    const span whole_out = {0, collective_uses_out(call, comm->rank) ? (shape->collects ? total : call->bytes)
                                                           : 0};
     const buffer in = {"in", (uintptr_t)call->in, &whole_in, 1,
                        collective_outgoing(call, comm->rank)};
@@ -174,11 +166,11 @@ static ddp_status read_varied(const ddp_comm *comm, const call_arguments *given,
                               span *spans) {
     const collective_shape *shape = collective_shape_of(call);
     ddp_status status = DDP_OK;
-    if (shape->deals && uses_in(call, comm->rank)) {
+    if (shape->deals && collective_uses_in(call, comm->rank)) {
         call->in_blocks = spans;
         status = read_blocks(given, &given->in, comm->size, spans);
     }
-    if (status == DDP_OK && shape->collects && uses_out(call, comm->rank)) {
+    if (status == DDP_OK && shape->collects && collective_uses_out(call, comm->rank)) {
         call->out_blocks = spans + comm->size;
         status = read_blocks(given, &given->out, comm->size, spans + comm->size);
     }
@@ -201,8 +193,8 @@ static ddp_status describe_varied(ddp_comm *comm, const call_arguments *given, s
     if (status != DDP_OK) return status;
 
     const span single = {0, call->bytes};
-    buffer in = {"in", (uintptr_t)call->in, &single, uses_in(call, comm->rank), single};
-    buffer out = {"out", (uintptr_t)call->out, &single, uses_out(call, comm->rank), single};
+    buffer in = {"in", (uintptr_t)call->in, &single, collective_uses_in(call, comm->rank), single};
+    buffer out = {"out", (uintptr_t)call->out, &single, collective_uses_out(call, comm->rank), single};
     if (call->in_blocks)
         in =
             (buffer){in.name, in.address, call->in_blocks, comm->size, call->in_blocks[comm->rank]};

@@ -8,6 +8,8 @@
 #include "api/tensor_list.h"
 #include "base/dtype.h"
 #include "base/limits.h"
+#include "train/device/set.h"
+#include "train/device_scaler.h"
 #include "train/drift.h"
 
 static ddp_status check_set(const ddp_buckets *set, const char *function) {
@@ -60,6 +62,7 @@ ddp_status ddp_buckets_create(ddp_comm *comm, const ddp_buckets_options *options
     if (status == DDP_OK)
         status = read_struct(&chosen, sizeof chosen, options, __func__, "options");
     if (status == DDP_OK) status = check_method(comm, &chosen);
+    if (status == DDP_OK) status = check_device_type(chosen.device_type, __func__);
     return status == DDP_OK ? buckets_create(comm, &chosen, buckets) : status;
 }
 
@@ -76,9 +79,15 @@ ddp_status ddp_buckets_declare(ddp_buckets *buckets, const ddp_tensor *tensor, i
     ddp_status status = check_set(buckets, __func__);
     if (status == DDP_OK) status = check_not_null(tensor, __func__, "tensor");
     if (status == DDP_OK) status = read_struct(&given, sizeof given, tensor, __func__, "tensor");
-    if (status == DDP_OK) status = check_host_device(given.device_type, __func__);
+    if (status == DDP_OK) status = check_device_type(given.device_type, __func__);
     if (status == DDP_OK) status = check_elements(given.count, given.dtype, 1, __func__, &bytes);
     if (status != DDP_OK) return status;
+    if (given.device_type != buckets->options.device_type) {
+        return status_fail(DDP_ERROR_ARGUMENT,
+                           "%s: device_type is %d, but the set's is %d. Give the set's options the "
+                           "device of its tensors, and use a set for each.",
+                           __func__, given.device_type, buckets->options.device_type);
+    }
     if (!dtype_is_float(given.dtype)) {
         return status_fail(DDP_ERROR_ARGUMENT,
                            "%s: dtype is %s, but gradients are floating-point. Reduce integers "
@@ -117,11 +126,7 @@ ddp_status ddp_buckets_bucket(const ddp_buckets *buckets, int32_t index, ddp_reg
     ddp_status status = check_committed(buckets, __func__);
     if (status == DDP_OK) status = check_index(index, buckets->bucket_count, __func__, "buckets");
     if (status != DDP_OK) return status;
-    const bucket *whole = &buckets->buckets[index];
-    const ddp_region ours = {.data = buckets->memory->data + whole->offset,
-                             .count = whole->bytes / dtype_size(whole->dtype),
-                             .dtype = whole->dtype,
-                             .bucket = index};
+    const ddp_region ours = bucket_region(&buckets->buckets[index]);
     return write_struct(region, &ours, sizeof ours, __func__, "region");
 }
 
@@ -142,6 +147,8 @@ ddp_status ddp_buckets_watch(ddp_buckets *buckets, int32_t index, const void *pa
                              size_t bytes) {
     ddp_status status = check_set(buckets, __func__);
     if (status == DDP_OK) status = check_index(index, buckets->tensor_count, __func__, "tensors");
+    if (status == DDP_OK && buckets->device && parameter)
+        status = device_set_check_memory(buckets, parameter, bytes, __func__, "parameter");
     if (status != DDP_OK) return status;
     buckets->tensors[index].parameter = parameter;
     buckets->tensors[index].parameter_bytes = parameter ? bytes : 0;
@@ -152,20 +159,47 @@ int32_t ddp_buckets_next_watched(const ddp_buckets *buckets) {
     return buckets ? drift_tensor_of_step(buckets, buckets->step.number + 1) : -1;
 }
 
-static ddp_status check_term(double value, bool may_be_zero, const char *argument) {
+static ddp_status check_on_device(const ddp_buckets *set, const char *function) {
+    if (set->device) return DDP_OK;
+    return status_fail(DDP_ERROR_ARGUMENT,
+                       "%s: the set is on the host. Give its options a device_type first.", function);
+}
+
+ddp_status ddp_buckets_set_stream(ddp_buckets *buckets, void *stream) {
+    ddp_status status = check_set(buckets, __func__);
+    if (status == DDP_OK) status = check_on_device(buckets, __func__);
+    return status == DDP_OK ? device_set_use_stream(buckets, stream, __func__) : status;
+}
+
+static ddp_status check_term(double value, bool may_be_zero, const char *function,
+                             const char *argument) {
     if (isfinite(value) && (value > 0 || (may_be_zero && value == 0))) return DDP_OK;
-    return status_fail(DDP_ERROR_ARGUMENT, "ddp_buckets_begin: %s is %g. It must be finite and %s.",
+    return status_fail(DDP_ERROR_ARGUMENT, "%s: %s is %g. It must be finite and %s.", function,
                        argument, value, may_be_zero ? "not negative" : "above 0");
+}
+
+static ddp_status begin(ddp_buckets *set, step_terms terms, const ddp_scaler *scaler,
+                        const char *function) {
+    ddp_status status = check_set(set, function);
+    if (status == DDP_OK) status = check_term(terms.weight, true, function, "weight");
+    if (status == DDP_OK) status = check_term(terms.multiplier, true, function, "multiplier");
+    if (status == DDP_OK) status = check_term(terms.loss_scale, false, function, "loss_scale");
+    return status == DDP_OK ? step_begin(set, terms, scaler, function) : status;
 }
 
 ddp_status ddp_buckets_begin(ddp_buckets *buckets, double weight, double multiplier,
                              double loss_scale) {
-    ddp_status status = check_set(buckets, __func__);
-    if (status == DDP_OK) status = check_term(weight, true, "weight");
-    if (status == DDP_OK) status = check_term(multiplier, true, "multiplier");
-    if (status == DDP_OK) status = check_term(loss_scale, false, "loss_scale");
+    return begin(buckets, (step_terms){weight, multiplier, loss_scale, 0}, NULL, __func__);
+}
+
+ddp_status ddp_buckets_begin_scaled(ddp_buckets *buckets, double weight, double multiplier,
+                                    const ddp_scaler *scaler) {
+    ddp_status status = check_not_null(scaler, __func__, "scaler");
     if (status != DDP_OK) return status;
-    return step_begin(buckets, (step_terms){weight, multiplier, loss_scale, 0});
+    bool stays_on_device = buckets && buckets->device && scaler_device(scaler);
+    double scale = stays_on_device ? 1 : ddp_scaler_scale(scaler);
+    return begin(buckets, (step_terms){weight, multiplier, scale, 0},
+                 stays_on_device ? scaler : NULL, __func__);
 }
 
 ddp_status ddp_buckets_ready(ddp_buckets *buckets, int32_t index) {
@@ -188,11 +222,28 @@ ddp_status ddp_buckets_cancel(ddp_buckets *buckets, ddp_work **work) {
     return end_step(buckets, true, __func__, work);
 }
 
-ddp_status ddp_buckets_result(ddp_buckets *buckets, ddp_step_result *result) {
+static ddp_status get_result(ddp_buckets *set, bool waits, const char *function,
+                             ddp_step_result *result) {
     ddp_step_result ours;
-    ddp_status status = check_set(buckets, __func__);
-    if (status == DDP_OK) status = step_get_result(buckets, __func__, &ours);
-    return status == DDP_OK ? write_struct(result, &ours, sizeof ours, __func__, "result") : status;
+    ddp_status status = check_set(set, function);
+    if (status == DDP_OK) status = outcome_result(set, waits, function, &ours);
+    return status == DDP_OK ? write_struct(result, &ours, sizeof ours, function, "result") : status;
+}
+
+ddp_status ddp_buckets_result(ddp_buckets *buckets, ddp_step_result *result) {
+    return get_result(buckets, true, __func__, result);
+}
+
+ddp_status ddp_buckets_peek(ddp_buckets *buckets, ddp_step_result *result) {
+    return get_result(buckets, false, __func__, result);
+}
+
+ddp_status ddp_buckets_device_statistics(ddp_buckets *buckets, ddp_device_statistics **statistics) {
+    ddp_status status = check_committed(buckets, __func__);
+    if (status == DDP_OK) status = check_on_device(buckets, __func__);
+    if (status == DDP_OK) status = check_not_null((const void *)statistics, __func__, "statistics");
+    if (status == DDP_OK) *statistics = &buckets->device->figures->current;
+    return status;
 }
 
 ddp_status ddp_buckets_statistics(ddp_buckets *buckets, ddp_statistics *statistics) {

@@ -3,6 +3,7 @@
 #include "api/checks.h"
 #include "comm/comm.h"
 #include "comm/context.h"
+#include "comm/device/calls.h"
 #include "comm/group.h"
 
 static ddp_status check_op(const call_arguments *given) {
@@ -60,10 +61,20 @@ static ddp_status read_options(const ddp_comm *comm, const ddp_call_options *opt
                            "that of ddp_group_submit.",
                            function);
     }
-    status = check_host_device(chosen.device_type, function);
+    status = check_device_type(chosen.device_type, function);
     if (status == DDP_OK) status = check_timeout(chosen.timeout_seconds, function);
     if (status != DDP_OK) return status;
-    if (chosen.stream) {
+    if (chosen.device_statistics || chosen.unscale) {
+        return status_fail(DDP_ERROR_ARGUMENT,
+                           "%s: device_statistics and unscale are for the ddp_tensors functions. "
+                           "Leave both null.",
+                           function);
+    }
+    if (chosen.device_type == DDP_DEVICE_CUDA) {
+        asked->stream = chosen.stream;
+        status = gpu_open(chosen.device_index, function, &asked->device);
+        if (status != DDP_OK) return status;
+    } else if (chosen.stream) {
         return status_fail(DDP_ERROR_ARGUMENT, "%s: host memory has no stream. Leave it null.",
                            function);
     }
@@ -81,6 +92,8 @@ ddp_status call_make(ddp_comm *comm, const call_arguments *given, const ddp_call
     submission asked;
     asked.timeout = 0;
     asked.storage = NULL;
+    asked.device = NULL;
+    asked.stream = NULL;
     asked.peer = given->peer;
     asked.tag = given->tag;
     asked.message = given->message;
@@ -94,8 +107,11 @@ ddp_status call_make(ddp_comm *comm, const call_arguments *given, const ddp_call
     if (options)
         status = read_options(comm, options, work != NULL, given->function, &asked, &group);
     if (status == DDP_OK) status = describe(comm, given, &asked);
-    if (status == DDP_OK)
-        return group ? group_add(group, &asked) : comm_run(comm, &asked, given->function, work);
+    if (status == DDP_OK && asked.device) status = device_check_call(comm, &asked, given->function);
+    if (status == DDP_OK && group) return group_add(group, &asked);
+    if (status == DDP_OK && asked.device)
+        return device_run(comm, &asked, 1, false, given->function, work);
+    if (status == DDP_OK) return comm_run(comm, &asked, given->function, work);
 
     context_give_storage(comm->context, asked.storage);
     bool is_collective = !collective_is_message(&asked.call);

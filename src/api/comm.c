@@ -4,6 +4,9 @@
 #include <inttypes.h>
 
 #include "api/checks.h"
+#include "comm/device/attachment.h"
+#include "comm/device/calls.h"
+#include "comm/device/memory.h"
 
 ddp_status ddp_comm_create(const ddp_comm_options *options, ddp_comm **comm) {
     ddp_status status = check_not_null((const void *)comm, __func__, "comm");
@@ -31,6 +34,30 @@ ddp_status ddp_comm_destroy(ddp_comm *comm) {
     ddp_status status = check_comm(comm, __func__);
     if (status == DDP_OK) comm_destroy(comm);
     return status;
+}
+
+ddp_status ddp_comm_attach_device(ddp_comm *comm, ddp_device_type device_type,
+                                  int32_t device_index) {
+    ddp_status status = check_comm(comm, __func__);
+    if (status != DDP_OK) return status;
+    if (device_type == DDP_DEVICE_CUDA) return attachment_establish(comm, device_index, __func__);
+    status = check_device_type(device_type, __func__);
+    if (status == DDP_OK) {
+        status = status_fail(DDP_ERROR_ARGUMENT,
+                             "%s: the host needs no attaching. Pass DDP_DEVICE_CUDA.", __func__);
+    }
+    comm_refuse(comm, status_message());
+    return status;
+}
+
+const char *ddp_comm_device_transport(const ddp_comm *comm) {
+    const char *transport = comm && comm->device ? comm->device->transport : NULL;
+    return transport ? transport : "";
+}
+
+ddp_status ddp_comm_synchronize(ddp_comm *comm) {
+    ddp_status status = check_comm(comm, __func__);
+    return status == DDP_OK ? device_synchronize(comm, __func__) : status;
 }
 
 int32_t ddp_comm_rank(const ddp_comm *comm) { return comm ? comm->rank : -1; }
@@ -74,9 +101,14 @@ ddp_status ddp_mem_alloc(ddp_comm *comm, size_t bytes, const ddp_mem_options *op
     status = check_comm(comm, __func__);
     if (status == DDP_OK)
         status = read_struct(&chosen, sizeof chosen, options, __func__, "options");
-    if (status == DDP_OK) status = check_host_device(chosen.device_type, __func__);
+    if (status == DDP_OK) status = check_device_type(chosen.device_type, __func__);
     if (status != DDP_OK) return status;
+    if (chosen.device_type == DDP_DEVICE_CUDA)
+        return device_memory_allocate(chosen.device_index, bytes, __func__, data);
     return arena_allocate_for_user(comm->context->arena, bytes, data);
 }
 
-ddp_status ddp_mem_free(void *data) { return data ? arena_free_for_user(data) : DDP_OK; }
+ddp_status ddp_mem_free(void *data) {
+    ddp_status status = DDP_OK;
+    return !data || device_memory_free(data, &status) ? status : arena_free_for_user(data);
+}

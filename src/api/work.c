@@ -4,6 +4,7 @@
 #include <math.h>
 
 #include "api/checks.h"
+#include "comm/device/calls.h"
 
 static ddp_status check_work(const ddp_work *work, const char *function) {
     return work ? check_comm(work->comm, function) : check_not_null(work, function, "work");
@@ -23,6 +24,11 @@ ddp_status ddp_work_wait(ddp_work *work, double timeout_seconds) {
                            __func__);
     }
     return work_wait(work, timeout_seconds);
+}
+
+ddp_status ddp_work_wait_on_stream(ddp_work *work, void *stream) {
+    ddp_status status = check_work(work, __func__);
+    return status == DDP_OK ? device_wait_on_stream(work, stream, __func__) : status;
 }
 
 ddp_status ddp_work_on_complete(ddp_work *work, ddp_work_fn on_complete, void *user) {

@@ -9,6 +9,7 @@
 #include "base/text.h"
 #include "comm/callbacks.h"
 #include "comm/context.h"
+#include "comm/device/flight.h"
 #include "comm/mailbag.h"
 #include "comm/progress.h"
 #include "comm/queue.h"
@@ -72,7 +73,8 @@ static bool is_idle(const void *subject) {
     for (const queue *each = comm->queues; each; each = each->next_in_comm) {
         if (each->head) return false;
     }
-    return mailbag_is_empty(&comm->mail);
+    return mailbag_is_empty(&comm->mail) &&
+           (!comm->device || list_is_empty(&comm->device->flights));
 }
 
 static bool has_no_callbacks(const void *subject) {
@@ -98,14 +100,18 @@ static void fail_pending_locked(ddp_comm *comm) {
 void comm_destroy(ddp_comm *comm) {
     context *owner = comm->context;
     context_lock(owner);
+    const launcher leaving = {.device = comm->device, .function = "ddp_comm_destroy"};
+    if (leaving.device) flights_drain_locked(&leaving, true);
     comm->is_destroyed = true;
     if (!is_idle(comm)) {
         fail_pending_locked(comm);
+        if (leaving.device) flights_drain_locked(&leaving, false);
         progress_wait_locked(
             owner, &(wait_goal){.is_met_locked = is_idle, .subject = comm, .seconds = -1});
     }
     while (comm->queues) queue_close_locked(comm->queues);
     mailbag_close_locked(comm);
+    if (leaving.device) attachment_close_locked(leaving.device);
     if (!callbacks_run_here_locked(owner)) {
         progress_wait_locked(
             owner, &(wait_goal){.is_met_locked = has_no_callbacks, .subject = comm, .seconds = -1});
@@ -123,6 +129,7 @@ void comm_release(ddp_comm *comm) {
     if (atomic_fetch_sub(&comm->references, 1) != 1) return;
     team_free(&comm->team);
     free(comm->subsets);
+    attachment_free(comm->device);
     context_release(comm->context);
     free(comm);
 }
@@ -151,6 +158,13 @@ void comm_fail_here_locked(ddp_comm *comm, ddp_status status, const char *format
     failure_append_rank(&cause, &comm->team, comm->rank);
     failure_append(&cause, " %s", what);
     queue_fail_all_locked(comm, &cause);
+}
+
+ddp_status comm_fail_locally(ddp_comm *comm, ddp_status status, const char *function) {
+    context_lock(comm->context);
+    comm_fail_here_locked(comm, status, "failed in %s: %s", function, status_message());
+    context_unlock(comm->context);
+    return status;
 }
 
 void comm_submit_locked(ddp_work *work) {

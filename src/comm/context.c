@@ -7,6 +7,7 @@
 #include "base/log.h"
 #include "base/thread.h"
 #include "comm/callbacks.h"
+#include "comm/device/watch.h"
 #include "comm/exit.h"
 #include "comm/history.h"
 #include "comm/progress.h"
@@ -140,6 +141,7 @@ ddp_status context_create(const ddp_comm_options *options, context **created) {
     pthread_condattr_init(&monotonic);
     pthread_condattr_setclock(&monotonic, CLOCK_MONOTONIC);
     pthread_cond_init(&self->progress_needed, &monotonic);
+    pthread_cond_init(&self->watch.needed, &monotonic);
     pthread_condattr_destroy(&monotonic);
     pthread_cond_init(&self->callback_needed, NULL);
     self->references = 1;
@@ -171,6 +173,7 @@ void context_stop(context *self) {
     }
     context_unlock(self);
 
+    watch_stop(self);
     if (self->has_progress_thread) pthread_join(self->progress_thread, NULL);
     if (is_callback_thread) {
         pthread_detach(self->callback_thread);
@@ -216,6 +219,7 @@ void context_release(context *self) {
     pthread_mutex_destroy(&self->timeline_lock);
     pthread_cond_destroy(&self->callback_needed);
     pthread_cond_destroy(&self->progress_needed);
+    pthread_cond_destroy(&self->watch.needed);
     pthread_mutex_destroy(&self->lock);
     free(self);
 }

@@ -14,14 +14,6 @@ static collective purpose_of(const char *what) {
     return call;
 }
 
-/* The other members wait for this rank, and watch the origin meanwhile. */
-static ddp_status fail_origin(ddp_comm *origin, ddp_status status, const char *function) {
-    context_lock(origin->context);
-    comm_fail_here_locked(origin, status, "failed in %s: %s", function, status_message());
-    context_unlock(origin->context);
-    return status;
-}
-
 static ddp_status meet(ddp_comm *comm, channel *lasting, channel_address own,
                        channel_address *by_rank, const char *function) {
     const collective purpose = purpose_of("creation");
@@ -73,7 +65,8 @@ static ddp_status make(ddp_comm *origin, uint64_t id, const int32_t *ranks, int3
         status = meet(*made, lasting, own, addresses, function);
         (*made)->timeout = origin->timeout;
     } else {
-        fail_origin(origin, status, function);
+        /* The other members wait for this rank, and watch the origin meanwhile. */
+        comm_fail_locally(origin, status, function);
     }
     free(addresses);
     free(job_ranks);
@@ -174,7 +167,7 @@ ddp_status derive_subset(ddp_comm *origin, const int32_t *ranks, int32_t count,
     context_unlock(origin->context);
     if (status != DDP_OK) return status;
     if (!is_counted)
-        return fail_origin(origin, status_fail_errno(ENOMEM, "Cannot list the ranks"), function);
+        return comm_fail_locally(origin, status_fail_errno(ENOMEM, "Cannot list the ranks"), function);
     uint64_t id = hash_number(comm_name_part(origin, PART_SUBSET, list_hash), earlier_uses);
     return derive(origin, id, ranks, count, function, derived);
 }

@@ -8,6 +8,7 @@
 #include "comm/bundle.h"
 #include "comm/comm.h"
 #include "comm/context.h"
+#include "comm/device/calls.h"
 #include "comm/progress.h"
 #include "comm/work.h"
 
@@ -61,9 +62,17 @@ static ddp_status make_room(ddp_group *self) {
     return DDP_OK;
 }
 
+static ddp_status check_alike(const ddp_group *self, const submission *asked) {
+    const submission *first = self->count > 0 ? self->calls : asked;
+    if (first->device == asked->device && first->stream == asked->stream) return DDP_OK;
+    return status_fail(DDP_ERROR_ARGUMENT, "The calls of a group must have the same device and "
+                                           "stream. Use a group for each.");
+}
+
 ddp_status group_add(ddp_group *self, const submission *asked) {
     bool is_collective = !collective_is_message(&asked->call);
-    ddp_status status = make_room(self);
+    ddp_status status = check_alike(self, asked);
+    if (status == DDP_OK) status = make_room(self);
     if (status != DDP_OK) {
         context_give_storage(self->comm->context, asked->storage);
         group_spoil(self, status, is_collective);
@@ -93,7 +102,16 @@ static ddp_status run_locked(ddp_group *self, bundle *packed, ddp_work **handle)
     return DDP_OK;
 }
 
+static ddp_status run_on_device(ddp_group *self, ddp_work **handle) {
+    size_t count = self->count;
+    self->count = 0;
+    self->has_collective = false;
+    return device_run(self->comm, self->calls, count, true, function, handle);
+}
+
 ddp_status group_submit(ddp_group *self, ddp_work **handle) {
+    if (self->count > 0 && self->calls->device && self->refusal == DDP_OK)
+        return run_on_device(self, handle);
     ddp_comm *comm = self->comm;
     bool has_collective = self->has_collective;
     bundle *packed = NULL;

@@ -38,20 +38,43 @@ static void append_contents(failure *cause, size_t bytes, uint32_t dtype, const 
     if (*shown) failure_append(cause, " labelled \"%s\"", shown);
 }
 
+static size_t bytes_sent(const transfer *arrived) {
+    int64_t on_device = arrived->note.device_bytes;
+    return on_device < 0 ? arrived->receipt.bytes : (size_t)on_device;
+}
+
+static bool find_wrong_carrier(const ddp_work *work, failure *cause) {
+    bool is_sent_by_nccl = work->transfer.note.device_bytes >= 0;
+    if (is_sent_by_nccl == work->submitted.call.is_withdrawn) return false;
+    const team *ranks = &work->comm->team;
+    int32_t sender = work->transfer.receipt.rank;
+    begin_failure(cause, DDP_ERROR_MISMATCH, sender, work);
+    failure_append_rank(cause, ranks, sender);
+    failure_append(cause, " sends a message through %s, but ", is_sent_by_nccl ? "NCCL" : "the host");
+    failure_append_rank(cause, ranks, ranks->rank);
+    failure_append(cause,
+                   " expects it through %s. Give both ends memory on a GPU, or neither, and attach "
+                   "the GPUs before the first message.",
+                   is_sent_by_nccl ? "the host" : "NCCL");
+    return true;
+}
+
 static bool find_misfit(const ddp_work *work, failure *cause) {
     const collective *call = &work->submitted.call;
     const receipt *got = &work->transfer.receipt;
     const message_note *note = &work->transfer.note;
-    bool accepts_fewer = work->submitted.message != NULL;
+    if (find_wrong_carrier(work, cause)) return true;
+    bool accepts_fewer = work->submitted.message != NULL && !call->is_withdrawn;
+    size_t sent = bytes_sent(&work->transfer);
     if (note->dtype == call->signature.dtype && note->label_hash == call->signature.label_hash &&
-        (got->bytes == call->bytes || (accepts_fewer && got->bytes < call->bytes))) {
+        (sent == call->bytes || (accepts_fewer && sent < call->bytes))) {
         return false;
     }
     const team *ranks = &work->comm->team;
     begin_failure(cause, DDP_ERROR_MISMATCH, got->rank, work);
     failure_append_rank(cause, ranks, got->rank);
     failure_append(cause, " sends ");
-    append_contents(cause, got->bytes, note->dtype, note->label);
+    append_contents(cause, sent, note->dtype, note->label);
     failure_append(cause, " with tag %" PRIu64 ", but ", got->tag);
     failure_append_rank(cause, ranks, ranks->rank);
     failure_append(cause, accepts_fewer ? " expects at most " : " expects ");
@@ -67,14 +90,14 @@ static void report_message(const ddp_work *work) {
                               .rank = got->rank,
                               .tag = (int32_t)got->tag,
                               .count =
-                                  got->bytes / dtype_size(work->submitted.call.signature.dtype)};
+                                  bytes_sent(&work->transfer) / dtype_size(work->submitted.call.signature.dtype)};
     memset(theirs, 0, ours.struct_size);
     memcpy(theirs, &ours, size_min(ours.struct_size, sizeof ours));
 }
 
 /* ---- One that cannot ---- */
 
-static bool find_told_cause(ddp_comm *comm, failure *cause) {
+bool mailbag_find_told_cause(ddp_comm *comm, failure *cause) {
     failure theirs;
     return comm->order.engine->find_failure(comm->order.channel, cause) ||
            (line_find_cause(comm->mail.line, &theirs, sizeof theirs) &&
@@ -98,7 +121,7 @@ static bool find_casualty(const ddp_work *work, failure *cause) {
     casualty lost = line_find_casualty(comm->mail.line);
     if (lost.fate == FATE_ALIVE || lost.fate == FATE_ENDED) return false;
     if (clock_now() - lost.since < SECONDS_FOR_NEWS) return false;
-    if (!find_told_cause(comm, cause))
+    if (!mailbag_find_told_cause(comm, cause))
         failure_describe_casualty(cause, &comm->team, &work->submitted.call, 0, &lost);
     return true;
 }
@@ -106,6 +129,11 @@ static bool find_casualty(const ddp_work *work, failure *cause) {
 static void describe_late(const ddp_work *work, failure *cause) {
     const submission *asked = &work->submitted;
     begin_failure(cause, DDP_ERROR_TIMEOUT, asked->peer, work);
+    if (asked->tag == TAG_OF_ANSWERS) {
+        failure_append_rank(cause, &work->comm->team, asked->peer);
+        failure_append(cause, " has not come to receive from rank %" PRId32, work->comm->rank);
+        return;
+    }
     if (asked->peer == DDP_ANY_RANK) {
         failure_append(cause, "no rank has sent ");
     } else {
@@ -141,7 +169,7 @@ static bool is_overdue(const ddp_work *work, failure *cause) {
 /* True if the communicator has to fail. */
 static bool check_deadlines(ddp_comm *comm, double now, double gap, failure *cause) {
     mailbag *self = &comm->mail;
-    if (find_told_cause(comm, cause)) return true;
+    if (mailbag_find_told_cause(comm, cause)) return true;
     if (self->bereft) {
         describe_loss(self->bereft, cause);
         return now >= self->news_due;
@@ -179,7 +207,7 @@ static void conclude(ddp_comm *comm, ddp_work *work) {
     failure cause;
     if (atomic_load(&work->transfer.batch.failed_for)) {
         if (comm->failure.status != DDP_OK || self->bereft) return;
-        if (find_told_cause(comm, &cause) || !describe_loss(work, &cause) || comm->size <= 2) {
+        if (mailbag_find_told_cause(comm, &cause) || !describe_loss(work, &cause) || comm->size <= 2) {
             queue_fail_all_locked(comm, &cause);
         } else {
             self->bereft = work;
@@ -249,19 +277,21 @@ void mailbag_submit_locked(ddp_work *work) {
     /* Ranks that keep each other busy are never stalled, so they have to look here. */
     failure cause;
     if (!is_receive(work) && find_casualty(work, &cause)) queue_fail_all_locked(work->comm, &cause);
+    size_t bytes = call->is_withdrawn ? 0 : call->bytes;
     if (is_receive(work)) {
         state->receipt = (receipt){.note = &state->note, .note_capacity = sizeof state->note - 1};
         line_receive(self->line, &state->batch, asked->peer,
                      asked->tag == DDP_ANY_TAG ? POST_ANY_TAG : (uint64_t)asked->tag, call->out,
-                     call->bytes, &state->receipt);
+                     bytes, &state->receipt);
         return;
     }
+    state->note.device_bytes = call->is_withdrawn ? (int64_t)call->bytes : -1;
     state->note.dtype = call->signature.dtype;
     state->note.label_hash = call->signature.label_hash;
     text_copy(state->note.label, sizeof state->note.label, call->label);
     size_t note_bytes = offsetof(message_note, label) + strlen(state->note.label);
     line_send(self->line, &state->batch, asked->peer, (uint64_t)asked->tag,
-              (letter){call->in, call->bytes, &state->note, note_bytes});
+              (letter){call->in, bytes, &state->note, note_bytes});
 }
 
 ddp_status mailbag_open(ddp_comm *comm) {

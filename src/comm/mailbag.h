@@ -15,6 +15,9 @@ void mailbag_close_locked(ddp_comm *comm);
 /* The caller goes on to wait, or to progress_hand_over_locked. */
 void mailbag_submit_locked(ddp_work *work);
 
+/* True if another rank has told why the communicator has failed. */
+bool mailbag_find_told_cause(ddp_comm *comm, failure *cause);
+
 static inline bool mailbag_is_empty(const mailbag *self) { return list_is_empty(&self->pending); }
 
 #endif

@@ -16,6 +16,8 @@
 /* From here on a spinning thread offers its CPU, which the rank that it awaits may be sharing. */
 #define YIELD_AFTER 10e-6
 
+#define POLL_INTERVAL 50e-6
+
 /* Gives each runnable queue a turn. True if any moved. */
 static bool drive_all(context *self, bool may_spin, double now) {
     bool moved = false;
@@ -38,8 +40,7 @@ static void return_from_office(context *self) {
     self->office_users--;
 }
 
-/* Other ranks have questions and messages for this one, whatever it is doing. */
-static void serve_other_ranks(context *self) {
+void progress_serve_other_ranks_locked(context *self) {
     char activity[POST_ACTIVITY_BYTES];
     history_calibrate_locked(&self->history);
     history_describe_activity_locked(&self->history, activity);
@@ -99,24 +100,29 @@ static wait_end drive_until(context *self, const wait_goal *goal, double spin) {
         if (now >= end) return WAIT_EXPIRED;
         if (now >= next_tick) {
             next_tick = now + CLOCK_TICK;
-            serve_other_ranks(self);
+            progress_serve_other_ranks_locked(self);
             if (goal->is_interruptible && self->interrupted && is_interrupted(self)) {
                 return WAIT_INTERRUPTED;
             }
         }
         if (moved) {
             moved_at = now;
-        } else if (now - moved_at >= spin || !self->runnable) {
-            sleep_unless_needed(self, goal, earlier(next_tick, end) - now, now);
+        } else if (now - moved_at >= spin || !(self->runnable || goal->polls)) {
+            double alarm = goal->polls ? earlier(next_tick, now + POLL_INTERVAL) : next_tick;
+            sleep_unless_needed(self, goal, earlier(alarm, end) - now, now);
             now = clock_now();
-            /* Woken before the tick, there is something to do, and perhaps more soon after. */
-            if (now < next_tick) moved_at = now;
+            /* Woken before the alarm, there is something to do, and perhaps more soon after. */
+            if (now < alarm) moved_at = now;
         } else if (now - moved_at >= YIELD_AFTER) {
             context_unlock(self);
             sched_yield();
             context_lock(self);
         }
     }
+}
+
+void progress_nudge_locked(context *self) {
+    for (int turns = 0; turns < 4 && drive_all(self, false, 0); turns++) continue;
 }
 
 void progress_hand_over_locked(context *self) {
@@ -145,7 +151,7 @@ static void rest(context *self, double *next_tick) {
     } else if (self->job.size == 1) {
         pthread_cond_wait(&self->progress_needed, &self->lock);
     } else if (clock_now() >= *next_tick) {
-        serve_other_ranks(self);
+        progress_serve_other_ranks_locked(self);
         *next_tick = clock_now() + CLOCK_TICK;
     } else {
         struct timespec end = clock_to_timespec(*next_tick);

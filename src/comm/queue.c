@@ -122,6 +122,10 @@ static bool take_turn_locked(runner *base, bool may_spin, double now) {
 
     if (comm->failure.status == DDP_OK) {
         ddp_work *work = self->head;
+        if (work->is_held) {
+            runner_requeue_locked(owner, base);
+            return false;
+        }
         bool is_new = !self->has_started;
         if (is_new) work->submitted.call.waited = history_seconds_waited_locked(comm);
         failure cause;

@@ -10,10 +10,14 @@
 #include "base/settings.h"
 #include "control/victim.h"
 #include "engine/engine.h"
+#include "kernels/cuda/gpu.h"
 #include "link/post/post.h"
 #include "link/shm/neighbours.h"
 
+typedef struct attachment attachment;
 typedef struct context context;
+typedef struct flight flight;
+typedef struct journey journey;
 typedef struct queue queue;
 typedef struct record record;
 
@@ -29,6 +33,8 @@ typedef struct callback {
 typedef struct submission {
     double timeout; /* 0 for the communicator's */
     void *storage;  /* from the context's pool, or NULL; given back when the call ends */
+    gpu *device;    /* NULL for host memory */
+    gpu_stream stream;
     /* For a send or a receive: */
     int32_t peer, tag;
     ddp_message *message;
@@ -41,8 +47,12 @@ static inline void submission_copy(submission *target, const submission *source)
     collective_copy(&target->call, &source->call);
 }
 
+/* The library's own, which no receive of a user's takes. */
+enum { TAG_OF_ANSWERS = (int32_t)POST_PRIVATE_TAG };
+
 /* What goes with a message, for its receiver to compare. */
 typedef struct message_note {
+    int64_t device_bytes; /* if NCCL carries them, and the message is empty; else -1 */
     uint32_t dtype, label_hash;
     char label[LABEL_SHOWN];
 } message_note;
@@ -69,6 +79,8 @@ struct ddp_work {
     void (*on_end_locked)(ddp_work *work, ddp_status status); /* once the work is free for reuse */
     void *owner;
     bool awaits_callbacks; /* completes only after the callback thread has run something */
+    bool is_held;          /* its queue does not start it yet */
+    journey *journey;      /* while it is pending on a device; else NULL */
 
     int references; /* 0 for work that is not a handle, but lies on a stack or in its owner */
     ddp_work_fn user_callback;
@@ -137,6 +149,14 @@ typedef struct stopwatch {
     int running, waiters;
 } stopwatch;
 
+/* The thread that looks after the devices, from the first one on. */
+typedef struct device_watch {
+    pthread_t thread;
+    pthread_cond_t needed;
+    bool is_running, is_asleep, has_news;
+    list attachments;
+} device_watch;
+
 /* What a process holds for one job: memory, the other ranks, the engines and two threads. */
 struct context {
     pthread_mutex_t lock;
@@ -171,6 +191,8 @@ struct context {
     pthread_t callback_thread;
     bool has_callback_thread; /* until it has run its last callback */
 
+    device_watch watch;
+
     ddp_work *spare_handles;
     int handles_in_use;
 
@@ -200,6 +222,7 @@ struct ddp_comm {
     queue order;    /* the communicator's own queue */
     queue *queues;  /* that and its bucket sets' */
     mailbag mail;
+    attachment *_Atomic device; /* NULL until it is first used with one; then constant */
     int waiting_callbacks; /* posted, and not yet returned */
     bool is_destroyed;     /* from the start of destroy */
     bool is_closed;        /* from its end */

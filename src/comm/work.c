@@ -7,6 +7,7 @@
 #include "base/limits.h"
 #include "comm/callbacks.h"
 #include "comm/comm.h"
+#include "comm/device/flight.h"
 #include "comm/history.h"
 #include "comm/progress.h"
 #include "comm/timeline.h"
@@ -20,7 +21,8 @@ void work_init(ddp_work *work, ddp_comm *comm) {
     work->on_success = NULL;
     work->on_end_locked = NULL;
     work->owner = NULL;
-    work->awaits_callbacks = false;
+    work->awaits_callbacks = work->is_held = false;
+    work->journey = NULL;
     work->references = 0;
     work->user_callback = NULL;
     work->record = NULL;
@@ -126,7 +128,8 @@ static wait_end wait_locked(ddp_work *work, double seconds, bool is_interruptibl
                             .awaits_callbacks = work->awaits_callbacks};
     ddp_comm *comm = work->comm;
     history_count_waiter_locked(comm, 1);
-    wait_end end = progress_wait_locked(comm->context, &goal);
+    wait_end end = work->journey ? flights_wait_for_locked(comm->device, goal)
+                                 : progress_wait_locked(comm->context, &goal);
     history_count_waiter_locked(comm, -1);
     timeline_report_failure_locked(comm->context);
     return end;

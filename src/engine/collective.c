@@ -66,6 +66,7 @@ static const collective_shape *shape_of_untrusted(const signature *agreed) {
 const char *signature_name(const signature *agreed) {
     if (agreed->flags & SIGNATURE_INTERNAL) {
         if (agreed->flags & SIGNATURE_CHECKS) return "check";
+        if (agreed->flags & SIGNATURE_DEVICE) return "device";
         return agreed->flags & SIGNATURE_DERIVES ? "split" : "buckets";
     }
     const collective_shape *shape = shape_of_untrusted(agreed);
@@ -98,5 +99,6 @@ void signature_append_call(char *text, size_t capacity, const signature *agreed,
     if (reduction) text_append(text, capacity, " with %s", reduction);
     if (shape->root_sends) text_append(text, capacity, " from root %" PRId32, agreed->root);
     if (shape->root_receives) text_append(text, capacity, " to root %" PRId32, agreed->root);
+    if (agreed->flags & SIGNATURE_DEVICE) text_append(text, capacity, " on a GPU");
     if (agreed->label_hash) text_append(text, capacity, ", labelled \"%s\"", shown);
 }

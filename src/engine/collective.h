@@ -43,6 +43,7 @@ enum {
     SIGNATURE_VARIED = 4,   /* the blocks have sizes of their own */
     SIGNATURE_GROUP = 8,    /* several calls, packed into one */
     SIGNATURE_CHECKS = 16,  /* the library's own call, which compares the ranks' state */
+    SIGNATURE_DEVICE = 32,  /* for a device's memory */
 };
 
 /* What all ranks must agree on. It has no padding, and is compared as bytes. */
@@ -148,6 +149,14 @@ static inline bool collective_receives(const collective *call, int rank) {
     return !collective_shape_of(call)->root_receives || rank == call->signature.root;
 }
 
+static inline bool collective_uses_in(const collective *call, int rank) {
+    return call->signature.kind != COLLECTIVE_RECEIVE && collective_sends(call, rank);
+}
+
+static inline bool collective_uses_out(const collective *call, int rank) {
+    return call->signature.kind != COLLECTIVE_SEND && collective_receives(call, rank);
+}
+
 /* For a rank that sends: its block for rank `to`, in `in`. */
 static inline span collective_outgoing(const collective *call, int to) {
     if (call->in_blocks) return call->in_blocks[to];
@@ -169,6 +178,12 @@ size_t collective_longest(const span *blocks, int size);
 static inline size_t collective_in_bytes(const collective *call, int size) {
     if (call->in_blocks) return collective_extent(call->in_blocks, size);
     return call->bytes * (collective_shape_of(call)->deals ? (size_t)size : 1);
+}
+
+/* How far a receiver's `out` reaches. */
+static inline size_t collective_out_bytes(const collective *call, int size) {
+    if (call->out_blocks) return collective_extent(call->out_blocks, size);
+    return call->bytes * (collective_shape_of(call)->collects ? (size_t)size : 1);
 }
 
 static inline bool signature_equals(const signature *one, const signature *other) {

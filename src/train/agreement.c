@@ -82,8 +82,8 @@ static description describe_tensor(const ddp_buckets *set, uint64_t index) {
 }
 
 static uint64_t method_of(const ddp_buckets_options *options) {
-    return (uint64_t)options->compression << 2 | (uint64_t)options->error_feedback << 1 |
-           (options->reduce != NULL);
+    return (uint64_t)options->device_type << 32 | (uint64_t)options->compression << 2 |
+           (uint64_t)options->error_feedback << 1 | (options->reduce != NULL);
 }
 
 static description describe_method(const ddp_buckets_options *options) {
@@ -94,6 +94,7 @@ static description describe_method(const ddp_buckets_options *options) {
     } else {
         text_append(out.text, sizeof out.text, options->reduce ? "the user's own" : "plain");
     }
+    if (options->device_type == DDP_DEVICE_CUDA) text_append(out.text, sizeof out.text, ", by GPU,");
     return out;
 }
 
@@ -150,11 +151,7 @@ static ddp_status connect_to_all(ddp_buckets *set, channel *own_end, tables all)
     ddp_comm *comm = set->comm;
     for (int rank = 0; rank < comm->size; rank++) all.numbers[rank] = all.declared[rank].address;
     ddp_status status = comm->engine->functions->connect(own_end, all.numbers);
-    if (status == DDP_OK) return DDP_OK;
-    context_lock(comm->context);
-    comm_fail_here_locked(comm, status, "failed in %s: %s", function, status_message());
-    context_unlock(comm->context);
-    return status;
+    return status == DDP_OK ? DDP_OK : comm_fail_locally(comm, status, function);
 }
 
 static ddp_status compare(ddp_buckets *set, channel *own_end, const declaration *own, tables all) {

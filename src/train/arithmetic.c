@@ -35,7 +35,7 @@ static compression plan_compression(const ddp_buckets *set, double total_weight)
                          .reciprocal = bounded(1 / scale),
                          .residual = total_weight > 0 ? set->residuals.kept : NULL,
                          .next_residual = set->residuals.next,
-                         .origin = set->memory->data};
+                         .origin = set->data};
 }
 
 void arithmetic_weigh(ddp_work *share_terms) {

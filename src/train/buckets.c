@@ -8,6 +8,7 @@
 #include "base/limits.h"
 #include "comm/comm.h"
 #include "comm/queue.h"
+#include "train/device/set.h"
 
 ddp_status buckets_create(ddp_comm *comm, const ddp_buckets_options *options,
                           ddp_buckets **created) {
@@ -22,12 +23,15 @@ ddp_status buckets_create(ddp_comm *comm, const ddp_buckets_options *options,
     if (!options->bucket_bytes) set->options.bucket_bytes = comm->context->settings.bucket_bytes;
     comm_retain(comm);
     if (options->reduce_comm) comm_retain(options->reduce_comm);
-    *created = set;
-    return DDP_OK;
+    if (options->device_type == DDP_DEVICE_CUDA) status = device_set_create(set);
+    if (status != DDP_OK) buckets_destroy(set);
+    if (status == DDP_OK) *created = set;
+    return status;
 }
 
 static void free_storage(ddp_buckets *set) {
     substitute_stop(set);
+    if (set->device) device_set_free_storage(set);
     residuals_free(&set->residuals);
     step_free(&set->step);
     if (set->memory) arena_block_release(set->memory);
@@ -44,6 +48,7 @@ void buckets_destroy(ddp_buckets *set) {
     free_storage(set);
     for (int32_t i = 0; i < set->tensor_count; i++) free(set->tensors[i].name);
     free(set->tensors);
+    free(set->device);
     if (set->options.reduce_comm) comm_release(set->options.reduce_comm);
     comm_release(set->comm);
     free(set);
@@ -58,6 +63,11 @@ ddp_status buckets_declare(ddp_buckets *set, const ddp_tensor *tensor, int32_t *
         return status_fail(DDP_ERROR_RESOURCE,
                            "ddp_buckets_declare: a set holds at most %d tensors. Use several sets.",
                            LIMIT_TENSORS);
+    }
+    if (set->device && tensor->data) {
+        ddp_status status = device_set_check_memory(
+            set, tensor->data, tensor->count * dtype_size(tensor->dtype), "ddp_buckets_declare", "data");
+        if (status != DDP_OK) return status;
     }
     if (set->tensor_count == set->tensor_capacity) {
         size_t capacity = size_max(16, 2 * (size_t)set->tensor_capacity);
@@ -74,6 +84,13 @@ ddp_status buckets_declare(ddp_buckets *set, const ddp_tensor *tensor, int32_t *
     return DDP_OK;
 }
 
+static ddp_status allocate_on_host(ddp_buckets *set, size_t bytes) {
+    ddp_status status = arena_allocate(set->comm->context->arena, bytes, &set->memory);
+    if (status != DDP_OK) return status;
+    set->data = set->memory->data;
+    return residuals_allocate(set, bytes);
+}
+
 /* Everything that can fail on this rank alone, so that it can still be refused in order. */
 static ddp_status prepare(ddp_buckets *set, channel **own_end, channel_address *address) {
     if (set->is_committed) {
@@ -88,8 +105,8 @@ static ddp_status prepare(ddp_buckets *set, channel **own_end, channel_address *
     size_t bytes = 0;
     if (status == DDP_OK) status = layout_plan(set, &bytes);
     if (status == DDP_OK) status = step_allocate(set);
-    if (status == DDP_OK) status = arena_allocate(owner->arena, bytes, &set->memory);
-    if (status == DDP_OK) status = residuals_allocate(set, bytes);
+    if (status == DDP_OK)
+        status = set->device ? device_set_allocate(set, bytes) : allocate_on_host(set, bytes);
     if (status == DDP_OK) status = substitute_start(set);
     if (status == DDP_OK) {
         engine *chosen = set->comm->engine;
@@ -104,7 +121,11 @@ ddp_status buckets_commit(ddp_buckets *set) {
     ddp_comm *comm = set->comm;
     channel *own_end = NULL;
     channel_address address = 0;
-    ddp_status status = prepare(set, &own_end, &address);
+    ddp_status status = DDP_OK;
+    if (set->device)
+        status = attachment_establish(comm, set->options.device_index, "ddp_buckets_commit");
+    if (status != DDP_OK) return status;
+    status = prepare(set, &own_end, &address);
     if (status != DDP_OK) {
         comm_refuse(comm, status_message());
         return status;

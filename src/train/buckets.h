@@ -6,6 +6,8 @@
 #include "comm/types.h"
 #include "train/tensors.h"
 
+typedef struct device_set device_set;
+
 typedef struct gradient {
     char *name;
     size_t count;
@@ -25,11 +27,11 @@ typedef struct bucket {
     int32_t first_tensor, tensor_count;
 
     /* In a step: */
-    int32_t missing; /* tensors that are not ready */
+    int32_t missing; /* tensors that are not ready; on a device, and the event that follows them */
     fused_pass fused;
     ddp_work reduction;
     callback hook;
-    int32_t gate; /* what the ranks exchange ahead of a user's reduction */
+    int32_t gate; /* what the ranks exchange ahead of a device's or a user's reduction */
 } bucket;
 
 /* What a rank gives to begin. The ranks exchange it as bytes. */
@@ -58,6 +60,8 @@ typedef struct step {
     int32_t filled;       /* buckets whose tensors have all become ready */
     int unfinished_parts; /* operations, hooks, and the finish that has yet to be called */
     ddp_work *outcome;
+    int flights;    /* on the set's device, which a step that fails has to wait for */
+    uint64_t sampled_step; /* whose parameter the terms' sample is of */
     bool is_traced; /* the last result was not finite, so gradients are looked at as they come */
     int32_t first_not_finite;
 
@@ -110,7 +114,9 @@ struct ddp_buckets {
     uint64_t id;
     bucket *buckets;
     int32_t bucket_count;
-    arena_block *memory;
+    char *data;
+    arena_block *memory; /* on the host; else NULL */
+    device_set *device;  /* on a device; else NULL */
     queue queue;
     step step;
     substitute substitute;
@@ -118,7 +124,27 @@ struct ddp_buckets {
 };
 
 static inline char *tensor_data(const ddp_buckets *set, const gradient *tensor) {
-    return set->memory->data + tensor->offset;
+    return set->data + tensor->offset;
+}
+
+static inline size_t tensor_bytes(const gradient *tensor) {
+    return tensor->count * dtype_size(tensor->dtype);
+}
+
+static inline size_t bucket_count_of(const bucket *whole) {
+    return whole->bytes / dtype_size(whole->dtype);
+}
+
+static inline int32_t bucket_index(const bucket *whole) {
+    return (int32_t)(whole - whole->set->buckets);
+}
+
+static inline ddp_region bucket_region(const bucket *whole) {
+    return (ddp_region){.struct_size = sizeof(ddp_region),
+                        .data = whole->set->data + whole->offset,
+                        .count = bucket_count_of(whole),
+                        .dtype = whole->dtype,
+                        .bucket = bucket_index(whole)};
 }
 
 /* A tensor as it lies in its bucket, or where its owner sees the result. */
@@ -148,10 +174,19 @@ ddp_status agreement_reach(ddp_buckets *set, channel *own_end, channel_address a
 ddp_status step_allocate(ddp_buckets *set);
 void step_free(step *self);
 void step_abandon_locked(ddp_buckets *set);
-ddp_status step_begin(ddp_buckets *set, step_terms terms);
+/* `scaler` is NULL, or on a device as the set is: its scale takes the place of the terms'. */
+ddp_status step_begin(ddp_buckets *set, step_terms terms, const ddp_scaler *scaler,
+                      const char *function);
 ddp_status step_ready(ddp_buckets *set, int32_t index);
 ddp_status step_end(ddp_buckets *set, bool cancels, const char *function, ddp_work **handle);
 ddp_status step_get_result(ddp_buckets *set, const char *function, ddp_step_result *result);
+/* Makes one of the step's operations, which the caller then submits to the set's queue. */
+void step_prepare_locked(ddp_buckets *set, ddp_work *work, const char *what, signature agreed,
+                         const void *in, void *out);
+void step_end_part_locked(ddp_buckets *set);
+void step_end_flight_locked(ddp_buckets *set);
+/* Runs the hook, if there is one and a result, and ends a part. */
+void step_end_bucket_locked(bucket *reduced, bool has_result);
 void step_copy_back_registered(const bucket *reduced);
 void step_end_substitution_locked(bucket *reduced, bool has_result);
 
@@ -167,6 +202,8 @@ void residuals_keep_next(residuals *self);
 ddp_region residuals_region(const ddp_buckets *set, const gradient *tensor);
 
 /* outcome.c: what is done with a step's result. */
+ddp_status outcome_result(ddp_buckets *set, bool waits, const char *function,
+                          ddp_step_result *result);
 ddp_status outcome_statistics(ddp_buckets *set, const char *function, ddp_statistics *statistics);
 ddp_status outcome_clip(ddp_buckets *set, ddp_clip kind, double limit, const ddp_statistics *given);
 

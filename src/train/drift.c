@@ -7,9 +7,7 @@
 #include "base/text.h"
 #include "comm/comm.h"
 #include "comm/queue.h"
-
-/* About a microsecond's work. */
-#define SAMPLE_BYTES (8 * KIB)
+#include "train/device/samples.h"
 
 enum { NAME_SHOWN = 128 };
 
@@ -63,14 +61,21 @@ int32_t drift_tensor_of_step(const ddp_buckets *set, uint64_t step_number) {
 }
 
 /* The tensors take turns, and on each turn the next part of the tensor. */
-uint64_t drift_sample(const ddp_buckets *set, uint64_t step_number) {
+size_t drift_locate_sample(const ddp_buckets *set, uint64_t step_number, const void **start) {
     int32_t index = drift_tensor_of_step(set, step_number);
     if (index < 0 || set->tensors[index].parameter_bytes == 0) return 0;
     const gradient *tensor = &set->tensors[index];
     uint64_t turn = (step_number - 1) / (uint64_t)set->tensor_count;
-    size_t start = turn % size_divide_up(tensor->parameter_bytes, SAMPLE_BYTES) * SAMPLE_BYTES;
-    size_t bytes = size_min(SAMPLE_BYTES, tensor->parameter_bytes - start);
-    return hash_block((const char *)tensor->parameter + start, bytes) | 1;
+    size_t parts = size_divide_up(tensor->parameter_bytes, DRIFT_SAMPLE_BYTES);
+    size_t offset = turn % parts * DRIFT_SAMPLE_BYTES;
+    *start = (const char *)tensor->parameter + offset;
+    return size_min(DRIFT_SAMPLE_BYTES, tensor->parameter_bytes - offset);
+}
+
+uint64_t drift_sample(const ddp_buckets *set, uint64_t step_number) {
+    const void *start = NULL;
+    size_t bytes = drift_locate_sample(set, step_number, &start);
+    return drift_hash(start, bytes);
 }
 
 void drift_compare_samples(ddp_buckets *set, const ddp_work *share_terms) {
@@ -78,7 +83,7 @@ void drift_compare_samples(ddp_buckets *set, const ddp_work *share_terms) {
     const step_terms *terms = set->step.all_terms;
     rift found = find_rift(&terms->sample, sizeof *terms, comm->size);
     if (found.odd < 0 || set->tensor_count == 0) return;
-    size_t index = (set->step.number - 1) % (uint64_t)set->tensor_count;
+    size_t index = (set->step.sampled_step - 1) % (uint64_t)set->tensor_count;
     failure cause;
     context_lock(comm->context);
     failure_begin(&cause, DDP_ERROR_MISMATCH, found.odd, &share_terms->submitted.call,
@@ -145,20 +150,33 @@ static ddp_status compare(ddp_comm *comm, const ddp_tensor *tensors, size_t coun
     return status_fail(DDP_ERROR_MISMATCH, "%s: %s", function, cause.message);
 }
 
+static ddp_status hash_prefixes(const ddp_tensor *tensors, size_t count, uint64_t *prefixes) {
+    for (size_t i = 0; i < count; i++) {
+        size_t bytes = tensors[i].count * dtype_size(tensors[i].dtype);
+        uint64_t parts[] = {prefixes[i], 0, (uint64_t)tensors[i].dtype};
+        if (tensors[i].device_type == DDP_DEVICE_CUDA && bytes > 0) {
+            ddp_status status = samples_hash_whole(tensors[i].data, bytes, function, &parts[1]);
+            if (status != DDP_OK) return status;
+        } else {
+            parts[1] = hash_block(tensors[i].data, bytes);
+        }
+        prefixes[i + 1] = hash_block(parts, sizeof parts);
+    }
+    return DDP_OK;
+}
+
 ddp_status drift_check_all(ddp_comm *comm, const ddp_tensor *tensors, size_t count) {
     uint64_t *prefixes = calloc(count + 1, sizeof *prefixes);
     tally *all = calloc((size_t)comm->size, sizeof *all);
     ddp_status status = DDP_OK;
     if (prefixes && all) {
-        for (size_t i = 0; i < count; i++) {
-            size_t bytes = tensors[i].count * dtype_size(tensors[i].dtype);
-            const uint64_t parts[] = {prefixes[i], hash_block(tensors[i].data, bytes),
-                                      (uint64_t)tensors[i].dtype};
-            prefixes[i + 1] = hash_block(parts, sizeof parts);
-        }
-        status = compare(comm, tensors, count, prefixes, all);
+        status = hash_prefixes(tensors, count, prefixes);
     } else {
         status = status_fail_errno(ENOMEM, "Cannot compare the ranks' tensors");
+    }
+    if (status == DDP_OK) {
+        status = compare(comm, tensors, count, prefixes, all);
+    } else {
         comm_refuse(comm, status_message());
     }
     free(all);

@@ -1,6 +1,8 @@
 /* The second phase of a step: its statistics, and clipping by them. All ranks hold the same result,
  * so they do the same without an exchange. */
-#include "train/buckets.h"
+#include <math.h>
+
+#include "train/device/set.h"
 
 /* For a step that was not traced, or whose sum alone overflowed. */
 static int32_t find_first_not_finite(const ddp_buckets *set) {
@@ -11,10 +13,21 @@ static int32_t find_first_not_finite(const ddp_buckets *set) {
     return -1;
 }
 
+ddp_status outcome_result(ddp_buckets *set, bool waits, const char *function,
+                          ddp_step_result *result) {
+    ddp_status status = step_get_result(set, function, result);
+    if (status != DDP_OK || !set->device) return status;
+    if (waits) return device_outcome_read_result(set, function, result);
+    result->sum_of_squares = result->max_abs = NAN;
+    result->not_finite = -1;
+    return DDP_OK;
+}
+
 ddp_status outcome_statistics(ddp_buckets *set, const char *function, ddp_statistics *statistics) {
     ddp_step_result result;
     ddp_status status = step_get_result(set, function, &result);
     if (status != DDP_OK) return status;
+    if (set->device) return device_outcome_read_statistics(set, function, statistics);
     ddp_statistics *own = &set->step.statistics;
     if (own->not_finite && own->tensor < 0) own->tensor = find_first_not_finite(set);
     if (own->tensor >= 0) statistics_blame(own, own->tensor, set->tensors[own->tensor].name);
@@ -34,6 +47,7 @@ static void clip_tensor(const ddp_buckets *set, const gradient *tensor, tensor_p
 
 ddp_status outcome_clip(ddp_buckets *set, ddp_clip kind, double limit,
                         const ddp_statistics *given) {
+    if (set->device) return device_outcome_clip(set, kind, limit, given);
     ddp_statistics own;
     tensor_pass pass;
     ddp_status status = outcome_statistics(set, "ddp_buckets_clip", &own);

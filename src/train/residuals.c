@@ -29,7 +29,7 @@ void residuals_keep_next(residuals *self) {
 
 ddp_region residuals_region(const ddp_buckets *set, const gradient *tensor) {
     ddp_region region = {.dtype = DDP_BFLOAT16, .bucket = tensor->bucket};
-    if (set->residuals.memory && tensor->dtype == DDP_FLOAT32) {
+    if (set->residuals.kept && tensor->dtype == DDP_FLOAT32) {
         region.data = set->residuals.kept + tensor->offset / 2;
         region.count = tensor->count;
     }

@@ -15,6 +15,7 @@
 #include "comm/queue.h"
 #include "comm/stop.h"
 #include "comm/work.h"
+#include "train/device/set.h"
 #include "train/drift.h"
 
 ddp_status step_allocate(ddp_buckets *set) {
@@ -52,12 +53,13 @@ void step_free(step *self) {
 
 static void complete_step(ddp_buckets *set) {
     step *self = &set->step;
+    bool has_failed = set->comm->failure.status != DDP_OK;
+    if (has_failed && self->flights > 0) return;
     ddp_work *outcome = self->outcome;
     self->outcome = NULL;
     self->state = STEP_ENDED;
-    bool has_failed = set->comm->failure.status != DDP_OK;
     self->has_result = !has_failed && self->cancelled_by < 0;
-    if (self->has_result && self->result.total_weight > 0) {
+    if (self->has_result && self->result.total_weight > 0 && !set->device) {
         self->is_traced = self->result.not_finite;
         if (!self->result.not_finite) residuals_keep_next(&set->residuals);
     }
@@ -77,17 +79,23 @@ static void complete_step(ddp_buckets *set) {
     }
 }
 
-static void end_part(ddp_buckets *set) {
+void step_end_part_locked(ddp_buckets *set) {
     if (--set->step.unfinished_parts == 0) complete_step(set);
+}
+
+void step_end_flight_locked(ddp_buckets *set) {
+    step *self = &set->step;
+    self->flights--;
+    if (self->outcome && self->unfinished_parts == 0) complete_step(set);
+    doorbell_ring(set->comm->context->bell); /* for a thread that drains the set */
 }
 
 static void end_operation(ddp_work *work, ddp_status status) {
     (void)status; /* a failure has poisoned the communicator, which fails the step */
-    end_part(work->owner);
+    step_end_part_locked(work->owner);
 }
 
-/* Prepares one of the step's operations, which the caller then submits. */
-static void prepare(ddp_buckets *set, ddp_work *work, const char *what, signature agreed,
+void step_prepare_locked(ddp_buckets *set, ddp_work *work, const char *what, signature agreed,
                     const void *in, void *out) {
     work_init(work, set->comm);
     work->owner = set;
@@ -100,10 +108,6 @@ static void prepare(ddp_buckets *set, ddp_work *work, const char *what, signatur
 
 static signature gather_of(size_t bytes) {
     return (signature){.kind = COLLECTIVE_ALLGATHER, .dtype = DDP_UINT8, .count = bytes};
-}
-
-static size_t tensor_bytes(const gradient *tensor) {
-    return tensor->count * dtype_size(tensor->dtype);
 }
 
 static bucket *bucket_of(ddp_work *reduction) {
@@ -129,15 +133,15 @@ static void run_hook(void *owner) {
     context *shared = set->comm->context;
     set->options.on_bucket(set->options.on_bucket_user, (int32_t)(reduced - set->buckets));
     context_lock(shared);
-    end_part(set);
+    step_end_part_locked(set);
     doorbell_ring(shared->bell); /* for a thread that drains the set */
     context_unlock(shared);
 }
 
-static void end_bucket(bucket *reduced, bool has_result) {
+void step_end_bucket_locked(bucket *reduced, bool has_result) {
     ddp_buckets *set = reduced->set;
     if (!has_result || !set->options.on_bucket) {
-        end_part(set);
+        step_end_part_locked(set);
         return;
     }
     reduced->hook = (callback){.run = run_hook, .owner = reduced};
@@ -145,28 +149,29 @@ static void end_bucket(bucket *reduced, bool has_result) {
 }
 
 static void end_reduction(ddp_work *reduction, ddp_status status) {
-    end_bucket(bucket_of(reduction), status == DDP_OK && !reduction->submitted.call.is_withdrawn);
+    step_end_bucket_locked(bucket_of(reduction), status == DDP_OK && !reduction->submitted.call.is_withdrawn);
 }
 
 /* The terms go just ahead of the first bucket, so that begin need not wake a thread. */
 static void launch_terms(ddp_buckets *set) {
     step *self = &set->step;
-    prepare(set, &self->share_terms, "start", gather_of(sizeof self->terms), &self->terms,
+    step_prepare_locked(set, &self->share_terms, "start", gather_of(sizeof self->terms), &self->terms,
             self->all_terms);
     self->share_terms.on_success = arithmetic_weigh;
     queue_submit_locked(&set->queue, &self->share_terms);
 }
 
-/* Tells every rank whether all will run the user's reduction, or one has cancelled. */
+/* Tells every rank whether all will run the device's or the user's reduction, or one has cancelled. */
 static void launch_gate(bucket *next, const char *what) {
     ddp_buckets *set = next->set;
     const signature any = {
         .kind = COLLECTIVE_ALLREDUCE, .dtype = DDP_INT32, .op = DDP_MAX, .count = 1};
-    prepare(set, &next->reduction, what, any, &next->gate, &next->gate);
+    step_prepare_locked(set, &next->reduction, what, any, &next->gate, &next->gate);
     next->fused = (fused_pass){0};
     next->reduction.submitted.call.is_withdrawn = set->step.has_cancelled;
-    next->reduction.on_end_locked = substitute_release_locked;
+    if (set->options.reduce) next->reduction.on_end_locked = substitute_release_locked;
     queue_submit_locked(&set->queue, &next->reduction);
+    if (!set->options.reduce) device_bucket_follow_gate_locked(next, what);
 }
 
 static void launch_next(ddp_buckets *set) {
@@ -174,18 +179,18 @@ static void launch_next(ddp_buckets *set) {
     if (self->launched == 0) launch_terms(set);
     int32_t index = self->launch_order[self->launched++];
     bucket *next = &set->buckets[index];
-    char *data = set->memory->data + next->offset;
+    char *data = set->data + next->offset;
     char what[48] = "";
     text_append(what, sizeof what, "reduction of bucket %" PRId32, index);
-    if (set->options.reduce) {
+    if (set->options.reduce || set->device) {
         launch_gate(next, what);
         return;
     }
     signature sum = {.kind = COLLECTIVE_ALLREDUCE,
                      .dtype = (uint8_t)next->dtype,
                      .op = DDP_SUM,
-                     .count = next->bytes / dtype_size(next->dtype)};
-    prepare(set, &next->reduction, what, sum, data, data);
+                     .count = bucket_count_of(next)};
+    step_prepare_locked(set, &next->reduction, what, sum, data, data);
     next->fused = (fused_pass){.multipliers = next->dtype == DDP_FLOAT16 ? self->half_multipliers
                                                                          : self->multipliers};
     if (set->options.compression && next->dtype == DDP_FLOAT32)
@@ -226,30 +231,54 @@ static void open_step(ddp_buckets *set, step_terms terms) {
     self->unfinished_parts = 1;
     memset(self->votes, 0, (size_t)set->tensor_count * sizeof *self->votes);
     for (int32_t i = 0; i < set->bucket_count; i++) {
-        set->buckets[i].missing = set->buckets[i].tensor_count;
+        set->buckets[i].missing = set->buckets[i].tensor_count + (set->device != NULL);
         self->votes[set->tensor_count + i] = set->bucket_count;
     }
 }
 
-ddp_status step_begin(ddp_buckets *set, step_terms terms) {
-    terms.sample = drift_sample(set, set->step.number + 1);
-    context_lock(set->comm->context);
-    ddp_status status = require_state(set, false, "ddp_buckets_begin");
-    if (status == DDP_OK) open_step(set, terms);
-    context_unlock(set->comm->context);
-    return status;
+ddp_status step_begin(ddp_buckets *set, step_terms terms, const ddp_scaler *scaler,
+                      const char *function) {
+    context *shared = set->comm->context;
+    context_lock(shared);
+    ddp_status status = require_state(set, false, function);
+    context_unlock(shared);
+    if (status != DDP_OK) return status;
+    if (set->device) {
+        status = device_step_begin(set, &terms, scaler, function);
+        if (status != DDP_OK) return status;
+    } else {
+        set->step.sampled_step = set->step.number + 1;
+        terms.sample = drift_sample(set, set->step.sampled_step);
+    }
+    context_lock(shared);
+    open_step(set, terms);
+    context_unlock(shared);
+    return DDP_OK;
 }
 
-static void count_ready(ddp_buckets *set, const gradient *tensor) {
+static void count_down(bucket *filling) {
+    ddp_buckets *set = filling->set;
     step *self = &set->step;
-    if (--set->buckets[tensor->bucket].missing > 0) return;
-    self->votes[set->tensor_count + tensor->bucket] = self->filled++;
+    if (--filling->missing > 0) return;
+    self->votes[set->tensor_count + bucket_index(filling)] = self->filled++;
     int32_t before = self->launched;
     while (self->launched < set->bucket_count &&
            set->buckets[self->launch_order[self->launched]].missing == 0) {
         launch_next(set);
     }
     if (self->launched > before) progress_hand_over_locked(set->comm->context);
+}
+
+/* The last tensor is followed by an event, for which this lets go of the lock. */
+static ddp_status count_down_on_device(bucket *filling, const char *function) {
+    ddp_comm *comm = filling->set->comm;
+    if (--filling->missing > 1) return DDP_OK;
+    context_unlock(comm->context);
+    device_bucket_close(filling, function);
+    context_lock(comm->context);
+    ddp_status status = comm_check_locked(comm, function);
+    if (status == DDP_OK) count_down(filling);
+    return status;
 }
 
 static ddp_status refuse_second_ready(const ddp_buckets *set, int32_t index) {
@@ -270,7 +299,9 @@ ddp_status step_ready(ddp_buckets *set, int32_t index) {
     if (status == DDP_OK && set->step.votes[index]) status = refuse_second_ready(set, index);
     if (status == DDP_OK) set->step.votes[index] = 1;
     bool looks = set->step.is_traced && set->step.terms.weight > 0;
-    if (status == DDP_OK && (tensor->registered || looks)) {
+    if (status == DDP_OK && set->device) {
+        status = count_down_on_device(&set->buckets[tensor->bucket], function);
+    } else if (status == DDP_OK && (tensor->registered || looks)) {
         context_unlock(shared);
         if (tensor->registered)
             memcpy(tensor_data(set, tensor), tensor->registered, tensor_bytes(tensor));
@@ -281,7 +312,7 @@ ddp_status step_ready(ddp_buckets *set, int32_t index) {
         if (is_culprit && (*first < 0 || index < *first)) *first = index;
         status = comm_check_locked(set->comm, function);
     }
-    if (status == DDP_OK) count_ready(set, tensor);
+    if (status == DDP_OK && !set->device) count_down(&set->buckets[tensor->bucket]);
     context_unlock(shared);
     return status;
 }
@@ -301,13 +332,14 @@ static void launch_summary(ddp_buckets *set) {
     if (self->terms.weight == 0) memset(self->votes, 0, votes * sizeof *self->votes);
     signature maximum = {
         .kind = COLLECTIVE_ALLREDUCE, .dtype = DDP_INT32, .op = DDP_MAX, .count = votes};
-    prepare(set, &self->share_votes, "end", maximum, self->votes, self->votes);
+    step_prepare_locked(set, &self->share_votes, "end", maximum, self->votes, self->votes);
     self->share_votes.on_success = arithmetic_summarise;
     queue_submit_locked(&set->queue, &self->share_votes);
 
-    prepare(set, &self->share_summary, "end", gather_of(sizeof self->summary), &self->summary,
+    step_prepare_locked(set, &self->share_summary, "end", gather_of(sizeof self->summary), &self->summary,
             self->all_summaries);
     self->share_summary.on_success = arithmetic_conclude;
+    if (set->device) device_step_follow_summary(&self->share_summary);
     queue_submit_locked(&set->queue, &self->share_summary);
 }
 
@@ -319,7 +351,7 @@ void step_end_substitution_locked(bucket *reduced, bool has_result) {
     bool is_sound = comm->failure.status == DDP_OK;
     if (++set->substitute.done == set->bucket_count && set->step.state == STEP_ENDING && is_sound)
         launch_summary(set);
-    end_bucket(reduced, has_result && is_sound);
+    step_end_bucket_locked(reduced, has_result && is_sound);
     progress_hand_over_locked(comm->context);
     doorbell_ring(comm->context->bell); /* for a thread that drains the set */
 }
@@ -331,27 +363,28 @@ static void launch_rest(ddp_buckets *set, bool cancels, ddp_work *outcome) {
     self->outcome = outcome;
     outcome->awaits_callbacks = set->options.on_bucket != NULL;
 
-    prepare(set, &self->keep_order, "end", (signature){.kind = COLLECTIVE_BARRIER}, NULL, NULL);
+    step_prepare_locked(set, &self->keep_order, "end", (signature){.kind = COLLECTIVE_BARRIER}, NULL, NULL);
     queue_submit_locked(&set->comm->order, &self->keep_order);
 
     if (set->bucket_count == 0) launch_terms(set);
     while (self->launched < set->bucket_count) launch_next(set);
 
     if (!set->options.reduce || set->substitute.done == set->bucket_count) launch_summary(set);
-    end_part(set);
+    step_end_part_locked(set);
 }
 
 static bool has_no_work_pending(const void *subject) {
     const step *self = subject;
-    return self->unfinished_parts == (self->state == STEP_OPEN ? 1 : 0);
+    return self->unfinished_parts == (self->state == STEP_OPEN ? 1 : 0) && self->flights == 0;
 }
 
-/* On a poisoned communicator: waits until no operation or hook uses the set any more. */
+/* Between steps, or on a poisoned communicator: waits until nothing uses the set any more. */
 static void drain(ddp_buckets *set) {
     const wait_goal goal = {.is_met_locked = has_no_work_pending,
                             .subject = &set->step,
                             .seconds = -1,
                             .awaits_callbacks = true};
+    if (set->step.flights > 0) flights_wait_for_locked(set->comm->device, goal);
     progress_wait_locked(set->comm->context, &goal);
 }
 
@@ -359,9 +392,14 @@ ddp_status step_end(ddp_buckets *set, bool cancels, const char *function, ddp_wo
     context *shared = set->comm->context;
     context_lock(shared);
     ddp_status status = require_state(set, true, function);
-    if (status == DDP_OK && !cancels && set->step.terms.weight > 0) {
+    bool is_ending = status == DDP_OK;
+    if (is_ending && (set->device || (!cancels && set->step.terms.weight > 0))) {
         context_unlock(shared);
-        zero_missing(set);
+        if (set->device) {
+            device_step_prepare_end(set, function);
+        } else {
+            zero_missing(set);
+        }
         context_lock(shared);
         status = comm_check_locked(set->comm, function);
     }
@@ -377,6 +415,7 @@ ddp_status step_end(ddp_buckets *set, bool cancels, const char *function, ddp_wo
         context_unlock(shared);
         return status;
     }
+    if (status != DDP_OK && is_ending && set->device) device_step_end_turn(set);
     /* The caller takes a failed finish for the end of the step, and its gradients for its own. */
     if (status != DDP_OK && set->comm->failure.status != DDP_OK) drain(set);
     context_unlock(shared);
@@ -385,11 +424,12 @@ ddp_status step_end(ddp_buckets *set, bool cancels, const char *function, ddp_wo
 }
 
 void step_abandon_locked(ddp_buckets *set) {
-    if (set->step.state != STEP_OPEN && set->step.state != STEP_ENDING) return;
-    comm_fail_here_locked(set->comm, DDP_ERROR_ABORTED,
-                          "destroyed bucket set %" PRIu64 " in step %" PRIu64
-                          ". Finish or cancel the step, and wait for it, first.",
-                          set->id, set->step.number);
+    if (set->step.state == STEP_OPEN || set->step.state == STEP_ENDING) {
+        comm_fail_here_locked(set->comm, DDP_ERROR_ABORTED,
+                              "destroyed bucket set %" PRIu64 " in step %" PRIu64
+                              ". Finish or cancel the step, and wait for it, first.",
+                              set->id, set->step.number);
+    }
     drain(set);
 }
 

@@ -4,7 +4,7 @@
 
 #include "base/thread.h"
 #include "comm/comm.h"
-#include "train/buckets.h"
+#include "train/device/set.h"
 
 /* Turns the bucket into this rank's term of the sum. */
 static void weigh(const ddp_buckets *set, const bucket *whole, const ddp_tensor *content) {
@@ -21,11 +21,8 @@ static void weigh(const ddp_buckets *set, const bucket *whole, const ddp_tensor 
 }
 
 static ddp_status reduce(ddp_buckets *set, bucket *whole) {
-    const ddp_region region = {.struct_size = sizeof region,
-                               .data = set->memory->data + whole->offset,
-                               .count = whole->bytes / dtype_size(whole->dtype),
-                               .dtype = whole->dtype,
-                               .bucket = (int32_t)(whole - set->buckets)};
+    if (set->device) return device_bucket_substitute(whole);
+    const ddp_region region = bucket_region(whole);
     const ddp_tensor content = {.count = region.count, .dtype = region.dtype, .data = region.data};
     weigh(set, whole, &content);
     status_set_message("%s", "");
@@ -75,7 +72,7 @@ static void serve_next_locked(ddp_buckets *set) {
         abort_reduce_comm(set);
         context_lock(shared);
     }
-    step_end_substitution_locked(next, runs);
+    step_end_substitution_locked(next, runs && !set->device);
 }
 
 static void *serve(void *argument) {

@@ -27,7 +27,9 @@ struct journey {
 };
 
 ddp_status device_check_call(ddp_comm *comm, const submission *asked, const char *function) {
-    attachment *device = NULL;
+    attachment *device = comm->device;
+    if (device && device->gpu != asked->device)
+        return attachment_open(comm, asked->device, function, &device); /* refuses, with no context */
     ddp_status status = gpu_enter(asked->device);
     if (status != DDP_OK) return status;
     status = leg_check(comm, asked, function);

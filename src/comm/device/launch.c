@@ -14,7 +14,7 @@
 
 static struct {
     const void *_Atomic holder;
-    uint64_t tally;
+    _Atomic uint64_t tally;
 } turns[GPU_MOST_DEVICES];
 
 bool launch_try_turn(const gpu *device, const void *holder) {

@@ -15,7 +15,7 @@ ddp_status launch_take_turn(const launcher *caller, const void *holder);
 /* Does nothing unless that holder has the turn. Takes no lock. */
 void launch_end_turn(const gpu *device, const void *holder);
 
-/* With the turn: a sum over all that has been launched on the device, which grows by the same on
+/* A sum over all that has been launched on the device, which grows by the same on
  * ranks that launch the same. */
 uint64_t launch_tally(const gpu *device);
 

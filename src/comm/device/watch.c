@@ -1,6 +1,7 @@
 #include "comm/device/watch.h"
 
 #include "base/clock.h"
+#include "base/limits.h"
 #include "base/thread.h"
 #include "comm/comm.h"
 #include "comm/deadline.h"
@@ -43,7 +44,10 @@ static void describe_overdue(const flight *oldest, failure *cause) {
     failure_append(cause, "all of its ranks have called it, but GPU %d of ", gpu_index(device->gpu));
     failure_append_rank(cause, &comm->team, comm->rank);
     failure_append(cause, " has not finished it within %g s.", oldest->timeout);
-    lateness_append_silent(cause, comm);
+    bool is_asked[LIMIT_RANKS];
+    for (int rank = 0; rank < comm->size; rank++)
+        is_asked[rank] = oldest->peer < 0 || rank == oldest->peer;
+    lateness_append_activities(cause, comm, is_asked);
     failure_append(cause, " Look for a stuck kernel, for communicators that the ranks use in "
                           "different orders, or for an exchange outside a group; or raise "
                           "LIBDDP_TIMEOUT.");

@@ -15,6 +15,7 @@
 enum { POST_NOTE_BYTES = 704, POST_ACTIVITY_BYTES = 192, POST_ANY_RANK = -1 };
 #define POST_NO_ACTIVITY "no operation yet"
 #define POST_ANY_TAG UINT64_MAX
+#define POST_PRIVATE_TAG (UINT64_MAX - 1) /* the only one that POST_ANY_TAG does not take */
 
 typedef struct post_office post_office;
 typedef struct line line;

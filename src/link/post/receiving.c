@@ -22,7 +22,8 @@ static message message_of(const arrival *kept) {
 
 static bool fits(const request *posted, const envelope *outside) {
     return posted->outside.line == outside->line &&
-           (posted->outside.tag == outside->tag || posted->outside.tag == POST_ANY_TAG);
+           (posted->outside.tag == outside->tag ||
+            (posted->outside.tag == POST_ANY_TAG && outside->tag != POST_PRIVATE_TAG));
 }
 
 static void answer(post_office *office, int peer, envelope_kind kind, uint64_t key) {

@@ -7,6 +7,7 @@
 #include <unistd.h>
 
 #include "base/text.h"
+#include "base/wheel.h"
 
 void *ucx_find_held(const char *path) {
     void *handle = dlopen(path, RTLD_LAZY | RTLD_NOLOAD);
@@ -55,23 +56,11 @@ static bool is_in_loader_cache(const char *name) {
     return is_found;
 }
 
-/* pip puts this library in libddp/lib, and NVIDIA's UCX in libucx/lib. */
-static bool is_in_wheel(const char *name, char path[PATH_MAX]) {
-    static const char anchor = 0;
-    Dl_info own;
-    const char *slash = dladdr(&anchor, &own) ? strrchr(own.dli_fname, '/') : NULL;
-    if (!slash) return false;
-    char folder[PATH_MAX] = "";
-    text_append(folder, sizeof folder, "%.*s/../../libucx/lib", (int)(slash - own.dli_fname),
-                own.dli_fname);
-    return is_in_folder(folder, name, path);
-}
-
 bool ucx_find(const char *setting, const char *name, char path[PATH_MAX]) {
     const char *wanted = *setting ? setting : name;
     text_copy(path, PATH_MAX, wanted);
     if (strchr(wanted, '/')) return access(wanted, R_OK) == 0;
     if (ucx_find_held(wanted) || is_in_search_path(wanted) || is_in_loader_cache(wanted))
         return true;
-    return !*setting && is_in_wheel(name, path);
+    return !*setting && wheel_find("libucx/lib", name, path);
 }
