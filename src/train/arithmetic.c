@@ -49,11 +49,13 @@ void arithmetic_weigh(ddp_work *share_terms) {
     for (int rank = 0; rank < set->comm->size; rank++) {
         if (terms[rank].weight == 0) continue;
         total += terms[rank].weight;
+        if (terms[rank].loss_scale == 0) continue;
         if (first < 0) first = rank;
         if (terms[rank].loss_scale != terms[first].loss_scale) {
             fail_for_loss_scale(set, share_terms, rank, first);
         }
     }
+    self->is_scale_shared = first >= 0;
     self->loss_scale = first < 0 ? 1 : terms[first].loss_scale;
     for (int rank = 0; rank < set->comm->size; rank++) {
         double share = terms[rank].weight == 0 ? 0 : terms[rank].multiplier / total;

@@ -36,7 +36,8 @@ typedef struct bucket {
 
 /* What a rank gives to begin. The ranks exchange it as bytes. */
 typedef struct step_terms {
-    double weight, multiplier, loss_scale;
+    double weight, multiplier;
+    double loss_scale; /* 0 if it lies on a device */
     uint64_t sample; /* the hash of a part of a parameter, or 0 */
 } step_terms;
 
@@ -74,7 +75,8 @@ typedef struct step {
     double *multipliers;
     double *half_multipliers; /* for float16, which stays scaled */
     step_summary *all_summaries;
-    double loss_scale; /* of the ranks that count */
+    double loss_scale;    /* of the ranks that count, */
+    bool is_scale_shared; /* unless there are none, or only their devices know it */
     compression compression;
     step_summary summary;
     int32_t cancelled_by; /* or -1 */

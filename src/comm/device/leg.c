@@ -19,12 +19,39 @@ static bool is_staged(const attachment *device, const submission *asked) {
     return !nccl_has_reduction(&asked->call.signature);
 }
 
-static size_t in_bytes(const collective *call, const ddp_comm *comm) {
-    return collective_uses_in(call, comm->rank) ? collective_in_bytes(call, comm->size) : 0;
+/* One of a call's buffers. Its blocks may lie in separate allocations, with nothing between. */
+typedef struct {
+    char *data;
+    const span *blocks; /* or NULL, for `whole` alone */
+    span whole;
+    int count;
+} buffer;
+
+static span block_of(const buffer *self, int index) {
+    return self->blocks ? self->blocks[index] : self->whole;
 }
 
-static size_t out_bytes(const collective *call, const ddp_comm *comm) {
-    return collective_uses_out(call, comm->rank) ? collective_out_bytes(call, comm->size) : 0;
+static buffer input_of(const collective *call, const ddp_comm *comm) {
+    if (!collective_uses_in(call, comm->rank)) return (buffer){0};
+    return (buffer){(char *)call->in, call->in_blocks, {0, collective_in_bytes(call, comm->size)},
+                    call->in_blocks ? comm->size : 1};
+}
+
+static buffer output_of(const collective *call, const ddp_comm *comm) {
+    if (!collective_uses_out(call, comm->rank)) return (buffer){0};
+    return (buffer){call->out, call->out_blocks, {0, collective_out_bytes(call, comm->size)},
+                    call->out_blocks ? comm->size : 1};
+}
+
+static ddp_status check_buffer(gpu *device, const buffer *used, const char *function,
+                               const char *argument) {
+    ddp_status status = DDP_OK;
+    for (int i = 0; status == DDP_OK && i < used->count; i++) {
+        span block = block_of(used, i);
+        if (block.bytes == 0) continue;
+        status = gpu_check_memory(device, used->data + block.offset, block.bytes, function, argument);
+    }
+    return status;
 }
 
 ddp_status leg_check(const ddp_comm *comm, const submission *asked, const char *function) {
@@ -37,26 +64,58 @@ ddp_status leg_check(const ddp_comm *comm, const submission *asked, const char *
                            "0, which is staged through the host.",
                            function);
     }
-    size_t read = in_bytes(call, comm);
-    size_t written = out_bytes(call, comm);
+    const buffer in = input_of(call, comm);
+    const buffer out = output_of(call, comm);
+    bool is_same = in.data == out.data && !in.blocks && !out.blocks && out.whole.bytes <= in.whole.bytes;
     ddp_status status = gpu_check_stream(asked->device, asked->stream, function);
-    if (status == DDP_OK) status = gpu_check_memory(asked->device, call->in, read, function, "in");
-    if (status == DDP_OK && (call->out != call->in || written > read))
-        status = gpu_check_memory(asked->device, call->out, written, function, "out");
+    if (status == DDP_OK) status = check_buffer(asked->device, &in, function, "in");
+    if (status == DDP_OK && !is_same) status = check_buffer(asked->device, &out, function, "out");
+    return status;
+}
+
+/* Lays the blocks end to end, and gives their size. */
+static size_t compact(const buffer *from, span *blocks) {
+    size_t end = 0;
+    for (int i = 0; i < from->count; i++) {
+        if (from->blocks) blocks[i] = (span){end, from->blocks[i].bytes};
+        end += block_of(from, i).bytes;
+    }
+    return end;
+}
+
+static ddp_status copy_blocks(gpu *device, const buffer *to, const buffer *from, gpu_stream stream) {
+    ddp_status status = DDP_OK;
+    for (int i = 0; status == DDP_OK && i < from->count; i++) {
+        span block = block_of(from, i);
+        if (block.bytes == 0) continue;
+        status = gpu_copy(device, to->data + block_of(to, i).offset, from->data + block.offset,
+                          block.bytes, stream);
+    }
     return status;
 }
 
 static ddp_status stage(leg *self, const attachment *device) {
-    const collective *call = &self->asked.call;
-    size_t bytes = in_bytes(call, device->comm);
-    self->out_offset = size_round_up(bytes, CACHE_LINE);
-    ddp_status status = pinned_take(device->gpu, self->out_offset + out_bytes(call, device->comm),
-                                    (void **)&self->staging);
+    const ddp_comm *comm = device->comm;
+    collective *on_host = &self->work[0].submitted.call;
+    const buffer in = input_of(&self->asked.call, comm);
+    const buffer out = output_of(&self->asked.call, comm);
+    span *in_blocks = NULL;
+    span *out_blocks = NULL;
+    if (in.blocks || out.blocks) {
+        in_blocks = self->table = context_take_storage(comm->context, 2 * (size_t)comm->size * sizeof(span));
+        if (!in_blocks) return status_fail_errno(ENOMEM, "Cannot copy the counts");
+        out_blocks = in_blocks + comm->size;
+    }
+    size_t out_offset = size_round_up(compact(&in, in_blocks), CACHE_LINE);
+    ddp_status status =
+        pinned_take(device->gpu, out_offset + compact(&out, out_blocks), &self->staging);
     if (status != DDP_OK) return status;
-    self->work[0].submitted.call.in = self->staging;
-    self->work[0].submitted.call.out = self->staging + self->out_offset;
-    if (bytes == 0) return DDP_OK;
-    return gpu_copy(device->gpu, self->staging, call->in, bytes, self->asked.stream);
+    on_host->in = self->staging;
+    on_host->out = (char *)self->staging + out_offset;
+    on_host->in_blocks = in.blocks ? in_blocks : NULL;
+    on_host->out_blocks = out.blocks ? out_blocks : NULL;
+    const buffer staged = input_of(on_host, comm);
+    return copy_blocks(device->gpu, &staged, &in, self->asked.stream);
 }
 
 static submission *add_second(leg *self, ddp_comm *comm) {
@@ -88,7 +147,7 @@ static void compare_sizes(ddp_work *exchange) {
     const collective *call = &self->asked.call;
     ddp_comm *comm = exchange->comm;
     for (int from = 0; from < comm->size; from++) {
-        size_t sent = self->sizes[comm->size + from];
+        size_t sent = ((const uint64_t *)self->table)[comm->size + from];
         size_t expected = expected_from(call, comm->rank, from);
         if (sent == expected) continue;
         failure cause;
@@ -104,16 +163,16 @@ static void compare_sizes(ddp_work *exchange) {
 /* For counts that only their two ends know, and that are in no signature. */
 static ddp_status add_sizes(leg *self, ddp_comm *comm) {
     const collective *call = &self->asked.call;
-    self->sizes = context_take_storage(comm->context, 2 * (size_t)comm->size * sizeof *self->sizes);
-    if (!self->sizes) return status_fail_errno(ENOMEM, "Cannot copy the counts");
+    uint64_t *sent = self->table = context_take_storage(comm->context, 2 * (size_t)comm->size * sizeof *sent);
+    if (!sent) return status_fail_errno(ENOMEM, "Cannot copy the counts");
     for (int to = 0; to < comm->size; to++) {
         bool is_sent = collective_sends(call, comm->rank) && collective_receives(call, to);
-        self->sizes[to] = is_sent ? collective_outgoing(call, to).bytes : 0;
+        sent[to] = is_sent ? collective_outgoing(call, to).bytes : 0;
     }
     collective *exchange = &add_second(self, comm)->call;
     const signature sizes = {
         .kind = COLLECTIVE_ALLTOALL, .dtype = DDP_INT64, .flags = SIGNATURE_DEVICE, .count = 1};
-    collective_init(exchange, sizes, self->sizes, self->sizes + comm->size);
+    collective_init(exchange, sizes, sent, sent + comm->size);
     collective_set_purpose(exchange, "comparison of the counts of %s",
                            signature_name(&call->signature));
     self->work[1].on_success = compare_sizes;
@@ -124,7 +183,7 @@ ddp_status leg_prepare(leg *self, attachment *device, const submission *asked) {
     submission_copy(&self->asked, asked);
     self->is_staged = is_staged(device, asked);
     self->staging = NULL;
-    self->sizes = NULL;
+    self->table = NULL;
     self->work_count = 1;
     work_init(&self->work[0], device->comm);
     submission *on_host = &self->work[0].submitted;
@@ -144,25 +203,18 @@ ddp_status leg_prepare(leg *self, attachment *device, const submission *asked) {
 }
 
 ddp_status leg_deliver(const leg *self, const attachment *device, gpu_stream stream) {
-    const collective *call = &self->asked.call;
     if (!self->is_staged) return DDP_OK;
-    span whole = {0, out_bytes(call, device->comm)};
-    if (call->signature.kind == COLLECTIVE_RECEIVE)
-        whole.bytes = self->work[0].transfer.receipt.bytes;
-    const span *blocks = call->out_blocks ? call->out_blocks : &whole;
-    ddp_status status = DDP_OK;
-    for (int i = 0; status == DDP_OK && i < (call->out_blocks ? device->comm->size : 1); i++) {
-        if (blocks[i].bytes == 0) continue;
-        status = gpu_copy(device->gpu, (char *)call->out + blocks[i].offset,
-                          self->staging + self->out_offset + blocks[i].offset, blocks[i].bytes,
-                          stream);
-    }
-    return status;
+    const ddp_work *on_host = &self->work[0];
+    const buffer out = output_of(&self->asked.call, device->comm);
+    buffer staged = output_of(&on_host->submitted.call, device->comm);
+    if (self->asked.call.signature.kind == COLLECTIVE_RECEIVE)
+        staged.whole.bytes = on_host->transfer.receipt.bytes;
+    return copy_blocks(device->gpu, &out, &staged, stream);
 }
 
 void leg_free_locked(leg *self, const attachment *device, bool is_idle) {
     pool *storage = &device->comm->context->pool;
     pool_give(storage, self->asked.storage);
-    pool_give(storage, self->sizes);
+    pool_give(storage, self->table);
     if (is_idle) pinned_give(device->gpu, self->staging);
 }

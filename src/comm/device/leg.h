@@ -8,9 +8,8 @@
 typedef struct leg {
     submission asked;
     bool is_staged;
-    char *staging; /* the input, then the output */
-    size_t out_offset;
-    uint64_t *sizes; /* what this rank sends each rank, then what each sends it; or NULL */
+    void *staging; /* the input, then the output */
+    void *table;   /* where the staged blocks lie, or the sizes that the ranks send; or NULL */
 
     /* The first is the call or its signature. The second compares the sizes, or tells a sender that
      * its receiver has come. */

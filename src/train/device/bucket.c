@@ -54,10 +54,13 @@ static void add_weighing(const bucket *whole, gpu_pass *pass) {
 
 static ddp_status collect_gradients(const bucket *whole) {
     const ddp_buckets *set = whole->set;
-    const device_set *self = set->device;
+    device_set *self = set->device;
     const device_bucket *own = device_bucket_of(whole);
     gpu_stream stream = stream_of(whole);
     ddp_status status = gpu_stream_wait(self->gpu, stream, own->closed);
+    /* A rank of weight 0 may have been given another scale than those that count. */
+    if (status == DDP_OK && set->step.terms.weight == 0 && set->step.is_scale_shared)
+        status = device_step_store_loss_scale(self, set->step.loss_scale, stream);
     if (status != DDP_OK) return status;
     if (share_of(set) == 0) return gpu_zero(self->gpu, content_of(whole).out, whole->bytes, stream);
     if (own->registered_count > 0)

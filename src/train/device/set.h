@@ -76,6 +76,7 @@ void device_set_send_off(flight *started, gpu_stream stream);
 /* step.c */
 ddp_status device_step_begin(ddp_buckets *set, step_terms *terms, const ddp_scaler *scaler,
                              const char *function);
+ddp_status device_step_store_loss_scale(device_set *self, double number, gpu_stream stream);
 /* Closes the buckets that are left, and takes the turn. A failure poisons the communicator. */
 void device_step_prepare_end(ddp_buckets *set, const char *function);
 void device_step_end_turn(ddp_buckets *set);

@@ -5,20 +5,20 @@
 #include "train/device/set.h"
 #include "train/device_scaler.h"
 
-static ddp_status set_loss_scale(device_set *self, double on_host, const ddp_scaler *scaler) {
-    float *target = &self->figures->loss_scale;
-    if (scaler) {
-        const float *scale = NULL;
-        self->loss_scale = 0;
-        ddp_status status = scaler_share_scale(scaler, self->stream, &scale);
-        return status == DDP_OK ? gpu_copy(self->gpu, target, scale, sizeof *scale, self->stream)
-                                : status;
-    }
-    float scale = (float)on_host;
+static ddp_status copy_loss_scale(device_set *self, const ddp_scaler *scaler) {
+    const float *scale = NULL;
+    self->loss_scale = 0;
+    ddp_status status = scaler_share_scale(scaler, self->stream, &scale);
+    if (status != DDP_OK) return status;
+    return gpu_copy(self->gpu, &self->figures->loss_scale, scale, sizeof *scale, self->stream);
+}
+
+ddp_status device_step_store_loss_scale(device_set *self, double number, gpu_stream stream) {
+    float scale = (float)number;
     if (scale == self->loss_scale) return DDP_OK;
     uint32_t bits = 0;
     memcpy(&bits, &scale, sizeof bits);
-    ddp_status status = gpu_store(self->gpu, target, bits, self->stream);
+    ddp_status status = gpu_store(self->gpu, &self->figures->loss_scale, bits, stream);
     if (status == DDP_OK) self->loss_scale = scale;
     return status;
 }
@@ -40,7 +40,11 @@ ddp_status device_step_begin(ddp_buckets *set, step_terms *terms, const ddp_scal
     if (status != DDP_OK) return status;
     uint64_t number = set->step.number + 1;
     status = gpu_check_stream(self->gpu, self->stream, function);
-    if (status == DDP_OK) status = set_loss_scale(self, terms->loss_scale, scaler);
+    if (status == DDP_OK) {
+        status = scaler ? copy_loss_scale(self, scaler)
+                        : device_step_store_loss_scale(self, terms->loss_scale, self->stream);
+    }
+    if (scaler) terms->loss_scale = 0;
     if (status == DDP_OK) {
         status = samples_exchange(set, self->gpu, self->on_host->samples, number, self->stream,
                                   &terms->sample);
@@ -93,12 +97,9 @@ static ddp_status keep_residuals(const ddp_buckets *set, gpu_stream stream) {
 
 static ddp_status complete_result(ddp_buckets *set, gpu_stream stream) {
     device_set *self = set->device;
-    ddp_status status = self->launched < self->weighed ? device_buckets_launch(set) : DDP_OK;
-    if (status == DDP_OK) {
-        status = gpu_combine_statistics(self->gpu, self->figures->by_bucket, (size_t)set->bucket_count,
+    ddp_status status = gpu_combine_statistics(self->gpu, self->figures->by_bucket, (size_t)set->bucket_count,
                                         (const uint32_t *)&self->attachment->board->is_spoiled,
                                         &self->figures->current, stream);
-    }
     if (status == DDP_OK && self->residuals && set->step.result.total_weight > 0)
         status = keep_residuals(set, stream);
     self->is_clipped = false;
@@ -111,7 +112,9 @@ static ddp_status conclude_entered(void *subject) {
     device_set *self = set->device;
     gpu_stream stream = self->attachment->stream;
     flight *last = NULL;
-    ddp_status status = DDP_OK;
+    ddp_status status = device_buckets_launch(set); /* before the launch order changes */
+    if (status != DDP_OK) return status;
+    arithmetic_conclude(&set->step.share_summary);
     /* With no bucket there has been no event, and the last step's figures may be in use. */
     if (set->bucket_count == 0) stream = self->stream;
     if (set->step.cancelled_by < 0) status = complete_result(set, stream);
@@ -125,7 +128,6 @@ static ddp_status conclude_entered(void *subject) {
 }
 
 static void conclude(ddp_work *share_summary) {
-    arithmetic_conclude(share_summary);
     device_set_run(share_summary->owner, conclude_entered, share_summary->owner, "a step");
 }
 
