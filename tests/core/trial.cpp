@@ -144,9 +144,22 @@ void Trial::place_buffers() {
 }
 
 ddp_status Trial::submit(const ddp_call_options *options, ddp_work **work) {
+    return submit([](void *data) { return data; }, options, work);
+}
+
+std::vector<std::pair<unsigned char *, size_t>> Trial::memory() {
+    std::vector<std::pair<unsigned char *, size_t>> all;
+    for (Side *side : {&in_, &out_}) {
+        if (side->memory) all.emplace_back(side->memory->data(), side->expected.size());
+    }
+    return all;
+}
+
+ddp_status Trial::submit(const std::function<void *(void *)> &moved,
+                         const ddp_call_options *options, ddp_work **work) {
     const auto [kind, count, dtype, op, root, seed] = plan_;
-    const void *in = in_.data;
-    void *out = out_.data;
+    const void *in = moved(in_.data);
+    void *out = moved(out_.data);
     const size_t *in_counts = in_.counts_argument();
     const size_t *in_offsets = in_.offsets_argument();
     const size_t *out_counts = out_.counts_argument();

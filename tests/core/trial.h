@@ -54,6 +54,11 @@ class Trial {
 
     ddp_status submit(const ddp_call_options *options = nullptr, ddp_work **work = nullptr);
 
+    // The same on a copy of the memory, to which `moved` leads from each address.
+    ddp_status submit(const std::function<void *(void *)> &moved, const ddp_call_options *options,
+                      ddp_work **work);
+    std::vector<std::pair<unsigned char *, size_t>> memory();
+
     // After completion. Throws if the output is wrong, or if any other byte has changed.
     void check();
 

@@ -3,6 +3,7 @@
 #ifndef DDP_ENGINE_NCCL_NCCL_API_H
 #define DDP_ENGINE_NCCL_NCCL_API_H
 
+#include <limits.h>
 #include <stddef.h>
 
 #ifndef NCCL_API_USES_REAL_TYPES
@@ -25,7 +26,7 @@ struct nccl_settings {
 };
 
 #define NCCL_SETTINGS_MAGIC 0xcafebeefU
-enum { NCCL_OLDEST_VERSION = 21800 };
+enum { NCCL_OLDEST_VERSION = 21800, NCCL_UNSET = INT_MIN };
 
 enum { NCCL_OK = 0, NCCL_IN_PROGRESS = 7 };
 enum { NCCL_SUM = 0, NCCL_PROD = 1, NCCL_MAX = 2, NCCL_MIN = 3, NCCL_AVG = 4 };

@@ -1,7 +1,6 @@
 #include "engine/nccl/nccl_comm.h"
 
 #include <errno.h>
-#include <limits.h>
 #include <stdlib.h>
 
 #include "base/clock.h"
@@ -53,10 +52,10 @@ ddp_status nccl_comm_connect(nccl_comm *self, const nccl_id *id) {
                           .magic = NCCL_SETTINGS_MAGIC,
                           .version = NCCL_OLDEST_VERSION,
                           .blocking = 0,
-                          .cluster_size = INT_MIN,
-                          .fewest_blocks = INT_MIN,
-                          .most_blocks = INT_MIN,
-                          .shares_when_split = INT_MIN};
+                          .cluster_size = NCCL_UNSET,
+                          .fewest_blocks = NCCL_UNSET,
+                          .most_blocks = NCCL_UNSET,
+                          .shares_when_split = NCCL_UNSET};
     nccl_target *target = &self->target;
     pthread_mutex_lock(&self->lock);
     ddp_status status = self->is_ending
@@ -105,13 +104,15 @@ ddp_status nccl_comm_poll(nccl_comm *self) {
     return status;
 }
 
+static void nap(void) { nanosleep(&(struct timespec){.tv_nsec = 200000}, NULL); }
+
 /* A finished kernel may have left data that NCCL's own thread has yet to send. */
 static bool flush(nccl_handle handle) {
     double end = clock_now() + SECONDS_TO_FLUSH;
     ddp_status status = nccl_check(nccl.CommFinalize(handle), "finish");
     if (status == DDP_OK) status = DDP_PENDING;
     while (status == DDP_PENDING && clock_now() < end) {
-        nanosleep(&(struct timespec){.tv_nsec = 200000}, NULL);
+        nap();
         status = poll_handle(handle);
     }
     return status == DDP_OK;
@@ -153,6 +154,18 @@ void nccl_comm_end(nccl_comm *self, bool aborts) {
 
 bool nccl_comm_has_ended(const nccl_comm *self) { return self->has_ended; }
 
+/* Another thread's launch may still be under way, and NCCL takes no call until it is through. The
+ * watch ends a communicator in which that takes too long. */
+static ddp_status lock_when_ready(nccl_comm *self) {
+    for (;;) {
+        pthread_mutex_lock(&self->lock);
+        ddp_status status = self->is_ending ? refuse_ended() : poll_handle(self->target.handle);
+        if (status != DDP_PENDING) return status;
+        pthread_mutex_unlock(&self->lock);
+        nap();
+    }
+}
+
 ddp_status nccl_memory_allocate(nccl_comm *self, gpu *device, size_t bytes, nccl_memory *memory) {
     *memory = (nccl_memory){0};
     if (!self || !nccl.MemAlloc) return gpu_allocate(device, bytes, &memory->data);
@@ -162,11 +175,12 @@ ddp_status nccl_memory_allocate(nccl_comm *self, gpu *device, size_t bytes, nccl
     ddp_status status = memory->is_nccls ? DDP_OK : gpu_allocate(device, bytes, &memory->data);
     if (status != DDP_OK) return status;
 
-    pthread_mutex_lock(&self->lock);
-    status = self->is_ending ? refuse_ended()
-                             : nccl_check(nccl.CommRegister(self->target.handle, memory->data,
-                                                            bytes, &memory->registration),
-                                          "register memory");
+    status = lock_when_ready(self);
+    if (status == DDP_OK) {
+        status = nccl_check(
+            nccl.CommRegister(self->target.handle, memory->data, bytes, &memory->registration),
+            "register memory");
+    }
     pthread_mutex_unlock(&self->lock);
     if (status != DDP_OK) nccl_memory_free(self, device, memory);
     return status;
@@ -176,8 +190,7 @@ void nccl_memory_free(nccl_comm *self, gpu *device, nccl_memory *memory) {
     /* Unlike the driver's own, NCCL's allocator unmaps memory without waiting for its users. */
     if (memory->is_nccls) gpu_synchronize(device);
     if (memory->registration) {
-        pthread_mutex_lock(&self->lock);
-        if (!self->is_ending) nccl.CommDeregister(self->target.handle, memory->registration);
+        if (lock_when_ready(self) == DDP_OK) nccl.CommDeregister(self->target.handle, memory->registration);
         pthread_mutex_unlock(&self->lock);
     }
     if (memory->is_nccls) {
