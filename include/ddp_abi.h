@@ -401,7 +401,7 @@ ddp_status ddp_work_release(ddp_work *work);
  * A call that is refused for its arguments still takes its place in the order. If every rank is
  * refused there, the communicator lives on; otherwise all get DDP_ERROR_MISMATCH.
  *
- * On a device, an operation starts after what its stream holds. With a null `work` it then takes a
+ * On a device, buffers are aligned to their elements, and an operation starts after what its stream holds. With a null `work` it then takes a
  * place in that stream, the call returns at once, and a failure comes from a later call. Otherwise
  * it runs on the communicator's own stream, and completes when the device has finished it. All
  * ranks must call the operations on a device in one order, even those of several communicators.

@@ -147,10 +147,12 @@ ddp_status Trial::submit(const ddp_call_options *options, ddp_work **work) {
     return submit([](void *data) { return data; }, options, work);
 }
 
-std::vector<std::pair<unsigned char *, size_t>> Trial::memory() {
-    std::vector<std::pair<unsigned char *, size_t>> all;
+std::vector<Trial::Memory> Trial::memory() {
+    std::vector<Memory> all;
     for (Side *side : {&in_, &out_}) {
-        if (side->memory) all.emplace_back(side->memory->data(), side->expected.size());
+        if (!side->memory) continue;
+        unsigned char *start = side->memory->data();
+        all.push_back({start, side->expected.size(), element_ - (side->data - start) % element_});
     }
     return all;
 }

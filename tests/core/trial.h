@@ -57,7 +57,12 @@ class Trial {
     // The same on a copy of the memory, to which `moved` leads from each address.
     ddp_status submit(const std::function<void *(void *)> &moved, const ddp_call_options *options,
                       ddp_work **work);
-    std::vector<std::pair<unsigned char *, size_t>> memory();
+    struct Memory {
+        unsigned char *start;
+        size_t bytes;
+        size_t padding; // before a copy, for its elements to be aligned
+    };
+    std::vector<Memory> memory();
 
     // After completion. Throws if the output is wrong, or if any other byte has changed.
     void check();

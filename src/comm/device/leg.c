@@ -43,13 +43,19 @@ static buffer output_of(const collective *call, const ddp_comm *comm) {
                     call->out_blocks ? comm->size : 1};
 }
 
-static ddp_status check_buffer(gpu *device, const buffer *used, const char *function,
+static ddp_status check_buffer(const submission *asked, const buffer *used, const char *function,
                                const char *argument) {
+    size_t element = dtype_size(asked->call.signature.dtype);
     ddp_status status = DDP_OK;
     for (int i = 0; status == DDP_OK && i < used->count; i++) {
         span block = block_of(used, i);
         if (block.bytes == 0) continue;
-        status = gpu_check_memory(device, used->data + block.offset, block.bytes, function, argument);
+        if ((uintptr_t)used->data % element != 0) {
+            return status_fail(DDP_ERROR_ARGUMENT,
+                               "%s: on a GPU %s must be aligned to its elements of %zu bytes.",
+                               function, argument, element);
+        }
+        status = gpu_check_memory(asked->device, used->data + block.offset, block.bytes, function, argument);
     }
     return status;
 }
@@ -68,8 +74,8 @@ ddp_status leg_check(const ddp_comm *comm, const submission *asked, const char *
     const buffer out = output_of(call, comm);
     bool is_same = in.data == out.data && !in.blocks && !out.blocks && out.whole.bytes <= in.whole.bytes;
     ddp_status status = gpu_check_stream(asked->device, asked->stream, function);
-    if (status == DDP_OK) status = check_buffer(asked->device, &in, function, "in");
-    if (status == DDP_OK && !is_same) status = check_buffer(asked->device, &out, function, "out");
+    if (status == DDP_OK) status = check_buffer(asked, &in, function, "in");
+    if (status == DDP_OK && !is_same) status = check_buffer(asked, &out, function, "out");
     return status;
 }
 
