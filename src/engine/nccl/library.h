@@ -19,6 +19,18 @@ void nccl_describe(ddp_device_info *info);
 /* Gives DDP_OK, DDP_PENDING, or DDP_ERROR_DEVICE with NCCL's own words. */
 ddp_status nccl_check(nccl_result result, const char *doing);
 
+/* Non-blocking, unless NCCL_COMM_BLOCKING says otherwise. */
+static inline nccl_config nccl_default_config(void) {
+    return (nccl_config){.size = sizeof(nccl_config),
+                         .magic = NCCL_SETTINGS_MAGIC,
+                         .version = NCCL_OLDEST_VERSION,
+                         .blocking = 0,
+                         .cluster_size = NCCL_UNSET,
+                         .fewest_blocks = NCCL_UNSET,
+                         .most_blocks = NCCL_UNSET,
+                         .shares_when_split = NCCL_UNSET};
+}
+
 /* Such as "2.28.9". */
 typedef struct version_text {
     char text[24];

@@ -48,14 +48,7 @@ static ddp_status refuse_ended(void) {
 }
 
 ddp_status nccl_comm_connect(nccl_comm *self, const nccl_id *id) {
-    nccl_config config = {.size = sizeof config,
-                          .magic = NCCL_SETTINGS_MAGIC,
-                          .version = NCCL_OLDEST_VERSION,
-                          .blocking = 0,
-                          .cluster_size = NCCL_UNSET,
-                          .fewest_blocks = NCCL_UNSET,
-                          .most_blocks = NCCL_UNSET,
-                          .shares_when_split = NCCL_UNSET};
+    nccl_config config = nccl_default_config();
     nccl_target *target = &self->target;
     pthread_mutex_lock(&self->lock);
     ddp_status status = self->is_ending
