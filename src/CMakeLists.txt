@@ -26,14 +26,16 @@ add_library(ddp_core STATIC
 set_source_files_properties(train/tensors.c PROPERTIES COMPILE_OPTIONS -fno-math-errno)
 target_include_directories(ddp_core PUBLIC ${PROJECT_SOURCE_DIR}/include ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_libraries(ddp_core PUBLIC Threads::Threads)
+target_sources(ddp_core PRIVATE train/device_scaler.c train/tensors_on_device.c)
 add_subdirectory(kernels)
+add_subdirectory(kernels/cuda)
 add_subdirectory(control)
 add_subdirectory(link/ucx)
 
 add_library(ddp SHARED
   api/blocks.c api/buckets.c api/call.c api/checks.c api/collectives.c api/comm.c api/derive.c
   api/groups.c api/insight.c api/library.c api/recovery.c api/replicas.c api/scaler.c
-  api/tensor_list.c api/tensors.c api/work.c)
+  api/local_call.c api/tensor_list.c api/tensors.c api/work.c)
 target_include_directories(ddp INTERFACE ${PROJECT_SOURCE_DIR}/include)
 target_compile_definitions(ddp PRIVATE VERSION_TEXT="${PROJECT_VERSION}")
 target_link_libraries(ddp PRIVATE ddp_core)

@@ -2,6 +2,7 @@
 #include "api/checks.h"
 #include "base/dtype.h"
 #include "base/log.h"
+#include "kernels/cuda/gpu.h"
 #include "link/ucx/ucx_link.h"
 
 const char *ddp_status_name(ddp_status status) { return status_name(status); }
@@ -22,11 +23,22 @@ ddp_status ddp_get_info(ddp_info *info) {
     if (status != DDP_OK) return status;
     bool has_ucx = ucx_is_installed(&chosen);
     const ddp_info ours = {.capabilities =
-                               DDP_CAPABILITY_SHARED_MEMORY | (has_ucx ? DDP_CAPABILITY_UCX : 0),
+                               DDP_CAPABILITY_SHARED_MEMORY | (has_ucx ? DDP_CAPABILITY_UCX : 0) |
+                               (gpu_is_built_with_kernels() ? DDP_CAPABILITY_CUDA_KERNELS : 0),
                            .version = VERSION_TEXT,
                            .kernels = kernels_name(kernels),
                            .available_kernels = kernels_available(),
                            .transports = has_ucx ? "shm ucx" : "shm"};
+    return write_struct(info, &ours, sizeof ours, __func__, "info");
+}
+
+ddp_status ddp_get_device_info(ddp_device_type device_type, ddp_device_info *info) {
+    if (device_type != DDP_DEVICE_CUDA) {
+        return status_fail(DDP_ERROR_UNSUPPORTED, "%s: device_type is %d. Pass DDP_DEVICE_CUDA.",
+                           __func__, device_type);
+    }
+    ddp_device_info ours = {.transport = ""};
+    gpu_describe(&ours);
     return write_struct(info, &ours, sizeof ours, __func__, "info");
 }
 

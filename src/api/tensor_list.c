@@ -6,11 +6,18 @@
 #include "api/checks.h"
 #include "base/limits.h"
 
+ddp_status check_known_device(ddp_device_type type, const char *function) {
+    if (type == DDP_DEVICE_HOST || type == DDP_DEVICE_CUDA) return DDP_OK;
+    return status_fail(DDP_ERROR_UNSUPPORTED,
+                       "%s: device_type is %d. Pass DDP_DEVICE_HOST or DDP_DEVICE_CUDA.", function,
+                       type);
+}
+
 static ddp_status read_tensor(ddp_tensor *ours, const void *theirs, const char *function,
                               const char *argument) {
     size_t bytes = 0;
     ddp_status status = read_struct(ours, sizeof *ours, theirs, function, argument);
-    if (status == DDP_OK) status = check_host_device(ours->device_type, function);
+    if (status == DDP_OK) status = check_known_device(ours->device_type, function);
     if (status == DDP_OK) status = check_elements(ours->count, ours->dtype, 1, function, &bytes);
     if (status == DDP_OK && bytes > 0)
         status = check_not_null(ours->data, function, "a tensor's data");

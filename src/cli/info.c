@@ -18,11 +18,19 @@ static void print_setting(const ddp_setting *setting) {
     printf("      %s\n", setting->meaning);
 }
 
+static void print_devices(void) {
+    ddp_device_info info = {.struct_size = sizeof info};
+    if (ddp_get_device_info(DDP_DEVICE_CUDA, &info) != DDP_OK) give_up("%s", ddp_last_error());
+    printf("\nGPUs        %d\n", info.device_count);
+    printf("  driver    %s\n  kernels   %s\n  NCCL      %s\n", info.driver, info.kernels,
+           info.transport);
+}
+
 int command_info(char **arguments) {
     messages_set_speaker("ddp info");
     cli_syntax syntax = {.introduction =
                              "Usage: ddp info\n\n"
-                             "Shows the library's version, kernels, transports and settings.\n"
+                             "Shows the library's version, kernels, transports, GPUs and settings.\n"
                              "Exits with 1 if a setting is malformed.\n"};
     options_parse(&syntax, arguments);
 
@@ -37,6 +45,7 @@ int command_info(char **arguments) {
                  ? "UCX         found, so a job may span hosts"
                  : "UCX         not found, so jobs stay on one host: install libucx0, or set "
                    "LIBDDP_UCX_LIBRARY");
+        print_devices();
     } else {
         snprintf(problem, sizeof problem, "%s", ddp_last_error());
     }

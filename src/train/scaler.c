@@ -17,19 +17,25 @@ void scaler_fill_defaults(ddp_scaler_state *state) {
     if (state->hysteresis == 0) state->hysteresis = 1;
 }
 
-/* Rounds to float32 as on every other rank, whatever this thread's mode. */
-static double rounded_product(double scale, double factor) {
+/* In both, the volatiles keep the arithmetic between the changes of mode. */
+
+static double rounded_to_float(double value) {
     float_mode callers = float_mode_set_default();
-    volatile double operand = scale; /* or the arithmetic could move past the change of mode */
-    volatile float product = (float)(operand * factor);
+    volatile double operand = value;
+    volatile float rounded = (float)operand;
     float_mode_restore(callers);
-    return product;
+    return rounded;
 }
 
-/* Below that, the reciprocal by which gradients are unscaled would overflow. */
-static bool is_scale(double value) { return value >= FLT_MIN && value <= FLT_MAX; }
+double scaler_unscale(const scaler_values *self, double factor) {
+    float_mode callers = float_mode_set_default();
+    volatile double operand = factor;
+    volatile double quotient = operand / self->scale;
+    float_mode_restore(callers);
+    return quotient;
+}
 
-static ddp_status check(const ddp_scaler *wanted, const char *function) {
+static ddp_status check(const scaler_values *wanted, const char *function) {
     static const char a_scale[] = "a finite float32 value above 0, from 2^-126 up";
     const ddp_scaler_state *state = &wanted->state;
     double scale = wanted->scale;
@@ -64,10 +70,10 @@ static ddp_status check(const ddp_scaler *wanted, const char *function) {
 }
 
 static void round_if_scale(double *value) {
-    if (is_scale(*value)) *value = rounded_product(*value, 1);
+    if (is_scale(*value)) *value = rounded_to_float(*value);
 }
 
-ddp_status scaler_assign(ddp_scaler *self, ddp_scaler wanted, const char *function) {
+ddp_status scaler_assign(scaler_values *self, scaler_values wanted, const char *function) {
     round_if_scale(&wanted.scale);
     round_if_scale(&wanted.state.min_scale);
     round_if_scale(&wanted.state.max_scale);
@@ -76,7 +82,7 @@ ddp_status scaler_assign(ddp_scaler *self, ddp_scaler wanted, const char *functi
     return status;
 }
 
-static ddp_status report_stuck(const ddp_scaler *self, const ddp_statistics *statistics) {
+ddp_status scaler_report_stuck(const scaler_values *self, const ddp_statistics *statistics) {
     char name[sizeof statistics->name];
     char origin[sizeof name + 96] = "";
     text_copy_printable(name, sizeof name, statistics->name);
@@ -94,30 +100,14 @@ static ddp_status report_stuck(const ddp_scaler *self, const ddp_statistics *sta
         self->scale, self->state.overflows, origin);
 }
 
-static ddp_status count_overflow(ddp_scaler *self, const ddp_statistics *statistics) {
-    ddp_scaler_state *state = &self->state;
-    state->good_steps = 0;
-    state->overflows += state->overflows < INT64_MAX;
-    if (state->is_static || state->overflows < state->hysteresis) return DDP_OK;
-    /* One bad batch at the floor is only skipped. The second is traced, so its rank is known. */
-    if (self->scale == state->min_scale && state->overflows > 1)
-        return report_stuck(self, statistics);
-    double lower = rounded_product(self->scale, state->backoff_factor);
-    self->scale = lower > state->min_scale ? lower : state->min_scale;
-    return DDP_OK;
+/* Not inlined, so that its arithmetic stays between the changes of floating-point mode. */
+__attribute__((noinline)) static bool count_step(scaler_values *self, bool not_finite) {
+    return rule_count_step(self, not_finite);
 }
 
-ddp_status scaler_update(ddp_scaler *self, const ddp_statistics *statistics) {
-    if (statistics->not_finite) return count_overflow(self, statistics);
-    ddp_scaler_state *state = &self->state;
-    state->overflows = 0;
-    if (state->good_steps < state->growth_interval - 1) {
-        state->good_steps++;
-        return DDP_OK;
-    }
-    state->good_steps = 0;
-    double higher = rounded_product(self->scale, state->growth_factor);
-    if (higher > state->max_scale) higher = state->max_scale;
-    if (!state->is_static && is_scale(higher)) self->scale = higher;
-    return DDP_OK;
+ddp_status scaler_update(scaler_values *self, const ddp_statistics *statistics) {
+    float_mode callers = float_mode_set_default();
+    bool is_stuck = !count_step(self, statistics->not_finite != 0);
+    float_mode_restore(callers);
+    return is_stuck ? scaler_report_stuck(self, statistics) : DDP_OK;
 }

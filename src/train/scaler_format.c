@@ -27,7 +27,7 @@ static uint64_t checksum_of(const saved *form) {
     return hash_bytes(HASH_START, form, offsetof(saved, checksum));
 }
 
-void scaler_save(const ddp_scaler *self, unsigned char out[SCALER_SAVED_BYTES]) {
+void scaler_save(const scaler_values *self, unsigned char out[SCALER_SAVED_BYTES]) {
     const ddp_scaler_state *state = &self->state;
     saved form = {.version = VERSION,
                   .scale = self->scale,
@@ -66,10 +66,10 @@ static ddp_status check_frame(const saved *form, size_t bytes) {
         function, bytes, VERSION, sizeof *form);
 }
 
-ddp_status scaler_load(ddp_scaler *self, const unsigned char *in, size_t bytes) {
+ddp_status scaler_load(scaler_values *self, const unsigned char *in, size_t bytes) {
     saved form = {0};
     if (bytes > 0) memcpy(&form, in, bytes < sizeof form ? bytes : sizeof form);
-    const ddp_scaler wanted = {form.scale,
+    const scaler_values wanted = {form.scale,
                                {.struct_size = sizeof wanted.state,
                                 .growth_factor = form.growth_factor,
                                 .backoff_factor = form.backoff_factor,
@@ -81,7 +81,7 @@ ddp_status scaler_load(ddp_scaler *self, const unsigned char *in, size_t bytes) 
                                 .hysteresis = form.hysteresis,
                                 .is_static = form.is_static}};
     /* The fields come before the checksum, since their names say more. */
-    ddp_scaler loaded;
+    scaler_values loaded;
     ddp_status status = check_frame(&form, bytes);
     if (status == DDP_OK) status = scaler_assign(&loaded, wanted, function);
     if (status != DDP_OK) return status;

@@ -1,9 +1,7 @@
 #include "train/tensors.h"
 
 #include "base/settings.h"
-
-/* As in PyTorch, so that a norm of 0 divides nothing by zero. */
-#define NORM_GUARD 1e-6
+#include "kernels/rules.h"
 
 ddp_status tensors_select_kernels(const kernel_set **kernels) {
     settings found;
@@ -44,20 +42,17 @@ ddp_statistics tensors_transform(const kernel_set *kernels, tensor_pass pass, co
 }
 
 /* Not inlined, so that its arithmetic stays between the changes of floating-point mode. */
-__attribute__((noinline)) static void
-divide_by_norm(ddp_clip kind, const ddp_statistics *statistics, double *limit) {
-    double norm =
-        kind == DDP_CLIP_NORM_2 ? __builtin_sqrt(statistics->sum_of_squares) : statistics->max_abs;
-    *limit /= norm + NORM_GUARD;
+__attribute__((noinline)) static bool plan(ddp_clip kind, const ddp_statistics *statistics,
+                                           double *limit) {
+    return rule_clip(kind, statistics->sum_of_squares, statistics->max_abs, limit);
 }
 
 bool tensors_plan_clip(ddp_clip kind, double limit, const ddp_statistics *statistics,
                        tensor_pass *pass) {
     if (statistics->not_finite) return false;
     *pass = (tensor_pass){kind == DDP_CLIP_VALUE ? TRANSFORM_CLAMP : TRANSFORM_SCALE, limit};
-    if (kind == DDP_CLIP_VALUE) return statistics->max_abs > limit;
     float_mode callers = float_mode_set_default();
-    divide_by_norm(kind, statistics, &pass->operand);
+    bool changes = plan(kind, statistics, &pass->operand);
     float_mode_restore(callers);
-    return pass->operand < 1;
+    return changes;
 }

@@ -4,7 +4,9 @@
 #ifndef DDP_KERNELS_CUDA_GPU_H
 #define DDP_KERNELS_CUDA_GPU_H
 
+#ifndef __cplusplus
 #include <stdatomic.h>
+#endif
 #include <stdbool.h>
 
 #include "ddp_abi.h"
@@ -18,6 +20,9 @@ enum { GPU_MOST_DEVICES = 64, GPU_UUID_BYTES = 16 };
 
 /* Fills in what concerns the driver and the kernels. Creates no context. */
 void gpu_describe(ddp_device_info *info);
+
+/* Needs no driver. */
+bool gpu_is_built_with_kernels(void);
 
 /* Retains the device's primary context, and no other's. Cheap from the second time on.
  * DDP_ERROR_UNSUPPORTED without a driver, DDP_ERROR_ARGUMENT for an index that it does not have,
@@ -38,6 +43,15 @@ void gpu_leave(gpu *self);
 /* DDP_ERROR_ARGUMENT unless `data` is this device's or managed memory, or `bytes` is 0. */
 ddp_status gpu_check_memory(gpu *self, const void *data, size_t bytes, const char *function,
                             const char *argument);
+
+/* The same for a list of buffers, which often share an allocation. `known` starts zeroed, spares
+ * the driver's look-up for those, and must not outlive the list's check. */
+typedef struct gpu_range {
+    uintptr_t start;
+    size_t bytes;
+} gpu_range;
+ddp_status gpu_check_memory_near(gpu *self, gpu_range *known, const void *data, size_t bytes,
+                                 const char *function, const char *argument);
 
 /* DDP_ERROR_ARGUMENT for another device's stream, DDP_ERROR_UNSUPPORTED for one that captures. */
 ddp_status gpu_check_stream(gpu *self, gpu_stream stream, const char *function);
@@ -60,6 +74,7 @@ void gpu_event_destroy(gpu *self, gpu_event *event);
 
 /* These block the host. */
 ddp_status gpu_stream_synchronize(gpu *self, gpu_stream stream);
+ddp_status gpu_event_synchronize(gpu *self, gpu_event *event);
 ddp_status gpu_synchronize(gpu *self);
 
 /* These take a place in a stream. */
@@ -71,11 +86,15 @@ ddp_status gpu_store(gpu *self, void *word, uint32_t value, gpu_stream stream);
 
 /* A word of pinned memory to which a stream writes a number on its way. Unlike an event, it is read
  * without the driver, whose lock a thread that waits for a stuck kernel may hold. */
+#ifdef __cplusplus
+typedef uint32_t gpu_mark;
+#else
 typedef _Atomic uint32_t gpu_mark;
+#endif
 ddp_status gpu_mark_set(gpu *self, gpu_mark *mark, uint32_t number, gpu_stream stream);
 
 static inline bool gpu_mark_is_passed(const gpu_mark *mark, uint32_t number) {
-    return (int32_t)(atomic_load_explicit(mark, memory_order_acquire) - number) >= 0;
+    return (int32_t)(__atomic_load_n((const uint32_t *)mark, __ATOMIC_ACQUIRE) - number) >= 0;
 }
 
 #endif

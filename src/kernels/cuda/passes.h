@@ -69,4 +69,9 @@ typedef struct gpu_compression {
 
 ddp_status gpu_compress(gpu *self, const gpu_compression *task, gpu_stream stream);
 
+/* Counts a step in a loss scaler's pinned record, and leaves the new scale in *scale too. */
+struct scaler_record;
+ddp_status gpu_count_step(gpu *self, struct scaler_record *record, float *scale,
+                          const ddp_device_statistics *statistics, gpu_stream stream);
+
 #endif
