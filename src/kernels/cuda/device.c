@@ -12,10 +12,10 @@ static pthread_mutex_t open_lock = PTHREAD_MUTEX_INITIALIZER;
  */
 static _Thread_local uint64_t pushes;
 
-/* The driver's errors from 700 to 719, but for a few, leave the context unusable. */
+/* These leave the context unusable. */
 static bool is_fault(cuda_result result) {
-    return result == DRIVER_ILLEGAL_ADDRESS || result == 702 || result == 710 ||
-           (result >= 714 && result <= 719);
+    return result == DRIVER_ILLEGAL_ADDRESS || result == DRIVER_LAUNCH_TIMEOUT || result == DRIVER_ASSERTION ||
+           (result >= DRIVER_STACK_ERROR && result <= DRIVER_LAUNCH_FAILED);
 }
 
 ddp_status gpu_fail(const gpu *self, cuda_result result, const char *action) {

@@ -1,0 +1,33 @@
+ddp_add_test(cuda_test LIBRARIES ddp_core ddp cuda_double SOURCES driver_test.cpp tensors_test.cpp)
+target_compile_options(cuda_test PRIVATE -Wno-dangling-else -O0)
+target_compile_definitions(cuda_test PRIVATE NVCC_VERSION=$<TARGET_PROPERTY:ddp_core,NVCC_VERSION>)
+
+set(cases lists blame alignment operands clips moves totals compression)
+if(NOT DDP_SANITIZE)
+  list(APPEND cases roundings large)
+endif()
+foreach(case IN LISTS cases)
+  add_test(NAME DevicePasses.${case} COMMAND ${CMAKE_COMMAND} -E env
+    LIBDDP_CUDA_LIBRARY=$<TARGET_FILE:cuda_double> $<TARGET_FILE:passes_check> ${case})
+endforeach()
+
+# The rest needs NVIDIA's compiler and headers. CI makes sure of them with DDP_CUDA_KERNELS=ON.
+get_target_property(cuda_targets ddp_core CUDA_TARGETS)
+if(NOT cuda_targets)
+  return()
+endif()
+
+add_test(NAME DeviceKernels.CompileWithoutSpills COMMAND ${CMAKE_COMMAND}
+  -DLOG=${PROJECT_BINARY_DIR}/kernels.fatbin.log "-DTARGETS=${cuda_targets}"
+  -DLAUNCH_HEADER=${PROJECT_SOURCE_DIR}/src/kernels/cuda/launch.h
+  -P ${CMAKE_CURRENT_SOURCE_DIR}/spills_check.cmake)
+
+file(REAL_PATH ${DDP_NVCC} nvcc)
+cmake_path(GET nvcc PARENT_PATH toolkit_programs)
+ddp_nvidia_wheel_folders(wheels)
+find_path(DDP_NCCL_INCLUDE nccl.h HINTS ${wheels} ${toolkit_programs}/.. ${toolkit_programs}/../..
+  PATH_SUFFIXES nccl/include include)
+set(check_headers ${CMAKE_CXX_COMPILER} -std=c++17 -fsyntax-only -I${PROJECT_SOURCE_DIR}/src
+  -I${PROJECT_SOURCE_DIR}/include -I${toolkit_programs}/../include)
+add_test(NAME DriverApi.AgreesWithTheHeadersOfCuda
+  COMMAND ${check_headers} ${CMAKE_CURRENT_SOURCE_DIR}/driver_api_check.cpp)
