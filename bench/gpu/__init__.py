@@ -1,0 +1,1 @@
+"""The benchmark for a machine with a GPU: `python -m bench.gpu`."""
