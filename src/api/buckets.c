@@ -62,7 +62,7 @@ ddp_status ddp_buckets_create(ddp_comm *comm, const ddp_buckets_options *options
     if (status == DDP_OK)
         status = read_struct(&chosen, sizeof chosen, options, __func__, "options");
     if (status == DDP_OK) status = check_method(comm, &chosen);
-    if (status == DDP_OK) status = check_device_type(chosen.device_type, __func__);
+    if (status == DDP_OK) status = check_known_device(chosen.device_type, __func__);
     return status == DDP_OK ? buckets_create(comm, &chosen, buckets) : status;
 }
 
@@ -79,7 +79,7 @@ ddp_status ddp_buckets_declare(ddp_buckets *buckets, const ddp_tensor *tensor, i
     ddp_status status = check_set(buckets, __func__);
     if (status == DDP_OK) status = check_not_null(tensor, __func__, "tensor");
     if (status == DDP_OK) status = read_struct(&given, sizeof given, tensor, __func__, "tensor");
-    if (status == DDP_OK) status = check_device_type(given.device_type, __func__);
+    if (status == DDP_OK) status = check_known_device(given.device_type, __func__);
     if (status == DDP_OK) status = check_elements(given.count, given.dtype, 1, __func__, &bytes);
     if (status != DDP_OK) return status;
     if (given.device_type != buckets->options.device_type) {

@@ -61,7 +61,7 @@ static ddp_status read_options(const ddp_comm *comm, const ddp_call_options *opt
                            "that of ddp_group_submit.",
                            function);
     }
-    status = check_device_type(chosen.device_type, function);
+    status = check_known_device(chosen.device_type, function);
     if (status == DDP_OK) status = check_timeout(chosen.timeout_seconds, function);
     if (status != DDP_OK) return status;
     if (chosen.device_statistics || chosen.unscale) {

@@ -53,12 +53,11 @@ ddp_status write_struct(void *theirs, const void *ours, size_t our_size, const c
     return DDP_OK;
 }
 
-ddp_status check_host_device(ddp_device_type type, const char *function) {
-    if (type == DDP_DEVICE_HOST) return DDP_OK;
+ddp_status check_known_device(ddp_device_type type, const char *function) {
+    if (type == DDP_DEVICE_HOST || type == DDP_DEVICE_CUDA) return DDP_OK;
     return status_fail(DDP_ERROR_UNSUPPORTED,
-                       "%s: device_type is %d, but this libddp has only DDP_DEVICE_HOST. Copy the "
-                       "data to host memory.",
-                       function, type);
+                       "%s: device_type is %d. Pass DDP_DEVICE_HOST or DDP_DEVICE_CUDA.", function,
+                       type);
 }
 
 ddp_status check_timeout(double seconds, const char *function) {

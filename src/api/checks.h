@@ -30,7 +30,7 @@ ddp_status read_struct(void *ours, size_t our_size, const void *theirs, const ch
 ddp_status write_struct(void *theirs, const void *ours, size_t our_size, const char *function,
                         const char *argument);
 
-ddp_status check_host_device(ddp_device_type type, const char *function);
+ddp_status check_known_device(ddp_device_type type, const char *function);
 ddp_status check_timeout(double seconds, const char *function);
 ddp_status check_rank(const ddp_comm *comm, int32_t rank, const char *function,
                       const char *argument);

@@ -41,7 +41,7 @@ ddp_status ddp_comm_attach_device(ddp_comm *comm, ddp_device_type device_type,
     ddp_status status = check_comm(comm, __func__);
     if (status != DDP_OK) return status;
     if (device_type == DDP_DEVICE_CUDA) return attachment_establish(comm, device_index, __func__);
-    status = check_device_type(device_type, __func__);
+    status = check_known_device(device_type, __func__);
     if (status == DDP_OK) {
         status = status_fail(DDP_ERROR_ARGUMENT,
                              "%s: the host needs no attaching. Pass DDP_DEVICE_CUDA.", __func__);
@@ -51,8 +51,8 @@ ddp_status ddp_comm_attach_device(ddp_comm *comm, ddp_device_type device_type,
 }
 
 const char *ddp_comm_device_transport(const ddp_comm *comm) {
-    const char *transport = comm && comm->device ? comm->device->transport : NULL;
-    return transport ? transport : "";
+    const char *name = comm && comm->device ? comm->device->transport : NULL;
+    return name ? name : "";
 }
 
 ddp_status ddp_comm_synchronize(ddp_comm *comm) {
@@ -101,7 +101,7 @@ ddp_status ddp_mem_alloc(ddp_comm *comm, size_t bytes, const ddp_mem_options *op
     status = check_comm(comm, __func__);
     if (status == DDP_OK)
         status = read_struct(&chosen, sizeof chosen, options, __func__, "options");
-    if (status == DDP_OK) status = check_device_type(chosen.device_type, __func__);
+    if (status == DDP_OK) status = check_known_device(chosen.device_type, __func__);
     if (status != DDP_OK) return status;
     if (chosen.device_type == DDP_DEVICE_CUDA)
         return device_memory_allocate(chosen.device_index, bytes, __func__, data);

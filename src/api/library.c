@@ -2,6 +2,7 @@
 #include "api/checks.h"
 #include "base/dtype.h"
 #include "base/log.h"
+#include "engine/nccl/library.h"
 #include "kernels/cuda/gpu.h"
 #include "link/ucx/ucx_link.h"
 
@@ -37,8 +38,9 @@ ddp_status ddp_get_device_info(ddp_device_type device_type, ddp_device_info *inf
         return status_fail(DDP_ERROR_UNSUPPORTED, "%s: device_type is %d. Pass DDP_DEVICE_CUDA.",
                            __func__, device_type);
     }
-    ddp_device_info ours = {.transport = ""};
+    ddp_device_info ours = {0};
     gpu_describe(&ours);
+    nccl_describe(&ours);
     return write_struct(info, &ours, sizeof ours, __func__, "info");
 }
 

@@ -6,13 +6,6 @@
 #include "api/checks.h"
 #include "base/limits.h"
 
-ddp_status check_known_device(ddp_device_type type, const char *function) {
-    if (type == DDP_DEVICE_HOST || type == DDP_DEVICE_CUDA) return DDP_OK;
-    return status_fail(DDP_ERROR_UNSUPPORTED,
-                       "%s: device_type is %d. Pass DDP_DEVICE_HOST or DDP_DEVICE_CUDA.", function,
-                       type);
-}
-
 static ddp_status read_tensor(ddp_tensor *ours, const void *theirs, const char *function,
                               const char *argument) {
     size_t bytes = 0;

@@ -4,8 +4,6 @@
 
 #include "ddp_abi.h"
 
-ddp_status check_known_device(ddp_device_type type, const char *function);
-
 /* Checks and copies a list, with "" for a null name. The caller frees *ours, also after a failure.
  */
 ddp_status read_tensor_list(const ddp_tensor *theirs, size_t count, const char *function,

@@ -7,3 +7,6 @@ target_include_directories(passes_check PRIVATE ${PROJECT_SOURCE_DIR}/tests)
 target_link_libraries(passes_check PRIVATE ddp_core)
 target_compile_options(passes_check PRIVATE -O1)
 add_dependencies(passes_check cuda_double)
+
+add_executable(gpu_allreduce ${PROJECT_SOURCE_DIR}/bench/native/gpu_allreduce.c)
+target_link_libraries(gpu_allreduce PRIVATE ddp ddp_core)
