@@ -6,7 +6,6 @@
 #include "core/oracle.h"
 #include "cuda_double.h"
 #include "devices/rig.h"
-#include "nccl_double.h"
 
 namespace {
 
@@ -400,12 +399,12 @@ TEST(DoubledBuckets, AFullBucketIsLaunchedBeforeFinish) {
     run_way("nccl", [](OwnedComm &comm, Lane &lane, int) {
         DeviceSet set(comm, lane, {{300}, {300}});
         expect_usable_on(lane, comm);
-        const int before = nccl_double_count().launches;
+        const int before = NCCL_DOUBLE(count)().launches;
         REQUIRE_OK(ddp_buckets_begin(set, 1, 1, 1));
         set.produce(1, 1);
-        while (nccl_double_count().launches == before) sleep_seconds(0.001);
+        while (NCCL_DOUBLE(count)().launches == before) sleep_seconds(0.001);
         REQUIRE_OK(ddp_buckets_finish(set, nullptr));
-        EXPECT_EQ(nccl_double_count().launches, before + 2);
+        EXPECT_EQ(NCCL_DOUBLE(count)().launches, before + 2);
     });
 }
 
@@ -414,7 +413,7 @@ void train_a_little(ddp_comm *comm, Lane &lane, float *values) {
     options.compression = DDP_BFLOAT16;
     options.error_feedback = 1;
     DeviceSet set(comm, lane, {{300}}, options);
-    EXPECT_EQ(nccl_double_count().registrations, 1);
+    EXPECT_EQ(NCCL_DOUBLE(count)().registrations, 1);
     REQUIRE_OK(ddp_buckets_begin(set, 1, 1, 2));
     REQUIRE_OK(ddp_buckets_finish(set, nullptr));
     ddp_work *work = nullptr;
@@ -438,7 +437,7 @@ TEST(DoubledBuckets, NothingIsLeftBehindWhicheverCallFails) {
                 failures++;
             }
             const cuda_double_census after = cuda_double_count_live(-1);
-            const nccl_double_census nccl = nccl_double_count();
+            const nccl_double_census nccl = NCCL_DOUBLE(count)();
             ASSERT_EQ(std::tie(after.allocations, after.streams, after.events),
                       std::tie(before.allocations, before.streams, before.events))
                 << "call " << nth;
@@ -458,7 +457,7 @@ TEST(DoubledBuckets, TooLittleMemoryIsExplainedToEveryRank) {
             ADD_FAILURE() << "the commit succeeded";
         } catch (const std::runtime_error &error) {
             EXPECT_PRED2(contains, error.what(), rank == 1 ? "DDP_ERROR_RESOURCE" : rank_name(1));
-            EXPECT_PRED2(contains, error.what(), "GPU 0");
+            EXPECT_PRED2(contains, error.what(), "CUDA device 0");
         }
     });
 }

@@ -2,7 +2,6 @@
 #include "core/trial.h"
 #include "cuda_double.h"
 #include "devices/rig.h"
-#include "nccl_double.h"
 #include "support/captured_log.h"
 
 namespace {
@@ -198,7 +197,7 @@ TEST(DeviceMemory, IsZeroedAndOutlivesItsCommunicator) {
         options.device_type = DDP_DEVICE_CUDA;
         void *data = nullptr;
         EXPECT_TRUE(fails_with(ddp_mem_alloc(comm, size_t{1} << 42, &options, &data),
-                               DDP_ERROR_RESOURCE, {"GPU 0"}));
+                               DDP_ERROR_RESOURCE, {"CUDA device 0"}));
         REQUIRE_OK(ddp_mem_alloc(comm, 400, &options, &data));
         comm.destroy();
         EXPECT_EQ(lane.get<float>(data, 100), Floats(100, 0));
@@ -210,10 +209,10 @@ TEST(DeviceMemory, IsZeroedAndOutlivesItsCommunicator) {
 TEST(DoubledStreams, WorkWithAHandleRunsOnAStreamOfHighPriority) {
     run_way("nccl", [](OwnedComm &comm, Lane &lane, int) {
         expect_usable_on(lane, comm);
-        EXPECT_EQ(nccl_double_count().last_stream, lane.stream());
+        EXPECT_EQ(NCCL_DOUBLE(count)().last_stream, lane.stream());
         ddp_work *work = nullptr;
         REQUIRE_OK(sum_on(lane, comm, lane.floats(1, 1), 1, &work));
-        void *used = nccl_double_count().last_stream;
+        void *used = NCCL_DOUBLE(count)().last_stream;
         EXPECT_NE(used, lane.stream());
         EXPECT_LT(cuda_double_stream_priority(used), 0);
         EXPECT_EQ(wait_and_release(work), DDP_OK);
@@ -232,7 +231,8 @@ TEST(DoubledStreams, WithoutNcclOnOneRankAllStage) {
         },
         {},
         [](int rank) {
-            // The process holds the double, under NCCL's name.
+            // From here on the process holds the double, under NCCL's name.
+            NCCL_DOUBLE(count)();
             unsetenv("LIBDDP_NCCL_LIBRARY");
             if (rank == 1) setenv("NCCL_DOUBLE_VERSION", "21701", 1);
         });

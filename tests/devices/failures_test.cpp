@@ -3,7 +3,6 @@
 
 #include "cuda_double.h"
 #include "devices/rig.h"
-#include "nccl_double.h"
 
 namespace {
 
@@ -181,11 +180,11 @@ TEST(DoubledFailures, ARankThatDiesInNcclsInitIsNamed) {
     run_way(
         "three",
         [](OwnedComm &comm, Lane &, int rank) {
-            if (rank == 2) nccl_double_before_init([] { raise(SIGKILL); });
+            if (rank == 2) NCCL_DOUBLE(before_init)([] { raise(SIGKILL); });
             EXPECT_TRUE(fails_with(ddp_comm_attach_device(comm, DDP_DEVICE_CUDA, 0),
                                    DDP_ERROR_PEER_LOST, {rank_name(2)}));
             comm.destroy();
-            EXPECT_EQ(nccl_double_count().communicators, 0);
+            EXPECT_EQ(NCCL_DOUBLE(count)().communicators, 0);
         },
         {.killed = {2}});
 }
@@ -193,11 +192,11 @@ TEST(DoubledFailures, ARankThatDiesInNcclsInitIsNamed) {
 TEST(DoubledFailures, NcclsErrorReachesEveryRankInItsOwnWords) {
     run_way("nccl", [](OwnedComm &comm, Lane &lane, int rank) {
         expect_usable_on(lane, comm);
-        if (rank == 1) nccl_double_break(2, "No space left in /dev/shm");
+        if (rank == 1) NCCL_DOUBLE(break)(2, "No space left in /dev/shm");
         EXPECT_TRUE(fails_with(settled(comm, sum_on(lane, comm, lane.floats(3, 1), 3)),
                                DDP_ERROR_DEVICE,
                                {rank_name(1), "No space left in /dev/shm", "Enlarge /dev/shm"}));
-        EXPECT_EQ(nccl_double_count().aborts, 1);
+        EXPECT_EQ(NCCL_DOUBLE(count)().aborts, 1);
     });
 }
 
@@ -230,10 +229,10 @@ TEST(DoubledFailures, ACapturingStreamAndAnotherGpuAreRefused) {
         EXPECT_TRUE(fails_with(sum_on(lane, comm, values, 3), DDP_ERROR_UNSUPPORTED, {"graph"}));
         cuda_double_set_capturing(0, lane.stream(), false);
         auto *elsewhere = static_cast<float *>(cuda_double_allocate(1, 12));
-        EXPECT_TRUE(fails_with(sum_on(lane, comm, elsewhere, 3), DDP_ERROR_ARGUMENT, {"GPU 1"}));
+        EXPECT_TRUE(fails_with(sum_on(lane, comm, elsewhere, 3), DDP_ERROR_ARGUMENT, {"device 1"}));
         cuda_double_free(elsewhere);
         EXPECT_TRUE(fails_with(ddp_comm_attach_device(comm, DDP_DEVICE_CUDA, 1), DDP_ERROR_ARGUMENT,
-                               {"this communicator uses GPU 0"}));
+                               {"this communicator uses CUDA device 0"}));
         expect_usable_on(lane, comm);
     });
 }

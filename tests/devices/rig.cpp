@@ -6,7 +6,6 @@
 #include <filesystem>
 
 #include "cuda_double.h"
-#include "nccl_double.h"
 
 namespace {
 
@@ -24,7 +23,7 @@ void choose_devices(const std::string &way, int rank, const std::string &folder)
         return;
     }
     setenv("LIBDDP_CUDA_LIBRARY", cuda_double_path(), 1);
-    setenv("LIBDDP_NCCL_LIBRARY", nccl_double_path(), 1);
+    setenv("LIBDDP_NCCL_LIBRARY", NCCL_DOUBLE_PATH, 1);
     setenv("CUDA_DOUBLE_DEVICES", (own + ",other").c_str(), 1);
     setenv("NCCL_DOUBLE_FOLDER", folder.c_str(), 1);
     // Long enough for a missing wait between two streams to show.
@@ -34,6 +33,8 @@ void choose_devices(const std::string &way, int rank, const std::string &folder)
 } // namespace
 
 bool is_real_gpu() { return getenv("DDP_TEST_GPU") != nullptr; }
+
+void *find_in_nccl_double(const char *name) { return dlsym(dlopen(NCCL_DOUBLE_PATH, RTLD_NOW), name); }
 
 Lane::Lane() {
     REQUIRE_OK(gpu_open(0, "a test", &device_));

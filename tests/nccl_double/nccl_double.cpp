@@ -1,8 +1,6 @@
 // The double's entry points, and the rules that it holds its caller to.
 #include "nccl_double.h"
 
-#include <dlfcn.h>
-
 #include <cstring>
 #include <functional>
 #include <map>
@@ -142,12 +140,6 @@ void end(nccl_handle comm) {
 
 #pragma GCC visibility push(default)
 extern "C" {
-
-const char *nccl_double_path(void) {
-    Dl_info own;
-    dladdr(reinterpret_cast<void *>(process), &own);
-    return own.dli_fname;
-}
 
 nccl_double_census nccl_double_count(void) {
     return locked([](Process &self) { return self.census; });

@@ -16,9 +16,6 @@
 extern "C" {
 #endif
 
-/* The value for LIBDDP_NCCL_LIBRARY. */
-const char *nccl_double_path(void);
-
 typedef struct nccl_double_census {
     int communicators, allocations, registrations; /* that are live */
     int launches, aborts, destroys;                /* so far */

@@ -125,7 +125,7 @@ bool Team::meet(const std::string &name) const {
 
 void Team::run(const std::vector<Operation> &group) const {
     for (const Operation &each : group) {
-        if (each.kind != RECEIVE && !is_aborted) offer(*this, each);
+        if (each.kind != RECEIVE && !is_aborted && !breakage) offer(*this, each);
     }
     for (const Operation &each : group) {
         if (each.kind == RECEIVE) receive(*this, each);

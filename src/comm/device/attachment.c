@@ -61,7 +61,7 @@ ddp_status attachment_open(ddp_comm *comm, gpu *device, const char *function, at
     *opened = comm->device;
     if ((*opened)->gpu == device) return DDP_OK;
     return status_fail(DDP_ERROR_ARGUMENT,
-                       "%s: device_index is %d, but this communicator uses GPU %d. Keep a rank's "
+                       "%s: device_index is %d, but this communicator uses CUDA device %d. Keep a rank's "
                        "data on one GPU, or derive a communicator for each.",
                        function, gpu_index(device), gpu_index((*opened)->gpu));
 }
