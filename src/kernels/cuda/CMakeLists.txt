@@ -10,7 +10,7 @@ endif()
 
 # nvcc is called directly, and not as a CMake language, because nothing of CUDA is linked.
 ddp_choose_cuda_targets()
-set_target_properties(ddp_core PROPERTIES NVCC_VERSION ${nvcc_version} CUDA_TARGETS ${cuda_targets})
+set_target_properties(ddp_core PROPERTIES NVCC_VERSION ${nvcc_version} CUDA_TARGETS "${cuda_targets}")
 set(fatbin ${PROJECT_BINARY_DIR}/kernels.fatbin)
 set(compile ${CMAKE_COMMAND} -DNVCC=${nvcc} -DROOT=${PROJECT_SOURCE_DIR} -DOUTPUT=${fatbin}
   "-DTARGETS=${cuda_targets}" -DWERROR=${DDP_WERROR} "-DCACHE_FOLDER=$ENV{DDP_FATBIN_CACHE}"

@@ -137,7 +137,7 @@ template <typename Bits, int count> struct alignas(sizeof(Bits) * count) Pack {
 template <typename Bits, int count> struct Share {
     using OnePack = Pack<Bits, count>;
     static constexpr unsigned tile_elements = BLOCK_THREADS * PACKS_PER_THREAD * count;
-    OnePack packs[PACKS_PER_THREAD];
+    OnePack packs[PACKS_PER_THREAD] = {}; // if unset, they would hold registers from tile to tile
 
     static ON_DEVICE unsigned start_of(int pack, unsigned thread) {
         return (pack * BLOCK_THREADS + thread) * count;

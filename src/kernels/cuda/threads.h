@@ -336,7 +336,7 @@ ON_DEVICE void compress_tile(const compress_launch &launch, const Compressor &ho
     uint16_t *next = static_cast<uint16_t *>(launch.next_residual) + first_residual;
 
     Share<uint32_t, 4> values;
-    Halves residuals = {};
+    Halves residuals;
     values.load(in, elements, thread);
     if (how.has_residual) residuals.load(residual, elements, thread);
     UNROLL
