@@ -9,6 +9,7 @@ export PIP_DISABLE_PIP_VERSION_CHECK=1
 
 step() { printf '==> [%d:%02d] %s\n' $((SECONDS / 60)) $((SECONDS % 60)) "$*" >&2; }
 have() { command -v "$1" >/dev/null; }
+is_arm64() { [[ $(uname -m) == aarch64 ]]; }
 
 fail() {
     echo "$0: $*" >&2
@@ -18,3 +19,12 @@ fail() {
 source scripts/setup-python.sh
 source scripts/setup-system.sh
 source scripts/setup-fuzz.sh
+
+need_linters() {
+    # mypy reads the types of the packages that the source imports.
+    need_extras lint test
+    need_cmake
+    need_googletest
+    need_ucx
+    is_arm64 || need_arm64_compilers
+}

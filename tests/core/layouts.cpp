@@ -141,14 +141,15 @@ ddp_call_options label_option(const char *label) {
 
 namespace {
 bool ends_early;
-// Set before the library's handler, and so run after it.
-const int has_last_handler = atexit([] {
+void end_if_early() {
     if (ends_early) _exit(0);
-});
+}
+// Set before the library's handler, and so run after it.
+const int handler_error = atexit(end_if_early);
 } // namespace
 
 void exit_without_destroying() {
-    ends_early = has_last_handler == 0;
+    ends_early = handler_error == 0;
     exit(0);
 }
 
