@@ -48,9 +48,9 @@ need_previous_torch() {
     step "Installing the release of PyTorch before $newest"
     for dependencies in --no-deps ""; do
         rm -rf "$folder"
-        pip_install --quiet --no-compile $dependencies --target "$folder" "torch<$newest"
+        pip_install --quiet $dependencies --target "$folder" "torch<$newest"
         # This also compiles the small part of it that the tests import.
-        PYTHONPATH=$folder PYTHONDONTWRITEBYTECODE='' python -c \
+        PYTHONPATH=$folder python -c \
             'import torch._inductor.compile_fx, torch.distributed.fsdp, torch.distributed.run' &&
             touch "$folder/before-$newest" && return
     done
@@ -73,7 +73,11 @@ need_current_ucx() {
 }
 
 # A first install of PyTorch takes minutes, so pip stays audible, except about what it leaves alone.
-pip_install() { python -m pip install "$@" | sed -u '/^Requirement already satisfied/d' >&2; }
+# Python compiles the few modules that are used when it first imports them.
+unset PYTHONDONTWRITEBYTECODE
+pip_install() {
+    python -m pip install --no-compile "$@" | sed -u '/^Requirement already satisfied/d' >&2
+}
 
 package_fingerprint() {
     find pyproject.toml CMakeLists.txt cmake include src bindings adapters \

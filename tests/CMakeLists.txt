@@ -2,6 +2,19 @@ enable_language(CXX)
 find_package(GTest REQUIRED)
 include(GoogleTest)
 
+# Most of a test file's compile time goes into GoogleTest's headers, so the C++ files of a program
+# are compiled as one. Their helpers then need different names.
+option(DDP_UNITY_TESTS "Compile each test program's C++ files together" OFF)
+set(CMAKE_UNITY_BUILD ${DDP_UNITY_TESTS})
+set(CMAKE_UNITY_BUILD_BATCH_SIZE 0)
+if(DDP_UNITY_TESTS)
+  add_compile_options($<$<COMPILE_LANGUAGE:CXX>:-Wno-shadow>)
+endif()
+# These checks are for the library. In the tests' own code they add half to the compile time.
+if(DDP_SANITIZE MATCHES undefined)
+  add_compile_options($<$<COMPILE_LANGUAGE:CXX>:-fno-sanitize=undefined>)
+endif()
+
 add_library(test_support STATIC support/census.cpp support/processes.cpp)
 target_include_directories(test_support PUBLIC ${CMAKE_CURRENT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/include)
 target_link_libraries(test_support PUBLIC GTest::gtest GTest::gtest_main)
@@ -12,6 +25,8 @@ function(ddp_add_test name)
   cmake_parse_arguments(test "" "SANITIZED" "SOURCES;LIBRARIES" ${ARGN})
   add_executable(${name} ${test_SOURCES} ${PROJECT_SOURCE_DIR}/tests/support/sanitizers.cpp)
   target_link_libraries(${name} PRIVATE test_support ${test_LIBRARIES})
+  list(FILTER test_SOURCES INCLUDE REGEX "\\.c$")
+  set_source_files_properties(${test_SOURCES} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
   if(DDP_SANITIZE AND test_SANITIZED)
     set(filter TEST_FILTER ${test_SANITIZED})
   endif()

@@ -64,7 +64,7 @@ struct Conversation {
     }
 };
 
-std::string bytes_of(const wire_message &message) {
+std::string text_of(const wire_message &message) {
     return {message.bytes, message.bytes + message.length};
 }
 
@@ -72,11 +72,11 @@ TEST(Handshake, ReleasesTheGreetingOnlyAfterTheProofAndNeverShowsTheToken) {
     Conversation talk;
     wire_message released = talk.proof, none;
     ASSERT_EQ(handshake_take(&talk.listener, &released, &talk.answer), 0);
-    EXPECT_EQ(bytes_of(released), bytes_of(talk.hello));
+    EXPECT_EQ(text_of(released), text_of(talk.hello));
     EXPECT_EQ(Conversation::give(talk.caller, talk.answer, none), 0);
     EXPECT_EQ(talk.caller.state, HANDSHAKE_DONE);
     for (const wire_message &sent : {talk.hello, talk.challenge, talk.proof, talk.answer}) {
-        EXPECT_EQ(bytes_of(sent).find("secret"), std::string::npos);
+        EXPECT_EQ(text_of(sent).find("secret"), std::string::npos);
     }
 }
 

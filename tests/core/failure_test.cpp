@@ -25,12 +25,6 @@ std::string name_of(ddp_comm *comm, int rank) {
     return "rank " + std::to_string(rank) + " (" + host + ", pid " + std::to_string(pid) + ")";
 }
 
-ddp_call_options with_timeout(double seconds) {
-    auto options = sized<ddp_call_options>();
-    options.timeout_seconds = seconds;
-    return options;
-}
-
 struct Disagreement {
     std::function<ddp_status(ddp_comm *, float *)> odd_call;
     const char *shown;
@@ -263,7 +257,7 @@ TEST(Failure, LateRanksAreNamedInOneWarningAndThenInTheTimeout) {
                 if (contains(message, "not arrived")) warnings.emplace_back(message);
             },
             nullptr);
-        const ddp_call_options options = with_timeout(0.6);
+        const ddp_call_options options = timeout_option(0.6);
         if (rank != 1) has_timed_out.wait();
         EXPECT_TRUE(fails_with(ddp_barrier(comm, &options, nullptr), DDP_ERROR_TIMEOUT,
                                {"barrier #1", "ranks 0, 2-3", "0.6 s", "LIBDDP_TIMEOUT"}));
@@ -317,7 +311,7 @@ TEST(Failure, AStalledRankThatWakesCannotWriteIntoAFailedBuffer) {
             return;
         }
         is_stopped.wait();
-        const ddp_call_options options = with_timeout(0.1);
+        const ddp_call_options options = timeout_option(0.1);
         EXPECT_EQ(
             ddp_allreduce(comm, values, values, count, DDP_FLOAT32, DDP_SUM, &options, nullptr),
             DDP_ERROR_TIMEOUT);

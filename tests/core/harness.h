@@ -169,4 +169,10 @@ class Set {
     std::vector<size_t> counts_;
 };
 
+inline ddp_call_options timeout_option(double seconds) {
+    auto options = sized<ddp_call_options>();
+    options.timeout_seconds = seconds;
+    return options;
+}
+
 #endif

@@ -127,12 +127,6 @@ ddp_counters counters_of(ddp_comm *comm) {
     return counters;
 }
 
-ddp_call_options timeout_option(double seconds) {
-    auto options = sized<ddp_call_options>();
-    options.timeout_seconds = seconds;
-    return options;
-}
-
 ddp_call_options label_option(const char *label) {
     auto options = sized<ddp_call_options>();
     options.label = label;

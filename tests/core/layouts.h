@@ -89,7 +89,6 @@ ddp_status recv_bytes(ddp_comm *comm, Bytes &out, int from, int tag, ddp_work **
 
 ddp_failure failure_report(ddp_comm *comm);
 ddp_counters counters_of(ddp_comm *comm);
-ddp_call_options timeout_option(double seconds);
 ddp_call_options label_option(const char *label);
 
 // Runs the library's exit handler, and then neither UCX's destructors nor a check for leaks.

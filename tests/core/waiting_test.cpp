@@ -5,12 +5,6 @@
 
 namespace {
 
-ddp_call_options with_timeout(double seconds) {
-    auto options = sized<ddp_call_options>();
-    options.timeout_seconds = seconds;
-    return options;
-}
-
 double seconds_on(clockid_t clock) {
     timespec now{};
     clock_gettime(clock, &now);
@@ -52,7 +46,7 @@ TEST(Waiting, TheLastRankToArriveWakesTheSleepers) {
 
 TEST(Waiting, ProgressRestartsTheDeadline) {
     run_ranks(2, [](Comm &comm, int rank) {
-        const ddp_call_options options = with_timeout(1.5);
+        const ddp_call_options options = timeout_option(1.5);
         for (int call = 0; call < 12; call++) {
             if (rank == 1) sleep_seconds(0.2);
             REQUIRE_OK(ddp_barrier(comm, &options, nullptr));
@@ -63,7 +57,7 @@ TEST(Waiting, ProgressRestartsTheDeadline) {
 TEST(Waiting, ASuspendedRankDoesNotHoldThatTimeAgainstTheOthers) {
     const Latch has_resumed;
     run_ranks(2, [&](Comm &comm, int rank) {
-        const ddp_call_options options = with_timeout(3);
+        const ddp_call_options options = timeout_option(3);
         if (rank == 1) has_resumed.wait();
         ddp_work *work = nullptr;
         REQUIRE_OK(ddp_barrier(comm, &options, &work));
@@ -97,7 +91,7 @@ TEST(Waiting, AStalledRankThatWakesCannotWriteIntoMemoryThatReplacedAFailedRing)
             return;
         }
         is_stopped.wait();
-        const ddp_call_options options = with_timeout(0.1);
+        const ddp_call_options options = timeout_option(0.1);
         EXPECT_EQ(ddp_allreduce(comm, values.data(), values.data(), count, DDP_FLOAT32, DDP_SUM,
                                 &options, nullptr),
                   DDP_ERROR_TIMEOUT);
