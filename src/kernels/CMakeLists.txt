@@ -8,6 +8,12 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
     PROPERTIES COMPILE_OPTIONS "-mavx2;-mfma;-mf16c")
   set_source_files_properties(cpu/x86_64/avx512.c TARGET_DIRECTORY ddp_core
     PROPERTIES COMPILE_OPTIONS "-mavx512f;-mavx512bw;-mavx512dq;-mavx512vl")
+  # These checks would make the unrolled loops take minutes to compile. The tests hold their results
+  # to those of scalar.c, which has every check.
+  if(DDP_SANITIZE MATCHES undefined)
+    set_property(SOURCE cpu/x86_64/avx2.c cpu/x86_64/avx512.c TARGET_DIRECTORY ddp_core APPEND
+      PROPERTY COMPILE_OPTIONS -fno-sanitize=undefined -fno-sanitize-address-use-after-scope)
+  endif()
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64)$")
   target_sources(ddp_core PRIVATE cpu/arm64/float_mode.c cpu/arm64/neon.c cpu/arm64/sets.c)
 else()

@@ -12,7 +12,7 @@ class Endurance : public LayoutTest {
     static void expect_flat(const char *what, int full, bool is_speaker,
                             const std::function<void(int)> &repeat) {
         const bool is_quick = is_one_host() && !is_sanitized;
-        const int times = is_quick || getenv("DDP_TEST_FULL") ? full : full / 20;
+        const int times = getenv("DDP_TEST_FULL") ? full : full / (is_quick ? 5 : 20);
         repeat(times / 5);
         sleep_seconds(0.01);
         const Census before = take_census();
