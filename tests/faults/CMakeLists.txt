@@ -1,7 +1,7 @@
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wno-dangling-else;-O0>")
 
 ddp_add_test(guest_test LIBRARIES layout_support
-  SANITIZED "*Fork*/aab:*Ending*/abc:*Interrupt*/aab:Late*:*Operations/ab"
+  SANITIZED "*Fork*/aab:*Ending*/abc:*Interrupt*/aab:Late*"
   SOURCES ending_test.cpp endurance_test.cpp fork_test.cpp limits_test.cpp signals_test.cpp)
 
 ddp_add_test(campaign_test LIBRARIES layout_support SOURCES

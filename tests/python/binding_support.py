@@ -1,6 +1,7 @@
 """What several test files of the binding share."""
 
 import os
+import re
 import subprocess
 import sys
 import textwrap
@@ -33,3 +34,8 @@ def run_python(source, *launcher, **env):
         timeout=60,
         start_new_session=True,
     )
+
+
+def without_last_operations(errors):
+    """Work that is cut off fails its communicator, which logs the last operations."""
+    return re.sub(r"A communicator of rank \d has failed.*\n(  \w.*\n)*", "", errors)

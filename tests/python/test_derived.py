@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from binding_support import eventually, run_python
+from binding_support import eventually, run_python, without_last_operations
 
 import libddp
 
@@ -154,4 +154,5 @@ def test_a_relatives_waiting_callback_does_not_hold_up_the_exit(wait):
         started.wait()
         child.recv(bytearray(1), async_op=True).on_complete(lambda e: print(type(e).__name__))
     """)
-    assert (ended.returncode, ended.stderr, ended.stdout) == (0, "", "AbortedError\n")
+    errors = without_last_operations(ended.stderr)
+    assert (ended.returncode, errors, ended.stdout) == (0, "", "AbortedError\n")

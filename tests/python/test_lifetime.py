@@ -3,12 +3,11 @@
 import gc
 import itertools
 import os
-import re
 import traceback
 
 import numpy as np
 import pytest
-from binding_support import eventually, run_python
+from binding_support import eventually, run_python, without_last_operations
 
 import libddp
 
@@ -145,8 +144,7 @@ ENDINGS = {
 def test_the_interpreter_exits_cleanly(ddp_command, ending):
     source, output = ENDINGS[ending]
     ended = run_python(WITH_AN_IDLE_PEER + source, ddp_command, "run", "-n", "2")
-    # Work that is cut off fails its communicator, which logs the last operations.
-    errors = re.sub(r"A communicator of rank \d has failed.*\n(  \w.*\n)*", "", ended.stderr)
+    errors = without_last_operations(ended.stderr)
     assert (ended.returncode, errors, ended.stdout) == (0, "", output)
 
 

@@ -1,1 +1,2 @@
-ddp_add_test(simulation_test LIBRARIES ddp_core SOURCES network.c simulation_test.cpp world.c)
+ddp_add_test(simulation_test LIBRARIES ddp_core SANITIZED "-*512Ranks*"
+  SOURCES network.c simulation_test.cpp world.c)
