@@ -54,7 +54,10 @@ class FusedPass:
         self.scaler = c_void_p()
         self.factor = c_double(factor)
         self.list = (AbiTensor * len(tensors))(
-            *((sizeof(AbiTensor), None, t.numel(), DTYPES[t.dtype], CUDA, t.data_ptr()) for t in tensors)
+            *(
+                (sizeof(AbiTensor), None, t.numel(), DTYPES[t.dtype], CUDA, t.data_ptr())
+                for t in tensors
+            )
         )
         self.count = c_size_t(len(tensors))
         self.statistics = torch.zeros(3, dtype=torch.float64, device="cuda")
@@ -82,4 +85,8 @@ class FusedPass:
 
     @property
     def first_not_finite(self) -> int | None:
-        return int(self.statistics.view(torch.int32)[5]) if self.statistics.view(torch.float32)[4] else None
+        return (
+            int(self.statistics.view(torch.int32)[5])
+            if self.statistics.view(torch.float32)[4]
+            else None
+        )

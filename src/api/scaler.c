@@ -81,8 +81,9 @@ ddp_status ddp_scaler_update_on_device(ddp_scaler *scaler, const ddp_device_stat
     local_call call;
     ddp_status status = begin_on_device(&call, scaler, options, __func__);
     if (status == DDP_OK && !scaler_device(scaler)) {
-        status = status_fail(DDP_ERROR_STATE,
-                             "%s: the scaler is on the host. Call ddp_scaler_move first.", __func__);
+        status =
+            status_fail(DDP_ERROR_STATE,
+                        "%s: the scaler is on the host. Call ddp_scaler_move first.", __func__);
     }
     if (status == DDP_OK) status = check_not_null(statistics, __func__, "statistics");
     if (status == DDP_OK)

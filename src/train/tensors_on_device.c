@@ -101,7 +101,8 @@ ddp_status tensors_transform_on_device(gpu *device, gpu_pass pass, const ddp_ten
     gpu_segment *segments = malloc((count + 1) * sizeof *segments);
     if (!segments) return status_fail_errno(ENOMEM, "Cannot prepare a pass over tensors");
     for (size_t i = 0; i < count; i++)
-        segments[i] = (gpu_segment){in[i].data, out[i].data, in[i].count, in[i].dtype, out[i].dtype};
+        segments[i] =
+            (gpu_segment){in[i].data, out[i].data, in[i].count, in[i].dtype, out[i].dtype};
     ddp_device_statistics found = {0};
     ddp_status status = run(device, pass, segments, count, stream, statistics ? &found : NULL);
     free(segments);

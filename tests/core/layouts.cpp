@@ -127,12 +127,6 @@ ddp_counters counters_of(ddp_comm *comm) {
     return counters;
 }
 
-ddp_call_options timeout_option(double seconds) {
-    auto options = sized<ddp_call_options>();
-    options.timeout_seconds = seconds;
-    return options;
-}
-
 ddp_call_options label_option(const char *label) {
     auto options = sized<ddp_call_options>();
     options.label = label;
@@ -141,14 +135,15 @@ ddp_call_options label_option(const char *label) {
 
 namespace {
 bool ends_early;
-// Set before the library's handler, and so run after it.
-const int has_last_handler = atexit([] {
+void end_if_early() {
     if (ends_early) _exit(0);
-});
+}
+// Set before the library's handler, and so run after it.
+const int handler_error = atexit(end_if_early);
 } // namespace
 
 void exit_without_destroying() {
-    ends_early = has_last_handler == 0;
+    ends_early = handler_error == 0;
     exit(0);
 }
 

@@ -4,9 +4,11 @@ With DDP_TEST_NEEDS_GPU=1, as scripts/gpu-check sets it, they fail instead.
 """
 
 import functools
+import importlib.util
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -44,3 +46,9 @@ def pytest_runtest_setup(item):
 @pytest.fixture(scope="session")
 def gpu_count():
     return find_gpus()[0]
+
+
+@pytest.fixture(scope="session")
+def ddp_command():
+    """The package's own, since scripts/gpu-check installs no console script."""
+    return str(Path(importlib.util.find_spec("libddp").origin).parent / "bin" / "ddp")

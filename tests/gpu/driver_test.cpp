@@ -101,7 +101,8 @@ TEST_F(Loading, SaysWhyTheKernelsCannotBeUsed) {
 
 TEST_F(Loading, NamesADeviceThatNoKernelFits) {
     cuda_double_fail_call("cuModuleLoadData", 1, DRIVER_NO_BINARY_FOR_GPU);
-    EXPECT_TRUE(fails_with(ask_for_device(), DDP_ERROR_UNSUPPORTED, {"is sm_90", "sm_80 or later"}));
+    EXPECT_TRUE(
+        fails_with(ask_for_device(), DDP_ERROR_UNSUPPORTED, {"is sm_90", "sm_80 or later"}));
 }
 
 TEST_F(Loading, RefusesAForkedChild) {

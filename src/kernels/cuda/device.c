@@ -14,7 +14,8 @@ static _Thread_local uint64_t pushes;
 
 /* These leave the context unusable. */
 static bool is_fault(cuda_result result) {
-    return result == DRIVER_ILLEGAL_ADDRESS || result == DRIVER_LAUNCH_TIMEOUT || result == DRIVER_ASSERTION ||
+    return result == DRIVER_ILLEGAL_ADDRESS || result == DRIVER_LAUNCH_TIMEOUT ||
+           result == DRIVER_ASSERTION ||
            (result >= DRIVER_STACK_ERROR && result <= DRIVER_LAUNCH_FAILED);
 }
 
