@@ -170,6 +170,9 @@ TEST_F(AnyDriverLayer, KnowsItsMemory) {
     EXPECT_TRUE(refused(check(memory.data(), SIZE_MAX), DDP_ERROR_ARGUMENT, "ends after"));
     gpu *owner = nullptr;
     EXPECT_TRUE(refused(gpu_open_owner(pageable, "f", &owner), DDP_ERROR_ARGUMENT, "host memory"));
+    // A new thread has no current context.
+    std::thread([&] { EXPECT_EQ(gpu_open_owner(memory.data(), "f", &owner), DDP_OK); }).join();
+    EXPECT_EQ(owner, device.handle);
     gpu_free_pinned(device, pinned);
 }
 
