@@ -28,10 +28,10 @@ static void print_devices(void) {
 
 int command_info(char **arguments) {
     messages_set_speaker("ddp info");
-    cli_syntax syntax = {.introduction =
-                             "Usage: ddp info\n\n"
-                             "Shows the library's version, kernels, transports, GPUs and settings.\n"
-                             "Exits with 1 if a setting is malformed.\n"};
+    cli_syntax syntax = {
+        .introduction = "Usage: ddp info\n\n"
+                        "Shows the library's version, kernels, transports, GPUs and settings.\n"
+                        "Exits with 1 if a setting is malformed.\n"};
     options_parse(&syntax, arguments);
 
     int32_t version = ddp_version();

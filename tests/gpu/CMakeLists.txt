@@ -11,7 +11,7 @@ foreach(case IN LISTS cases)
     LIBDDP_CUDA_LIBRARY=$<TARGET_FILE:cuda_double> $<TARGET_FILE:passes_check> ${case})
 endforeach()
 
-# The rest needs NVIDIA's compiler and headers. CI makes sure of them with DDP_CUDA_KERNELS=ON.
+# The rest needs NVIDIA's compiler and headers. `scripts/test cuda` fails without them.
 get_target_property(cuda_targets ddp_core CUDA_TARGETS)
 if(NOT cuda_targets)
   return()
@@ -22,12 +22,19 @@ add_test(NAME DeviceKernels.CompileWithoutSpills COMMAND ${CMAKE_COMMAND}
   -DLAUNCH_HEADER=${PROJECT_SOURCE_DIR}/src/kernels/cuda/launch.h
   -P ${CMAKE_CURRENT_SOURCE_DIR}/spills_check.cmake)
 
+# Each compiles only if our own declarations agree with NVIDIA's.
 file(REAL_PATH ${DDP_NVCC} nvcc)
-cmake_path(GET nvcc PARENT_PATH toolkit_programs)
+cmake_path(SET toolkit NORMALIZE ${nvcc}/../..)
 ddp_nvidia_wheel_folders(wheels)
-find_path(DDP_NCCL_INCLUDE nccl.h HINTS ${wheels} ${toolkit_programs}/.. ${toolkit_programs}/../..
-  PATH_SUFFIXES nccl/include include)
-set(check_headers ${CMAKE_CXX_COMPILER} -std=c++17 -fsyntax-only -I${PROJECT_SOURCE_DIR}/src
-  -I${PROJECT_SOURCE_DIR}/include -I${toolkit_programs}/../include)
-add_test(NAME DriverApi.AgreesWithTheHeadersOfCuda
-  COMMAND ${check_headers} ${CMAKE_CURRENT_SOURCE_DIR}/driver_api_check.cpp)
+find_path(DDP_NCCL_INCLUDE nccl.h HINTS ${wheels} ${toolkit} PATH_SUFFIXES nccl/include include)
+
+function(ddp_add_api_check name)
+  add_library(${name} OBJECT ${name}.cpp)
+  target_include_directories(${name} PRIVATE ${PROJECT_SOURCE_DIR}/src ${PROJECT_SOURCE_DIR}/include)
+  target_include_directories(${name} SYSTEM PRIVATE ${ARGN} ${toolkit}/include)
+endfunction()
+
+ddp_add_api_check(driver_api_check)
+if(DDP_NCCL_INCLUDE AND EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/nccl_api_check.cpp)
+  ddp_add_api_check(nccl_api_check ${DDP_NCCL_INCLUDE})
+endif()
