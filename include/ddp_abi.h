@@ -228,7 +228,7 @@ ddp_status ddp_comm_split(ddp_comm *comm, int32_t colour, int32_t key, ddp_comm 
  * order in which each rank makes them. */
 ddp_status ddp_comm_subset(ddp_comm *comm, const int32_t *ranks, int32_t count, ddp_comm **derived);
 
-/* Waits for no other rank, except to finish the calls on a device that have no work handle. Other
+/* Waits for no other rank, except to finish the work on a device for which a stream waits. Other
  * work that is still pending fails with DDP_ERROR_ABORTED. On return no buffer is in use and,
  * unless this is called from a callback, all callbacks have run. Other ranks get an error only from
  * operations that this rank has not completed. Null is accepted. */
@@ -401,7 +401,7 @@ ddp_status ddp_work_release(ddp_work *work);
  * A call that is refused for its arguments still takes its place in the order. If every rank is
  * refused there, the communicator lives on; otherwise all get DDP_ERROR_MISMATCH.
  *
- * On a device, an operation starts after what its stream holds. With a null `work` it then takes a
+ * On a device, buffers are aligned to their elements, and an operation starts after what its stream holds. With a null `work` it then takes a
  * place in that stream, the call returns at once, and a failure comes from a later call. Otherwise
  * it runs on the communicator's own stream, and completes when the device has finished it. All
  * ranks must call the operations on a device in one order, even those of several communicators.

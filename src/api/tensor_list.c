@@ -10,7 +10,7 @@ static ddp_status read_tensor(ddp_tensor *ours, const void *theirs, const char *
                               const char *argument) {
     size_t bytes = 0;
     ddp_status status = read_struct(ours, sizeof *ours, theirs, function, argument);
-    if (status == DDP_OK) status = check_host_device(ours->device_type, function);
+    if (status == DDP_OK) status = check_known_device(ours->device_type, function);
     if (status == DDP_OK) status = check_elements(ours->count, ours->dtype, 1, function, &bytes);
     if (status == DDP_OK && bytes > 0)
         status = check_not_null(ours->data, function, "a tensor's data");

@@ -81,6 +81,15 @@ def test_info_says_whether_ucx_is_there(jobs):
     assert re.search(r"^UCX +not found.*install", without.stdout, re.MULTILINE)
 
 
+def test_info_says_why_there_is_no_gpu_and_that_the_kernels_are_built(jobs):
+    result = jobs.run("info", env={"LIBDDP_CUDA_LIBRARY": "/no/libcuda.so.1"})
+    assert result.returncode == 0
+    assert re.search(
+        r"^GPUs +0\n +driver +.*/no/libcuda.so.1.*Install", result.stdout, re.MULTILINE
+    )
+    assert re.search(r"^ +kernels +.* sm_80 sm_90 .*compute_\d+,", result.stdout, re.MULTILINE)
+
+
 def test_info_still_lists_when_a_variable_is_malformed(jobs):
     result = jobs.run("info", env={"LIBDDP_TIMEOUT": "soon"})
     assert result.returncode == 1
