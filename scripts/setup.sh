@@ -20,10 +20,11 @@ source scripts/setup-python.sh
 source scripts/setup-system.sh
 source scripts/setup-fuzz.sh
 source scripts/setup-cuda.sh
+source scripts/setup-jax.sh
 
 need_linters() {
     # mypy reads the types of the packages that the source imports.
-    need_extras lint test
+    need_extras lint test jax-examples
     need_cmake
     need_googletest
     need_nvcc
