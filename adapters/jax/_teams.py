@@ -97,7 +97,7 @@ def wait_for(comms: Iterable[libddp.Communicator]) -> None:
     failure = _order.settle()
     # A device reports its failure only to a later call.
     for comm in comms:
-        if comm.closed or not getattr(comm, "device_transport", "") or comm in _failed:
+        if comm.closed or not comm.device_transport or comm in _failed:
             continue
         try:
             comm.synchronize()
