@@ -9,8 +9,8 @@ from torch.autograd.function import once_differentiable
 
 from libddp import UnsupportedError
 
-from . import _internals
-from ._inventory import require_host_memory
+from . import _backward, _internals
+from ._inventory import require_sendable
 from ._replica import Replica, owners, replicas
 
 
@@ -38,10 +38,14 @@ class SyncBatchNorm(_internals.BatchNormBase):
         if replica is None or replica.comm.size == 1:
             return super().forward(input)
         self._check_input_dim(input)
-        require_host_memory("The input of SyncBatchNorm", input)
+        require_sendable("The input of SyncBatchNorm", input)
         layer = f"'{replica.layer_names[id(self)]}' of model {replica.number}"
+        if _internals.backward_id() == -1:
+            _backward.settle()
         batch = _whole_batch(replica, layer, input.detach())
-        if batch.count == 1:
+        # Reading the count waits for a GPU, so a rank that has added more than 1 does not.
+        adds_more = input.is_cuda and input.numel() > self.num_features and replica.weight.current
+        if not adds_more and batch.count == 1:
             raise ValueError(
                 f"SyncBatchNorm {layer} needs more than 1 value per channel over all ranks."
             )
@@ -64,11 +68,11 @@ class SyncBatchNorm(_internals.BatchNormBase):
             return
         assert self.running_mean is not None and self.running_var is not None
         self.num_batches_tracked.add_(1)
-        if batch.count:
-            rate = 1 / int(self.num_batches_tracked) if self.momentum is None else self.momentum
-            unbiased = batch.variance * (batch.count / (batch.count - 1))
-            for running, value in (self.running_mean, batch.mean), (self.running_var, unbiased):
-                running.data.copy_(running.double().lerp(value, rate))
+        rate = 1 / self.num_batches_tracked.double() if self.momentum is None else self.momentum
+        unbiased = batch.variance * (batch.count / (batch.count - 1).clamp(min=1))
+        for running, value in (self.running_mean, batch.mean), (self.running_var, unbiased):
+            old = running.double()
+            running.data.copy_(old.lerp(value, rate).where(batch.count > 0, old))
 
     @classmethod
     def convert_sync_batchnorm(cls, module: nn.Module) -> nn.Module:
@@ -103,12 +107,12 @@ class SyncBatchNorm(_internals.BatchNormBase):
 
 
 class _Batch(NamedTuple):
-    """The statistics of all ranks, for each channel, in float64."""
+    """The statistics of all ranks, for each channel, in float64, and all on the input's device."""
 
-    count: int  # type: ignore[assignment]
+    count: Tensor  # type: ignore[assignment]
     mean: Tensor
     variance: Tensor
-    includes_this_rank: bool
+    includes_this_rank: Tensor
 
 
 def _widened(tensor: Tensor) -> Tensor:
@@ -129,20 +133,22 @@ def _whole_batch(replica: Replica, layer: str, input: Tensor) -> _Batch:
     if input.numel():
         variance, mean = torch.var_mean(_widened(input), _other_dims(input), correction=0)
         own[1:] = torch.cat([mean, variance])
-        own[0] = input.numel() // channels
+        own[0].fill_(input.numel() // channels)
     # A batch that its rank leaves out, or is about to, must not spoil the others' statistics.
-    included = replica.weight.current > 0 and bool(own.isfinite().all())
-    rows = replica.team.gather_for_layer(
-        f"the forward pass of {layer}", own if included else torch.zeros_like(own)
-    )
+    included = own.isfinite().all() & (replica.weight.current > 0)
+    rows = replica.team.gather_for_layer(f"the forward pass of {layer}", own.where(included, 0))
     counts, means, variances = rows.tensor_split([1, 1 + channels], dim=1)
-    count = int(counts.sum())
-    if count == 0:
-        return _Batch(0, own[1 : 1 + channels], own[1 + channels :], False)
+    count = counts.sum()
     # Merging deviations, unlike sums of squares, loses nothing when the mean is large.
     mean = (counts * means).sum(0) / count
     variance = (counts * (variances + (means - mean).square())).sum(0) / count
-    return _Batch(count, mean, variance, included)
+    has_any = count > 0
+    return _Batch(
+        count,
+        mean.where(has_any, own[1 : 1 + channels]),
+        variance.where(has_any, own[1 + channels :]),
+        included & has_any,
+    )
 
 
 class _Normalise(torch.autograd.Function):
@@ -183,11 +189,12 @@ class _Normalise(torch.autograd.Function):
         if ctx.needs_input_grad[0]:
             # The buckets will multiply this rank's gradients by its weight. So the other ranks'
             # sums count by their weights, over this rank's.
-            own_weight = ctx.replica.weight.current if batch.includes_this_rank else 0.0
-            sums = torch.cat([grad_bias, grad_weight]).double()
-            sums = sums * own_weight if own_weight else torch.zeros_like(sums)
+            own_weight = ctx.replica.weight.current
+            included = batch.includes_this_rank & (own_weight > 0)
+            sums = (torch.cat([grad_bias, grad_weight]).double() * own_weight).where(included, 0)
             sums = ctx.replica.team.gather_for_layer(f"the backward pass of {ctx.layer}", sums)
-            shift, slope = (sums.sum(0) / (batch.count * own_weight or torch.inf)).chunk(2)
+            divisor = (batch.count * own_weight).where(included, torch.inf)
+            shift, slope = (sums.sum(0) / divisor).chunk(2)
             scale = inverse_deviation if weight is None else inverse_deviation * weight
             grad_input = normalised.mul_(_per_channel(-slope, wide)).add_(gradient)
             grad_input.sub_(_per_channel(shift, wide)).mul_(_per_channel(scale, wide))

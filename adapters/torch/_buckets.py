@@ -19,7 +19,11 @@ from libddp import (
     UnsupportedError,
 )
 
-from ._inventory import Spec, dtype_name, dtype_named
+from . import _internals
+from ._device import CPU, DeviceScale, DeviceStatistics, Found, Scale, cuda_device, stream_at, stream_of, value_of
+from ._inventory import Spec, dtype_name
+from ._packer import Packer
+from ._slot import Slot, tensor_over
 from ._wire import capsule_of, stored_bytes
 
 # For each dtype of gradient: the library's element, and how many of them make one value.
@@ -31,7 +35,6 @@ _ELEMENTS = {
     "complex64": ("float32", 2),
     "complex128": ("float64", 2),
 }
-_SAMPLES = 16
 
 Reduce = Callable[[Tensor, Communicator], object]
 
@@ -65,72 +68,23 @@ def require_reducible(specs: Sequence[Spec]) -> None:
             )
 
 
-class Slot:
-    """One parameter's place in a bucket."""
-
-    __slots__ = (
-        "_address",
-        "_memory",
-        "_probe",
-        "_view",
-        "arrivals",
-        "expected",
-        "index",
-        "ready",
-        "spec",
-    )
-
-    def __init__(self, index: int, spec: Spec, memory: Memory) -> None:
-        self.index = index
-        self.spec = spec
-        self.arrivals = 0  # in this backward pass
-        self.expected = 0  # the most that any pass has had
-        self.ready = False
-        self._memory = memory
-        halves = memoryview(memory).cast("B").cast("H")
-        # An odd stride meets every part of a wider value.
-        self._probe = halves[:: len(halves) // _SAMPLES | 1]
-        self._view = self._map()
-        self._address = self._view.data_ptr()
-
-    def _map(self) -> Tensor:
-        # A storage of its own: torch.save of one gradient must not write the whole bucket.
-        flat = torch.frombuffer(self._memory, dtype=dtype_named(self.spec.grad_dtype))
-        return flat.as_strided(self.spec.shape, self.spec.strides)
-
-    def tensor(self) -> Tensor:
-        """A new tensor each time, since the user may point `.grad.data` elsewhere."""
-        if self._view.data_ptr() != self._address:  # share_memory_() moved the storage
-            self._view = self._map()
-        return self._view.detach()
-
-    def take(self, parameter: Tensor, gradient: Tensor) -> None:
-        """Moves a dense gradient into the bucket, unless it was accumulated there."""
-        if gradient.data_ptr() != self._address:
-            parameter.grad = self.tensor().copy_(gradient.detach())
-
-    def holds(self, gradient: Tensor) -> bool:
-        return not gradient.is_sparse and gradient.data_ptr() == self._address
-
-    def sample(self) -> bytes:
-        return self._probe.tobytes()
-
-    def show(self, parameter: Tensor) -> None:
-        gradient = parameter.grad
-        if gradient is None or not self.holds(gradient):
-            parameter.grad = self.tensor()
-
-
 class GradientBuckets:
     """The buckets for one state of a model. Making them is collective."""
 
-    def __init__(self, comm: Communicator, specs: list[Spec], options: BucketOptions) -> None:
+    def __init__(
+        self, comm: Communicator, specs: list[Spec], options: BucketOptions, gpu: torch.device | None
+    ) -> None:
         self.specs = specs
         self.slots: dict[str, Slot] = {}
         self.begun = False
         self._set: Buckets | None = None
         self._reduce_comm: Communicator | None = None
-        self._residual_scale = 1.0  # the loss scale that the last step's result still had
+        self.device = cuda_device(gpu) if any(s.grad_dtype and s.is_cuda for s in specs) else CPU
+        self.whole: list[Tensor] = []  # each bucket, on a GPU
+        self._packer: Packer | None = None
+        self._device_statistics: DeviceStatistics | None = None
+        self._has_residuals = options.error_feedback
+        self._residual_scale: Scale = 1.0  # the loss scale that the last step's result still had
         dense = [spec for spec in specs if spec.grad_dtype and not spec.sparse and all(spec.shape)]
         self._names = [spec.name for spec in dense]
         if not dense:
@@ -146,69 +100,94 @@ class GradientBuckets:
             error_feedback=options.error_feedback,
             reduce=hook,
             reduce_comm=self._reduce_comm,
+            device=self.device.index,
         )
         for spec in dense:
             element, parts = _ELEMENTS[spec.grad_dtype]
             self._set.declare(spec.name, math.prod(spec.shape) * parts, element)
         self._set.commit()
         for index, spec in enumerate(dense):
-            self.slots[spec.name] = Slot(index, spec, self._set.tensor(index))
+            bucket = self._set.bucket_of(index)
+            self.slots[spec.name] = Slot(index, bucket, spec, self._set.tensor(index))
+        if self.device != CPU:
+            self._packer = Packer(self._set, self.device, self.slots.values())
+            self.whole = [tensor_over(self._set.bucket(i)) for i in range(self._set.bucket_count)]
+            self._device_statistics = DeviceStatistics(tensor_over(self._set.device_statistics()))
 
     def begin(
         self,
         weight: float,
         multiplier: float,
         watched: Mapping[str, Tensor],
-        loss_scale: float,
+        loss_scale: Scale,
         unscales: bool,
     ) -> None:
         if self._set is None or self.begun:
             return
+        if self._packer is not None:
+            self._packer.follow_stream()
         removed, kept = (loss_scale, 1.0) if unscales else (1.0, loss_scale)
-        if kept != self._residual_scale:
-            libddp.scale_tensors(self._residuals(), kept / self._residual_scale)
+        if self._has_residuals and kept != self._residual_scale:
+            if residuals := list(self._residuals().values()):
+                _internals.multiply_all(residuals, value_of(kept) / value_of(self._residual_scale))
             self._residual_scale = kept
         # Parameters may move or die between steps, so the one that is sampled is lent only now.
         index = self._set.next_watched()
         if index is None or (parameter := watched.get(self._names[index])) is None:
-            self._set.begin(weight, multiplier, removed)
+            _begin(self._set, weight, multiplier, removed)
         else:
             self._set.watch(index, capsule_of(stored_bytes(parameter)))
             try:
-                self._set.begin(weight, multiplier, removed)
+                _begin(self._set, weight, multiplier, removed)
             finally:
                 self._set.watch(index, None)
         self.begun = True
 
-    def launch(self, slot: Slot) -> None:
-        assert self._set is not None
-        slot.ready = True
-        self._set.ready(slot.index)
+    def take(self, slot: Slot, parameter: Tensor, gradient: Tensor, is_final: bool) -> None:
+        """Moves a dense gradient into its bucket. A final one may be sent."""
+        slot.ready = is_final
+        if self._packer is not None:
+            self._packer.add(slot, parameter)
+            return
+        slot.take(parameter, gradient)
+        if is_final:
+            assert self._set is not None
+            self._set.ready(slot.index)
+
+    def leave_backward(self, *, accumulates: bool) -> None:
+        if self._packer is not None:
+            if accumulates:
+                self._packer.flush()
+            self._packer.forget()
 
     def finish(self) -> StepResult | None:
         """None if the model has no dense gradient."""
         if self._set is None:
             return None
+        if self._packer is not None:
+            self._packer.flush()
         self._reset()
         self._set.finish()
-        return self._set.result()
+        return self._set.peek()
 
     def cancel(self) -> None:
         if self._set is not None:
             self.begin(0.0, 0.0, {}, self._residual_scale, unscales=False)
             self._reset()
+            if self._packer is not None:
+                self._packer.follow_stream()
             self._set.cancel()
 
-    def statistics(self) -> Statistics:
-        return Statistics() if self._set is None else self._set.statistics()
+    def statistics(self) -> Found:
+        """On a GPU they hold until the next step."""
+        if self._set is None:
+            return Statistics()
+        return self._device_statistics or self._set.statistics()
 
     def save_residuals(self) -> dict[str, Tensor]:
         residuals = self._residuals()
-        saved = {
-            name: torch.empty(memory.nbytes // 2, dtype=torch.bfloat16, device="cpu")
-            for name, memory in residuals.items()
-        }
-        libddp.copy_tensors(residuals, saved, 1 / self._residual_scale)
+        saved = {name: torch.empty_like(residual) for name, residual in residuals.items()}
+        self._copy(residuals, saved, 1 / float(self._residual_scale))
         return saved
 
     def load_residuals(self, saved: Mapping[str, Tensor]) -> None:
@@ -218,35 +197,54 @@ class GradientBuckets:
                 f"'{odd[0]}' has a residual {'here but not' if odd[0] in residuals else 'only'} in "
                 "what was saved. Load them with the same model, options and hosts."
             )
-        if found := libddp.scale_tensors(dict(saved)).name:
+        loaded = {name: torch.as_tensor(saved[name], device=self.device) for name in residuals}
+        if found := libddp.scale_tensors(loaded).name:
             raise ArgumentError(f"The residual of '{found}' is not finite, so it is damaged.")
-        libddp.copy_tensors({n: saved[n] for n in residuals}, residuals, self._residual_scale)
+        self._copy(loaded, residuals, float(self._residual_scale))
 
-    def _residuals(self) -> dict[str, Memory]:
+    def _copy(self, tensors: dict[str, Tensor], out: dict[str, Tensor], factor: float) -> None:
+        if tensors:
+            libddp.copy_tensors(tensors, out, factor, stream=stream_of(self.device))
+
+    def _residuals(self) -> dict[str, Tensor]:
         if self._set is None:
             return {}
         found = {name: self._set.residual(slot.index) for name, slot in self.slots.items()}
-        return {name: memory for name, memory in found.items() if memory is not None}
+        return {name: tensor_over(memory) for name, memory in found.items() if memory is not None}
 
     def close(self) -> None:
         if self._set is not None:
             self._set.close()
         if self._reduce_comm is not None:
             self._reduce_comm.close()
-        self._set = self._reduce_comm = None
-        self.slots = {}
+        self._set = self._reduce_comm = self._packer = self._device_statistics = None
+        self.slots, self.whole = {}, []
 
     def _reset(self) -> None:
         self.begun = False
         for slot in self.slots.values():
             slot.ready = False
+        if self._packer is not None:
+            self._packer.forget()
+
+
+def _begin(buckets: Buckets, weight: float, multiplier: float, scale: Scale) -> None:
+    if isinstance(scale, DeviceScale) and scale.scaler is not None:
+        buckets.begin(weight, multiplier, scaler=scale.scaler)
+    else:
+        buckets.begin(weight, multiplier, float(scale))
 
 
 def _run_reduce(
     reduce: Reduce, comm: Communicator, own: Communicator, bucket: int, memory: Memory
 ) -> None:
     try:
-        reduce(torch.frombuffer(memory, dtype=dtype_named(memory.dtype or "")), own)
+        if memory.device is not None:
+            # The thread is the set's own, so nothing need be put back.
+            device = torch.device("cuda", memory.device)
+            torch.cuda.set_device(device)
+            torch.cuda.set_stream(stream_at(memory.stream, device))
+        reduce(tensor_over(memory), own)
     except libddp.Error:
         raise
     except Exception as error:

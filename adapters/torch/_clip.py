@@ -6,12 +6,14 @@ from typing import Literal
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import increment_version
 
 from libddp import ArgumentError, NotFiniteError, Statistics
 
 from . import _internals, _tensors
+from ._device import CPU, DeviceStatistics
 from ._reduced import gradients_of
-from ._shares import shares_of
+from ._shares import Share, shares_of
 
 
 @_internals.never_compiled
@@ -24,24 +26,30 @@ def clip_grad_norm_(
 ) -> Tensor:
     """As torch.nn.utils.clip_grad_norm_, but gradients that are not finite are left alone.
 
-    It does not communicate, and reads no gradient that is as `backward()` left it.
+    It does not communicate. On the CPU it reads no gradient that is as `backward()` left it, and
+    on a GPU it does not wait.
     """
     limit, by = _read_limit("max_norm", max_norm), float(norm_type)
     listed = [parameters] if isinstance(parameters, Tensor) else list(parameters)
-    gradients, found = _survey(listed)
-    dtypes = {gradient.dtype for gradient in gradients.values()}
+    shares = _shares_to_clip(listed)
+    dtypes = {p.grad.dtype for p in listed if p.grad is not None}
     # The library sees a complex number as two real ones, which only the 2-norm allows.
     if by != 2 and (by != math.inf or any(dtype.is_complex for dtype in dtypes)):
         return torch.nn.utils.clip_grad_norm_(listed, limit, by, error_if_nonfinite, foreach)
+    is_double = torch.float64 in dtypes or torch.complex128 in dtypes
+    dtype = torch.float64 if is_double else torch.float32
+    if _are_on_one_gpu(shares) and not error_if_nonfinite:
+        on_gpu = _clip_on_gpu(shares, limit, by)
+        return (on_gpu.norm if by == 2 else on_gpu.max_abs).to(dtype)
+    found = _survey(shares)
     if found.not_finite and error_if_nonfinite:
         raise NotFiniteError(
             f"The gradient of '{found.name}' is not finite, so its norm cannot be clipped. Skip "
             "the step, or pass error_if_nonfinite=False."
         )
     norm = found.norm if by == 2 else found.max_abs
-    _clip_if_over(gradients, limit, found, by, norm + 1e-6)
-    is_double = torch.float64 in dtypes or torch.complex128 in dtypes
-    return torch.tensor(norm, dtype=torch.float64 if is_double else torch.float32, device="cpu")
+    _clip_if_over(shares, limit, found, by, norm + 1e-6)
+    return torch.tensor(norm, dtype=dtype, device=shares[0].device if shares else CPU)
 
 
 @_internals.never_compiled
@@ -50,8 +58,12 @@ def clip_grad_value_(
 ) -> None:
     """As torch.nn.utils.clip_grad_value_, but gradients that are not finite are left alone."""
     limit = _read_limit("clip_value", clip_value)
-    gradients, found = _survey([parameters] if isinstance(parameters, Tensor) else parameters)
-    _clip_if_over(gradients, limit, found, "value", found.max_abs)
+    shares = _shares_to_clip([parameters] if isinstance(parameters, Tensor) else parameters)
+    if _are_on_one_gpu(shares):
+        _clip_on_gpu(shares, limit, "value")
+    else:
+        found = _survey(shares)
+        _clip_if_over(shares, limit, found, "value", found.max_abs)
 
 
 def _read_limit(name: str, value: float) -> float:
@@ -60,29 +72,53 @@ def _read_limit(name: str, value: float) -> float:
     return float(value)
 
 
-def _survey(parameters: Iterable[Tensor]) -> tuple[dict[str, Tensor], Statistics]:
-    gradients: dict[str, Tensor] = {}
-    total = Statistics()
-    for number, share in enumerate(shares_of(parameters)):
-        reduced = share.reduced
-        is_fused = share.is_whole and share.is_unchanged
-        if reduced is not None and reduced.early:
+def _shares_to_clip(parameters: Iterable[Tensor]) -> list[Share]:
+    shares = shares_of(parameters)
+    for number, share in enumerate(shares):
+        if share.reduced is not None and share.reduced.early:
             # Before unscale_(), the caller's limit is meant for scaled gradients.
-            reduced.restore_scale(share.parameters.values())
-            is_fused = False
-        own = gradients_of(share.parameters)
-        found = reduced.statistics if reduced and is_fused else _tensors.measure(own)
-        gradients |= {f"{name} of model {number}": gradient for name, gradient in own.items()}
+            share.reduced.restore_scale(share.parameters.values())
+            shares[number] = share._replace(is_unchanged=False)
+    return shares
+
+
+def _are_on_one_gpu(shares: list[Share]) -> bool:
+    return len({share.device for share in shares}) == 1 and shares[0].device.type == "cuda"
+
+
+def _clip_on_gpu(shares: list[Share], limit: float, by: float | Literal["value"]) -> DeviceStatistics:
+    """Measures afresh: the host cannot look for a write through `.data`, and the pass is short."""
+    tensors: list[Tensor] = []
+    for share in shares:
+        gradients = list(gradients_of(share.parameters).values())
+        if share.reduced is not None and share.is_whole and share.is_unchanged:
+            increment_version(gradients)
+            gradients = share.reduced.whole
+        tensors += gradients
+    named = {f"gradient {number}": tensor for number, tensor in enumerate(tensors)}
+    found = _tensors.measure_on_gpu(named, shares[0].device)
+    if named:
+        _tensors.clip(named, limit, found, by)
+    return found
+
+
+def _survey(shares: list[Share]) -> Statistics:
+    total = Statistics()
+    for share in shares:
+        is_fused = share.is_whole and share.is_unchanged
+        found = share.reduced.statistics if share.reduced and is_fused else None
+        if not isinstance(found, Statistics):
+            found = _tensors.measure(gradients_of(share.parameters))
         if found.not_finite and not total.not_finite:
             total = found
         elif not total.not_finite:
             squares = total.sum_of_squares + found.sum_of_squares
             total = Statistics(squares, max(total.max_abs, found.max_abs))
-    return gradients, total
+    return total
 
 
 def _clip_if_over(
-    gradients: dict[str, Tensor],
+    shares: list[Share],
     limit: float,
     found: Statistics,
     by: float | Literal["value"],
@@ -90,4 +126,5 @@ def _clip_if_over(
 ) -> None:
     """Gradients within the limit are not even lent, so that they still count as unchanged."""
     if size > limit and not found.not_finite:
-        _tensors.clip(gradients, limit, found, by)
+        for share in shares:
+            _tensors.clip(gradients_of(share.parameters), limit, found, by)

@@ -10,7 +10,8 @@ from torch import Tensor
 from libddp import UnsupportedError
 
 from . import _internals
-from ._inventory import dense_strides, dtype_name, dtype_named, require_host_memory
+from ._device import CPU, cuda_device
+from ._inventory import dense_strides, dtype_name, dtype_named, require_sendable
 
 _SEQUENCES: dict[str, Callable[[Any], Any]] = {"list": list, "tuple": tuple, "set": set}
 # Subclasses come before dict, so that they keep their type.
@@ -25,7 +26,7 @@ def encode(value: Any, path: str, tensors: list[Tensor]) -> Any:
         if value.is_sparse:
             parts = encode(_internals.sparse_parts(value), path, tensors)
             return ["sparse", parts, list(value.shape), value.is_coalesced()]
-        require_host_memory(path, value)
+        require_sendable(path, value)
         tensors.append(value.detach())
         return ["tensor", len(tensors) - 1]
     if isinstance(value, torch.dtype):
@@ -70,11 +71,11 @@ def decode(encoded: Any, tensors: Sequence[Tensor]) -> Any:
 
 
 def layouts(tensors: Sequence[Tensor]) -> list[Any]:
-    return [[list(t.shape), dense_strides(t), dtype_name(t.dtype)] for t in tensors]
+    return [[list(t.shape), dense_strides(t), dtype_name(t.dtype), t.is_cuda] for t in tensors]
 
 
-def allocate(described: Sequence[Any]) -> list[Tensor]:
+def allocate(described: Sequence[Any], gpu: torch.device | None) -> list[Tensor]:
     return [
-        torch.empty_strided(shape, strides, dtype=dtype_named(dtype), device="cpu")
-        for shape, strides, dtype in described
+        torch.empty_strided(shape, strides, dtype=dtype_named(dtype), device=cuda_device(gpu) if is_cuda else CPU)
+        for shape, strides, dtype, is_cuda in described
     ]

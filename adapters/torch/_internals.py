@@ -1,12 +1,13 @@
 """Every private name of torch that the adapter depends on."""
 
+import inspect
 import sys
 from collections.abc import Callable, Iterable, Mapping
 from types import FrameType
 from typing import Any, TypeVar, cast
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, _utils, nn
 from torch._compile import _disable_dynamo
 from torch.nn.modules import batchnorm
 
@@ -18,15 +19,52 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 backward_id: Callable[[], int] = torch._C._current_graph_task_id
 
 
-def backward_depth() -> int:
-    """How many backward passes are nested on this thread."""
+def backward_depth(frame: FrameType | None = None) -> int:
+    """How many calls of backward() are nested on this thread, or on that of the frame."""
     engine = torch.autograd.graph._engine_run_backward.__code__
-    frame: FrameType | None = sys._getframe()
+    frame = frame or sys._getframe()
     depth = 0
     while frame is not None:
         depth += frame.f_code is engine
         frame = frame.f_back
     return depth
+
+
+def any_thread_is_in_backward() -> bool:
+    return any(map(backward_depth, sys._current_frames().values()))
+
+
+# In a hook: whether autograd runs a GPU's nodes on a thread of its own.
+has_device_threads: Callable[[], bool] = torch._C._is_multithreading_enabled
+
+
+def raw_stream(device_index: int) -> int:
+    """As torch.cuda.current_stream().cuda_stream, which takes microseconds."""
+    return torch._C._cuda_getCurrentRawStream(device_index)
+
+
+def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
+    torch._foreach_copy_(targets, sources)
+
+
+def multiply_all(tensors: list[Tensor], factor: float | Tensor) -> None:
+    torch._foreach_mul_(tensors, factor)
+
+
+def flatten(tensors: list[Tensor]) -> Tensor:
+    """Of one dtype. The result may be a view of a single tensor."""
+    return cast("Tensor", _utils._flatten_dense_tensors(tensors))  # type: ignore[no-untyped-call]
+
+
+def unflatten(flat: Tensor, like: list[Tensor]) -> list[Tensor]:
+    return list(_utils._unflatten_dense_tensors(flat, like))  # type: ignore[no-untyped-call]
+
+
+def skips_on_device(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether it reads an attribute `found_inf`, and does not want the scaler itself."""
+    return getattr(optimizer, "_step_supports_amp_scaling", False) and (
+        "grad_scaler" not in inspect.signature(optimizer.step).parameters
+    )
 
 
 def queue_callback(callback: Callable[[], None]) -> None:

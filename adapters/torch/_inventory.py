@@ -23,11 +23,12 @@ class Spec(NamedTuple):
     grad_dtype: str = ""
     strides: tuple[int, ...] = ()
     sparse: bool = False
+    is_cuda: bool = False  # of the tensor itself; the index differs between the ranks
 
     @classmethod
     def from_json(cls, fields: Sequence[Any]) -> "Spec":
-        name, shape, dtype, grad_dtype, strides, sparse = fields
-        return cls(name, tuple(shape), dtype, grad_dtype, tuple(strides), sparse)
+        name, shape, dtype, grad_dtype, strides, sparse, is_cuda = fields
+        return cls(name, tuple(shape), dtype, grad_dtype, tuple(strides), sparse, is_cuda)
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -74,15 +75,15 @@ def buffers_of(modules: NamedModules) -> dict[str, Tensor]:
     }
 
 
-def require_host_memory(name: str, tensor: Tensor) -> None:
+def require_sendable(name: str, tensor: Tensor) -> None:
     if nn.parameter.is_lazy(tensor):
         raise UnsupportedError(
             f"'{name}' belongs to a lazy module and has no shape yet. Run one forward pass first."
         )
-    if not tensor.is_cpu:
+    if not tensor.is_cpu and not tensor.is_cuda:
         raise UnsupportedError(
-            f"'{name}' is on the device {tensor.device}, and this libddp serves only CPU tensors. "
-            "Move it with .cpu()."
+            f"'{name}' is on the device {tensor.device}, and libddp serves only CPU and CUDA "
+            "tensors. Move it with .to()."
         )
     wrapper = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
     if tensor.layout is not torch.strided or tensor.is_quantized or wrapper:
@@ -91,8 +92,25 @@ def require_host_memory(name: str, tensor: Tensor) -> None:
 
 def value_specs(tensors: Mapping[str, Tensor]) -> list[Spec]:
     for name, tensor in tensors.items():
-        require_host_memory(name, tensor)
-    return [Spec(name, tuple(t.shape), dtype_name(t.dtype)) for name, t in tensors.items()]
+        require_sendable(name, tensor)
+    return [
+        Spec(name, tuple(t.shape), dtype_name(t.dtype), is_cuda=t.is_cuda)
+        for name, t in tensors.items()
+    ]
+
+
+def gpu_of(parameters: Mapping[str, Tensor]) -> torch.device | None:
+    """Refuses a model whose gradients would need more than one set of buckets."""
+    trainable = {p.device: name for name, p in parameters.items() if p.requires_grad}
+    gpus = {p.device: name for name, p in parameters.items() if p.is_cuda}
+    for found in trainable, gpus:
+        if len(found) > 1:
+            (device, name), (other_device, other), *_ = found.items()
+            raise UnsupportedError(
+                f"'{name}' is on {device} and '{other}' on {other_device}. Move the whole model to "
+                "one device, and start a rank for each GPU."
+            )
+    return next(iter(gpus), None)
 
 
 def parameter_specs(modules: NamedModules, parameters: Mapping[str, Tensor]) -> list[Spec]:
@@ -152,6 +170,7 @@ def _traits(spec: Spec) -> tuple[str, ...]:
     return (
         f"has shape {list(spec.shape)}",
         f"is {spec.dtype}",
+        "is on a GPU" if spec.is_cuda else "is on the CPU",
         "is trainable" if spec.grad_dtype else "is frozen",
         f"has {spec.grad_dtype} gradients",
         f"has strides {list(spec.strides)}",

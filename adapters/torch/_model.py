@@ -4,13 +4,14 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from libddp import StateError, UnsupportedError
 
 from . import _internals
 from ._buckets import require_reducible
-from ._inventory import NamedModules, Spec, grad_dtype, parameter_specs, parameters_of, walk
+from ._inventory import NamedModules, Spec, grad_dtype, gpu_of, parameter_specs, parameters_of, walk
 
 
 class GradientHook:
@@ -30,6 +31,7 @@ class WatchedModel:
     def __init__(self, model: nn.Module, receive: Callable[[Tensor], None]) -> None:
         self.has_new_parameters = False
         self.watching = True
+        self.gpu: torch.device | None = None
         # Weak, or a deleted model's buckets would wait for the cycle collector.
         self._receive = weakref.WeakMethod(receive)
         self._root = weakref.ref(model)
@@ -48,7 +50,7 @@ class WatchedModel:
         """Checks the model and hooks what is new. Quick while nothing has changed."""
         try:
             fingerprint: list[tuple[Any, ...]] | None = [
-                (name, p.shape, p.stride(), p.dtype, p.is_cpu, p.requires_grad and grad_dtype(p))
+                (name, p.shape, p.stride(), p.dtype, p.device, p.requires_grad and grad_dtype(p))
                 for name, p in parameters.items()
             ]
         except (RuntimeError, ValueError):  # a lazy or sparse parameter, which is refused below
@@ -60,6 +62,7 @@ class WatchedModel:
             self._refuse_foreign_parts(modules, parameters)
             specs = parameter_specs(modules, parameters)
             require_reducible(specs)
+            self.gpu = gpu_of(parameters)
             self._specs, self._fingerprint = specs, fingerprint
             self._known = [(prefix, weakref.ref(module)) for prefix, module in modules]
         for parameter in parameters.values():

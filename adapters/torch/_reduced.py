@@ -6,10 +6,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from libddp import Statistics
-
 from . import _internals, _tensors
-from ._buckets import GradientBuckets, Slot
+from ._buckets import GradientBuckets
+from ._device import DeviceScale, Scale
+from ._slot import Slot
 
 
 class _Record(NamedTuple):
@@ -27,9 +27,11 @@ class Reduced:
         buckets: GradientBuckets,
         parameters: Mapping[str, Tensor],
         loose: set[str],
-        unscaled_by: float,
+        unscaled_by: Scale,
     ) -> None:
-        self.statistics: Statistics = buckets.statistics()
+        self.statistics = buckets.statistics()
+        self.device = buckets.device
+        self.whole = buckets.whole
         self.unscaled_by = unscaled_by
         # The parameters whose gradients are unscaled although no GradScaler has asked for it yet.
         self.early: set[int] = set()
@@ -45,7 +47,7 @@ class Reduced:
                 self.early.add(id(parameter))
 
     def is_unchanged(self, parameter: Tensor) -> bool:
-        """A write through `.data` or NumPy moves no version, so a sample is compared too."""
+        """A write through `.data` or NumPy moves no version, so the host compares a sample too."""
         _, slot, version, sample = self.records[id(parameter)]
         gradient = parameter.grad
         return (
@@ -60,7 +62,12 @@ class Reduced:
         """Gives gradients that were unscaled early the scale that torch would have left on them."""
         early = {self.records[id(p)].name: p for p in parameters if id(p) in self.early}
         self.early.difference_update(map(id, early.values()))
-        if gradients := gradients_of(early):
+        if not (gradients := gradients_of(early)):
+            return
+        if isinstance(self.unscaled_by, DeviceScale):
+            with torch.no_grad():
+                _internals.multiply_all(list(gradients.values()), self.unscaled_by.value)
+        else:
             _tensors.scale(gradients, self.unscaled_by)
 
 

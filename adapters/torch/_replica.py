@@ -15,15 +15,18 @@ from libddp import Communicator, Error, MismatchError, StateError
 
 from . import _backward, _internals, _sparse
 from ._backward import BackwardPass
-from ._buckets import BucketOptions, GradientBuckets, Slot
+from ._buckets import BucketOptions, GradientBuckets
+from ._device import DeviceScale, Scale
 from ._inventory import Spec, buffers_of, first_difference, parameters_of, value_specs
 from ._model import WatchedModel
 from ._reduced import Reduced
+from ._slot import Slot
 from ._team import Role, Team
 from ._weight import StepWeight
 from ._wire import broadcast_tensors, discard_broadcasts, exchange, message_sizes
 
 _SAME_MODEL = "All ranks must build the same model, and change it at the same step."
+_ON_DEVICE = -1.0  # stands for a loss scale that the host does not know
 _SAME_BUFFERS = "If each rank is to keep its own buffers, pass sync_buffers=False."
 
 
@@ -89,7 +92,7 @@ class Replica:
         self._overlap = overlap
         self._check_drift = check_drift
         self._options = options
-        self._buckets = GradientBuckets(self.comm, [], options)
+        self._buckets = GradientBuckets(self.comm, [], options, None)
         self._specs: list[Spec] = []
         self._buffer_shapes: list[tuple[Any, ...]] = []
         self._buffers_digest = 0
@@ -139,7 +142,7 @@ class Replica:
         with self.team.abort_on_error():
             tensors = [*parameters.values(), *buffers.values()]
             broadcast_tensors(self.comm, "libddp.torch initial state", tensors, 0)
-            self._buckets = GradientBuckets(self.comm, self._specs, self._options)
+            self._make_buckets(self._specs)
         self.model.has_new_parameters = False
 
     def restart(self, step_count: int) -> None:
@@ -150,8 +153,11 @@ class Replica:
         self.last_step = self.reduced = None
         _clear(self.scan())
         self.model.has_new_parameters = False
+        self._make_buckets(self._specs)
+
+    def _make_buckets(self, specs: list[Spec]) -> None:
         self._buckets.close()
-        self._buckets = GradientBuckets(self.comm, self._specs, self._options)
+        self._buckets = GradientBuckets(self.comm, specs, self._options, self.team.gpu)
 
     def remove(self) -> None:
         self.restore_scale()
@@ -174,6 +180,7 @@ class Replica:
         specs = self.model.describe(modules, parameters)
         if specs is not self._specs:
             self._specs = specs
+            self.team.gpu = self.model.gpu or self.team.gpu
             self.layer_names = {id(module): prefix[:-1] for prefix, module in modules}
             owners.update((module, self) for _, module in modules)
         return parameters
@@ -189,7 +196,7 @@ class Replica:
 
     def _on_gradient(self, parameter: Tensor) -> None:
         gradient = parameter.grad
-        backward = _backward.current(_end_backward)
+        backward = _backward.current(_end_backward, parameter)
         if backward is not self.backward:
             if gradient is not None and parameter.grad is None:
                 # An earlier pass has only now proved to have raised, and took this gradient along.
@@ -216,9 +223,8 @@ class Replica:
             self._arrived.append(slot)
         slot.arrivals += 1
         if not gradient.is_sparse:
-            slot.take(parameter, gradient)
-            if self._launching and slot.arrivals == slot.expected:
-                self._buckets.launch(slot)
+            is_final = self._launching and slot.arrivals == slot.expected
+            self._buckets.take(slot, parameter, gradient, is_final)
 
     def _enter(self, backward: BackwardPass, arriving: Tensor) -> bool:
         """Runs for the first gradient of a pass. False if its parameter has left the model."""
@@ -233,7 +239,8 @@ class Replica:
         self.saw_backward = True
         self.weight.forget_if_cleared(parameters, arriving)
         self.weight.use()
-        self.weight.loss_scale = backward.loss_scale or 1.0
+        scale = backward.loss_scale or 1.0
+        self.weight.loss_scale = scale if arriving.is_cuda else float(scale)
         self.reduced = None
         self._launching = bool(slots) and self.syncing and self._overlap and self.weight.current > 0
         if self._launching:
@@ -247,6 +254,7 @@ class Replica:
         for slot in self._arrived:
             slot.expected = max(slot.expected, slot.arrivals)
             slot.arrivals = 0
+        self._buckets.leave_backward(accumulates=not self.syncing)
         if not self.syncing and self._parameters is not None:
             self.weight.remember(self._parameters)
         self.backward = None
@@ -330,6 +338,7 @@ class Replica:
         if shapes != self._buffer_shapes:
             self._buffers_digest = zlib.crc32(repr(value_specs(buffers)).encode())
             self._buffer_shapes = shapes
+        scale = self.weight.loss_scale
         return _Status(
             weight=weight,
             failed=role is Role.RAISED or (self.weight.spoiled and role is not Role.SITTING_OUT),
@@ -337,7 +346,7 @@ class Replica:
             new_parameters=self.model.has_new_parameters,
             buffers_digest=self._buffers_digest if buffers else 0,
             loose={name: _sparse.extent(gradient) for name, gradient in loose.items()},
-            loss_scale=self.weight.loss_scale,
+            loss_scale=_ON_DEVICE if isinstance(scale, DeviceScale) else scale,
         ), loose
 
     def _check_models(
@@ -364,15 +373,13 @@ class Replica:
             # A joined rank's model may be out of date. It gets all state when the join ends.
             sizes = exchange(self.comm, label, message_sizes(tensors))[source]
             if role is Role.JOINED:
-                discard_broadcasts(self.comm, label, sizes, source)
+                discard_broadcasts(self.comm, label, sizes, source, self.team.gpu)
                 return
         broadcast_tensors(self.comm, label, tensors, source)
 
     def _replace_buckets(self, source: int) -> None:
         offers = exchange(self.comm, "libddp.torch model", self._specs)
-        specs = list(map(Spec.from_json, offers[source]))
-        self._buckets.close()
-        self._buckets = GradientBuckets(self.comm, specs, self._options)
+        self._make_buckets(list(map(Spec.from_json, offers[source])))
 
     def _reduce(
         self,
@@ -387,14 +394,12 @@ class Replica:
         total_weight = sum(status.weight for status in statuses)
         if buckets.specs != self._specs:
             # A joined rank adds what it has accumulated for the tensors that still fit.
-            fitting = {spec[:4] for spec in buckets.specs} & {spec[:4] for spec in self._specs}
+            fitting = set(map(_form, buckets.specs)) & set(map(_form, self._specs))
             own = {name: parameters[name] for name, *_ in fitting}
         else:
             own = parameters
 
-        # A rank that ran no pass takes the others' scale. Any other difference is an error.
-        scale = next((s.loss_scale for s in statuses if s.weight and s.loss_scale), 1.0)
-        scale = (weight and self.weight.loss_scale) or scale
+        scale = self._loss_scale(statuses)
         unscaled_by = scale if self._unscales else 1.0
         # A joined rank's parameters are out of date.
         buckets.begin(
@@ -412,8 +417,7 @@ class Replica:
                 if slot.ready or name in loose:
                     continue
                 if name in own and (gradient := own[name].grad) is not None:
-                    slot.take(own[name], gradient)
-                    buckets.launch(slot)
+                    buckets.take(slot, own[name], gradient, True)
         result = buckets.finish()
         unfilled = set(result.unused) if result else set()
         self.team.should_stop |= result.should_stop if result else self.comm.should_stop()
@@ -431,8 +435,8 @@ class Replica:
                 extents = [(status.loose or {}).get(spec.name) for status in statuses]
                 share = multiplier / total_weight
                 if spec.grad_dtype != "float16":
-                    share /= unscaled_by
-                mean = _sparse.weighted_mean(self.comm, spec, loose.get(spec.name), share, extents)
+                    share /= float(unscaled_by)
+                mean = _sparse.weighted_mean(self.comm, spec, loose.get(spec.name), share, extents, buckets.device)
             elif place is None:
                 unused.append(spec.name)
             if role is Role.JOINED:
@@ -449,6 +453,18 @@ class Replica:
             self.reduced = Reduced(buckets, parameters, is_loose, unscaled_by)
         self.last_step = Step(self._next_step_number(), False, total_weight, tuple(unused))
 
+    def _loss_scale(self, statuses: Sequence[_Status]) -> Scale:
+        """A rank that ran no pass takes the others' scale. Any other difference is an error."""
+        own = self.weight.loss_scale
+        counts = statuses[self.comm.rank].weight > 0
+        usual = next((s.loss_scale for s in statuses if s.weight and s.loss_scale), 1.0)
+        if usual == _ON_DEVICE:
+            if all(status.loss_scale == _ON_DEVICE for status in statuses):
+                return own
+            offers = exchange(self.comm, "libddp.torch loss scale", float(own) if counts else 0.0)
+            usual = next(filter(None, offers))
+        return own if counts and own else usual
+
     def _drop(self, parameters: dict[str, Tensor]) -> Step:
         _clear(parameters)
         trainable = tuple(name for name, p in parameters.items() if p.requires_grad)
@@ -458,6 +474,10 @@ class Replica:
     def _next_step_number(self) -> int:
         self.step_count += 1
         return self.step_count
+
+
+def _form(spec: Spec) -> tuple[Any, ...]:
+    return *spec[:4], spec.is_cuda
 
 
 def _clear(parameters: dict[str, Tensor]) -> None:
@@ -490,9 +510,9 @@ def end_steps(involved: Sequence[Replica], *, raised: bool) -> None:
 
 
 @_internals.never_compiled
-def begin_scaled_backward(scale: float, _: Tensor) -> None:
+def begin_scaled_backward(scale: Scale, gradient: Tensor) -> None:
     """The hook of a scaled loss. What this pass adds to must be scaled too."""
-    backward = _backward.current(_end_backward)
+    backward = _backward.current(_end_backward, gradient)
     # With two scales in one pass, neither can be taken off in the reduction.
     backward.loss_scale = scale if backward.loss_scale in (None, scale) else 1.0
     for replica in replicas:

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from ._reduced import Reduced
@@ -11,6 +12,7 @@ from ._replica import Replica, replicas
 
 class Share(NamedTuple):
     parameters: dict[str, Tensor]
+    device: torch.device
     replica: Replica | None = None
     reduced: Reduced | None = None
     is_unchanged: bool = False  # all of its gradients are as the fused pass left them
@@ -21,7 +23,7 @@ class Share(NamedTuple):
 
 
 def shares_of(parameters: Iterable[Tensor]) -> list[Share]:
-    """In an order that is the same on all ranks. The last share may belong to no model."""
+    """In an order that is the same on all ranks. The last shares may belong to no model."""
     Reduced.is_wanted = True
     rest = {id(parameter): (place, parameter) for place, parameter in enumerate(parameters)}
     shares = []
@@ -31,8 +33,10 @@ def shares_of(parameters: Iterable[Tensor]) -> list[Share]:
         own = {r.name: rest.pop(key)[1] for key, r in reduced.records.items() if key in rest}
         if own:
             shares.append(
-                Share(own, replica, reduced, all(map(reduced.is_unchanged, own.values())))
+                Share(own, reduced.device, replica, reduced, all(map(reduced.is_unchanged, own.values())))
             )
-    if others := {f"parameter {place}": p for place, p in rest.values() if p.grad is not None}:
-        shares.append(Share(others))
-    return shares
+    others: dict[torch.device, dict[str, Tensor]] = {}
+    for place, parameter in rest.values():
+        if parameter.grad is not None:
+            others.setdefault(parameter.device, {})[f"parameter {place}"] = parameter
+    return shares + [Share(parameters, device) for device, parameters in others.items()]

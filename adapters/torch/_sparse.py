@@ -7,8 +7,9 @@ from torch import Tensor
 
 from libddp import Communicator
 
+from ._device import stream_of
 from ._inventory import Spec, dtype_named
-from ._wire import gather_tensor
+from ._wire import capsule_of, gather_tensor
 
 _LABEL = "libddp.torch sparse gradient"
 
@@ -26,6 +27,7 @@ def weighted_mean(
     gradient: Tensor | None,
     share: float,
     extents: Sequence[Extent | None],
+    device: torch.device,
 ) -> Tensor:
     """Sums `share * gradient` over the ranks. The sum is sparse if every rank's part is.
 
@@ -36,15 +38,16 @@ def weighted_mean(
     sparse_dims = {found[0] for found in extents if found is not None}
     dims = sparse_dims.pop()
     if sparse_dims or dims == 0:
-        total = torch.zeros(spec.shape, dtype=wide, device="cpu")
+        total = torch.zeros(spec.shape, dtype=wide, device=device)
         if gradient is not None:
             total.add_(gradient.to(wide), alpha=share)
-        comm.allreduce(torch.view_as_real(total) if wide.is_complex else total, label=_LABEL)
+        real = torch.view_as_real(total) if wide.is_complex else total
+        comm.allreduce(capsule_of(real), label=_LABEL, stream=stream_of(device))
         return total.to(dtype)
 
     counts = [0 if found is None else found[1] for found in extents]
-    indices = torch.zeros((max(counts), dims), dtype=torch.int64, device="cpu")
-    values = torch.zeros((max(counts), *spec.shape[dims:]), dtype=wide, device="cpu")
+    indices = torch.zeros((max(counts), dims), dtype=torch.int64, device=device)
+    values = torch.zeros((max(counts), *spec.shape[dims:]), dtype=wide, device=device)
     if gradient is not None:
         indices[: counts[comm.rank]] = gradient.indices().T
         values[: counts[comm.rank]] = gradient.values().to(wide) * share

@@ -20,6 +20,7 @@ from ._inventory import (
     value_specs,
     walk,
 )
+from ._team import team_of
 from ._wire import broadcast_tensors, exchange
 
 _LABEL = "libddp.torch.broadcast_state"
@@ -110,9 +111,12 @@ def send_state(
                 tensor.data = tensor.data.to(dtype)
         for parameter in model.parameters():
             parameter.requires_grad_(next(trainable))
-    if comm.rank != root:
-        tensors = _codec.allocate(sent["tensors"])
     in_place = [tensor for model in models for tensor in model.tensors().values()]
+    if comm.rank != root:
+        groups = [g for found in others if isinstance(found, Optimizer) for g in found.param_groups]
+        own = in_place + [parameter for group in groups for parameter in group["params"]]
+        gpu = next((tensor.device for tensor in own if tensor.is_cuda), team_of(comm).gpu)
+        tensors = _codec.allocate(sent["tensors"], gpu)
     broadcast_tensors(comm, _LABEL, in_place + tensors, root)
 
     # The root loads too. Loading may convert values, and all ranks must end with the same.

@@ -16,9 +16,11 @@ from torch import Tensor
 
 from libddp import Communicator, Error, MismatchError
 
-from ._wire import exchange, gather_tensor
+from ._device import CPU, cuda_device, stream_of
+from ._wire import capsule_of, exchange, gather_tensor
 
 _ANNOUNCEMENT = "libddp.torch step"
+_OVERFLOW = "libddp.torch overflow"
 _LAYER = "layer"
 _VOTE = "vote"
 
@@ -41,6 +43,7 @@ class Team:
     def __init__(self, comm: Communicator) -> None:
         self.comm = comm
         self.members: weakref.WeakValueDictionary[int, Member] = weakref.WeakValueDictionary()
+        self.gpu: torch.device | None = None  # a communicator has at most one
         self.backward_raised = False  # in the last pass, which was therefore dropped
         # While ranks are joined: a rank that took the latest step, and the models that they missed.
         self.ahead = 0
@@ -75,24 +78,32 @@ class Team:
 
     def gather_for_layer(self, layer: str, values: Tensor) -> Tensor:
         """Stacks each rank's float64 vector; ranks with nothing to compute give zeros."""
-        calls = self._announce([_LAYER, layer, len(values)])
+        calls = self._announce([_LAYER, layer, len(values), values.is_cuda])
         return self._serve_layer(calls, values)
 
-    def vote(self, ballot: Any, untouched: Mapping[int, bool]) -> dict[int, Any]:
+    def vote(
+        self, ballot: Any, untouched: Mapping[int, bool], overflow: Tensor | None, is_own: bool
+    ) -> dict[int, Any]:
         """Returns the ballots by rank, of those ranks that are in a scaler too.
 
         `untouched` says by member whether its gradients are still as its step left them.
+        `overflow`, a flag on the GPU, gets the ranks' maximum if any says that it has its own.
         """
-        calls = self._announce([_VOTE, ballot, list(untouched.items())])
+        calls = self._announce([_VOTE, ballot, list(untouched.items()), is_own], overflow)
         if any(call[0] == _LAYER for call in calls):
             self._serve_layer(calls, None)
         return {rank: call[1] for rank, call in enumerate(calls) if call[0] == _VOTE}
 
-    def _announce(self, own: list[Any]) -> list[Any]:
+    def _announce(self, own: list[Any], overflow: Tensor | None = None) -> list[Any]:
         calls = exchange(self.comm, _ANNOUNCEMENT, own)
         for call in calls:
             for number, is_untouched in call[2] if call[0] == _VOTE else ():
                 self.unscales[number] = self.unscales.get(number, True) and is_untouched
+        if self.comm.size > 1 and any(call[0] == _VOTE and call[3] for call in calls):
+            if overflow is None:
+                overflow = torch.zeros((), dtype=torch.float32, device=cuda_device(self.gpu))
+            stream = stream_of(overflow.device)
+            self.comm.allreduce(capsule_of(overflow), "max", label=_OVERFLOW, stream=stream)
         return calls
 
     def end_step(self, role: Role, numbers: Sequence[int]) -> list[Error | Warning] | None:
@@ -148,7 +159,8 @@ class Team:
                         "same order; a rank with no samples for one passes an empty batch."
                     )
             if values is None:
-                values = torch.zeros(call[2], dtype=torch.float64, device="cpu")
+                device = cuda_device(self.gpu) if call[3] else CPU
+                values = torch.zeros(call[2], dtype=torch.float64, device=device)
             return gather_tensor(self.comm, "libddp.torch.SyncBatchNorm", values)
 
 

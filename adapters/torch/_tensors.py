@@ -9,42 +9,58 @@ from torch import Tensor
 from torch.autograd.graph import increment_version
 
 import libddp
-from libddp import ArgumentError, Statistics
+from libddp import ArgumentError, LossScaler, Statistics
 
 from . import _internals
+from ._device import CPU, DeviceStatistics, Found, stream_of
 from ._inventory import dense_strides
 from ._wire import capsule_of
 
 _REAL = {torch.float32, torch.bfloat16, torch.float16, torch.float64}
 
 
+def device_of(tensors: Mapping[str, Tensor]) -> torch.device:
+    """The library refuses a list that lies on several."""
+    return next((tensor.device for tensor in tensors.values()), CPU)
+
+
 def measure(tensors: Mapping[str, Tensor]) -> Statistics:
-    with _lent(tensors, writes=False) as arrays:
-        return libddp.scale_tensors(arrays)
+    """Waits for a GPU, as `scale` does."""
+    return scale(tensors, 1)
 
 
 def scale(tensors: Mapping[str, Tensor], factor: float) -> Statistics:
     with _lent(tensors, writes=factor != 1) as arrays:
-        return libddp.scale_tensors(arrays, factor)
+        return libddp.scale_tensors(arrays, factor, stream=stream_of(device_of(tensors)))
+
+
+def measure_on_gpu(
+    tensors: Mapping[str, Tensor], device: torch.device, unscale: LossScaler | None = None
+) -> DeviceStatistics:
+    found = DeviceStatistics.empty(device)
+    with _lent(tensors, writes=unscale is not None) as arrays:
+        libddp.scale_tensors(
+            arrays, statistics=capsule_of(found.values), unscale=unscale, stream=stream_of(device)
+        )
+    return found
 
 
 def clip(
-    tensors: Mapping[str, Tensor],
-    limit: float,
-    statistics: Statistics,
-    by: float | Literal["value"],
+    tensors: Mapping[str, Tensor], limit: float, found: Found, by: float | Literal["value"]
 ) -> None:
+    statistics = found if isinstance(found, Statistics) else capsule_of(found.values)
     with _lent(tensors, writes=True) as arrays:
-        libddp.clip_tensors(arrays, limit, statistics, by=by)
+        libddp.clip_tensors(arrays, limit, statistics, by=by, stream=stream_of(device_of(tensors)))
 
 
 @_internals.never_compiled
 def copy_tensors(
     tensors: Iterable[Tensor], out: Iterable[Tensor], factor: float = 1.0
-) -> Statistics:
+) -> Found:
     """Sets each of `out` to `factor` times its tensor, as to and from master weights.
 
-    Their dtypes may differ among float32, float16 and bfloat16. Returns the result's statistics.
+    Their dtypes may differ among float32, float16 and bfloat16. Returns the result's statistics,
+    which on a GPU are tensors there.
     """
     sources, targets = list(tensors), list(out)
     for index, (source, target) in enumerate(zip(sources, targets, strict=False)):
@@ -64,7 +80,11 @@ def copy_tensors(
         _lent({f"tensors[{i}]": t for i, t in enumerate(sources)}, writes=False) as arrays,
         _lent({f"out[{i}]": t for i, t in enumerate(targets)}, writes=True) as outputs,
     ):
-        return libddp.copy_tensors(arrays, outputs, factor)
+        if not targets or not targets[0].is_cuda:
+            return libddp.copy_tensors(arrays, outputs, factor)
+        found, stream = DeviceStatistics.empty(targets[0].device), stream_of(targets[0].device)
+        libddp.copy_tensors(arrays, outputs, factor, statistics=capsule_of(found.values), stream=stream)
+        return found
 
 
 @contextlib.contextmanager

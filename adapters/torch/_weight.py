@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from . import _internals
+from ._device import Scale
 
 
 class StepWeight:
@@ -18,7 +19,7 @@ class StepWeight:
     def __init__(self) -> None:
         self.current = 1.0
         self.spoiled = False  # a pass raised, and left a part of its gradient behind
-        self.loss_scale = 0.0  # of the last pass, if there was any
+        self.loss_scale: Scale = 0.0  # of the last pass, if there was any
         self._given = False
         self._used = False  # a pass has run in the open part
         self._earlier = 0.0  # the weight of the closed parts

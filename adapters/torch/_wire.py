@@ -10,6 +10,8 @@ from torch import Tensor
 
 from libddp import Communicator
 
+from . import _internals
+from ._device import CPU, cuda_device, stream_of
 from ._inventory import dense_strides
 
 _RECORD_BYTES = 128
@@ -45,7 +47,8 @@ def gather_tensor(comm: Communicator, label: str, tensor: Tensor) -> Tensor:
     """Stacks the ranks' tensors, which have one shape."""
     gathered = tensor.new_empty((comm.size, *tensor.shape))
     if tensor.numel():
-        comm.allgather(as_bytes(tensor.contiguous()), as_bytes(gathered), label=label)
+        own, everyone = capsule_of(as_bytes(tensor.contiguous())), capsule_of(as_bytes(gathered))
+        comm.allgather(own, everyone, label=label, stream=stream_of(tensor.device))
     return gathered
 
 
@@ -58,7 +61,10 @@ def broadcast_tensors(comm: Communicator, label: str, tensors: Sequence[Tensor],
         return
     for group in _messages(tensors):
         if len(group) == 1 and _is_plain(group[0]):
-            comm.broadcast(as_bytes(group[0]), root, label=label)
+            _broadcast(comm, label, group[0], root)
+            continue
+        if group[0].is_cuda:
+            _broadcast_on_gpu(comm, label, group, root)
             continue
         packed = torch.empty(sum(t.nbytes for t in group), dtype=torch.uint8, device="cpu")
         if comm.rank == root:
@@ -68,32 +74,59 @@ def broadcast_tensors(comm: Communicator, label: str, tensors: Sequence[Tensor],
             _unpack(group, packed.data_ptr())
 
 
-def message_sizes(tensors: Sequence[Tensor]) -> list[int]:
-    """The bytes of each broadcast that broadcast_tensors makes."""
-    return [sum(tensor.nbytes for tensor in group) for group in _messages(tensors)]
+def _broadcast(comm: Communicator, label: str, plain: Tensor, root: int) -> None:
+    comm.broadcast(capsule_of(as_bytes(plain)), root, label=label, stream=stream_of(plain.device))
 
 
-def discard_broadcasts(comm: Communicator, label: str, sizes: Sequence[int], root: int) -> None:
+def _broadcast_on_gpu(comm: Communicator, label: str, group: list[Tensor], root: int) -> None:
+    if comm.rank == root:
+        with torch.no_grad():
+            packed = _internals.flatten(group).resolve_conj().resolve_neg()
+        _broadcast(comm, label, packed, root)
+        return
+    packed = group[0].new_empty(sum(tensor.numel() for tensor in group))
+    _broadcast(comm, label, packed, root)
+    targets, sources = [], []
+    for tensor, values in zip(group, _internals.unflatten(packed, group), strict=True):
+        if _is_plain(tensor) and not tensor.is_inference():
+            targets.append(tensor.data)
+            sources.append(values)
+        else:
+            _overwrite(tensor, values)
+    if targets:
+        _internals.copy_all(targets, sources)
+
+
+def message_sizes(tensors: Sequence[Tensor]) -> list[tuple[int, bool]]:
+    """The bytes of each broadcast that broadcast_tensors makes, and whether it is on a GPU."""
+    return [(sum(t.nbytes for t in group), group[0].is_cuda) for group in _messages(tensors)]
+
+
+def discard_broadcasts(
+    comm: Communicator, label: str, sizes: Sequence[tuple[int, bool]], root: int, gpu: torch.device | None
+) -> None:
     """Stands in for broadcast_tensors on a rank that has no use for the values."""
-    for size in sizes:
-        comm.broadcast(torch.empty(size, dtype=torch.uint8, device="cpu"), root, label=label)
+    for size, is_cuda in sizes:
+        device = cuda_device(gpu) if is_cuda else CPU
+        _broadcast(comm, label, torch.empty(size, dtype=torch.uint8, device=device), root)
 
 
 def _messages(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
-    group: list[Tensor] = []
-    group_bytes = 0
+    """On a GPU, one kernel packs only tensors of one dtype."""
+    groups: dict[torch.dtype | None, list[Tensor]] = {}
+    filled: dict[torch.dtype | None, int] = {}
     for tensor in tensors:
         size = tensor.nbytes
         if size > _PACKED_TENSOR_BYTES:
             yield [tensor]
         elif size:
-            group.append(tensor)
-            group_bytes += size
-            if group_bytes >= _PACKED_MESSAGE_BYTES:
-                yield group
-                group, group_bytes = [], 0
-    if group:
-        yield group
+            kind = tensor.dtype if tensor.is_cuda else None
+            groups.setdefault(kind, []).append(tensor)
+            filled[kind] = filled.get(kind, 0) + size
+            if filled[kind] >= _PACKED_MESSAGE_BYTES:
+                del filled[kind]
+                yield groups.pop(kind)
+    yield from groups.values()
 
 
 def capsule_of(tensor: Tensor) -> Any:
@@ -134,11 +167,15 @@ def _unpack(group: Sequence[Tensor], address: int) -> None:
         ctypes.memmove(plain.data_ptr(), address, tensor.nbytes)
         address += tensor.nbytes
         if plain is not tensor:
-            # An expanded dimension has one element in memory, and copy_ refuses to write it often.
-            stored = tuple(slice(None if stride else 1) for stride in tensor.stride())
-            with torch.inference_mode(tensor.is_inference()):
-                tensor.data[stored].copy_(plain[stored])
+            _overwrite(tensor, plain)
+
+
+def _overwrite(tensor: Tensor, values: Tensor) -> None:
+    # An expanded dimension has one element in memory, and copy_ refuses to write it often.
+    stored = tuple(slice(None if stride else 1) for stride in tensor.stride())
+    with torch.inference_mode(tensor.is_inference()):
+        tensor.data[stored].copy_(values[stored])
 
 
 def _plain_like(tensor: Tensor) -> Tensor:
-    return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)

@@ -4,10 +4,11 @@ find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.SABIModule)
 # It opens the library at run time, so it takes the header but does not link to it.
 Python_add_library(ddp_python MODULE USE_SABI 3.11
   ext/arguments.c ext/array.c ext/block_list.c ext/bucket_set.c ext/buckets.c ext/buffer.c ext/call.c
-  ext/call_read.c ext/communicator.c ext/courier.c ext/derive.c ext/dlpack.c ext/errors.c ext/fork.c
-  ext/gate.c ext/group.c ext/insight.c ext/library.c ext/log.c ext/memory.c ext/methods.c ext/module.c
-  ext/records.c ext/recovery.c ext/scaler.c ext/statistics.c ext/store.c ext/tensor_list.c
-  ext/tensors.c ext/waiting.c ext/work.c)
+  ext/call_read.c ext/communicator.c ext/courier.c ext/cuda_array.c ext/derive.c ext/device.c
+  ext/dlpack.c ext/dlpack_export.c ext/errors.c ext/fork.c ext/gate.c ext/group.c ext/insight.c
+  ext/library.c ext/log.c ext/memory.c ext/methods.c ext/module.c ext/placement.c ext/records.c
+  ext/recovery.c ext/scaler.c ext/statistics.c ext/store.c ext/tensor_list.c ext/tensors.c
+  ext/waiting.c ext/work.c)
 set_target_properties(ddp_python PROPERTIES
   OUTPUT_NAME _ext SUFFIX .abi3.so C_VISIBILITY_PRESET hidden)
 target_include_directories(ddp_python PRIVATE ${PROJECT_SOURCE_DIR}/include)

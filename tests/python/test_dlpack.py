@@ -87,7 +87,7 @@ def refuse_tensors():
         (Versioned(read_only), libddp.ArgumentError, "read-only"),
         (Versioned(values, {Versioned.FLAGS: 2}), libddp.ArgumentError, "read-only"),
         (Versioned(values, {Versioned.DTYPE: 0x10400}), libddp.ArgumentError, "of 4 bits"),
-        (Versioned(values, {Versioned.DEVICE_TYPE: 2}), libddp.UnsupportedError, "host memory"),
+        (Versioned(values, {Versioned.DEVICE_TYPE: 10}), libddp.UnsupportedError, "host memory"),
         (Versioned(values, {Versioned.MAJOR: 2}), libddp.UnsupportedError, "DLPack 2"),
     ]:
         with pytest.raises(kind, match=message):

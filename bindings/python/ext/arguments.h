@@ -4,7 +4,7 @@
 
 #include "common.h"
 
-enum { MOST_PARAMETERS = 10 };
+enum { MOST_PARAMETERS = 12 };
 
 typedef struct signature {
     const char *function;

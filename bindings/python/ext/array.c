@@ -2,6 +2,7 @@
 
 #include "arguments.h"
 #include "buffer.h"
+#include "cuda_array.h"
 #include "dlpack.h"
 #include "errors.h"
 #include "library.h"
@@ -56,22 +57,38 @@ bool array_fail_to_export(const char *name) {
     return false;
 }
 
-static bool hold_any(array *held, PyObject *object, const char *name) {
-    if (!PyObject_CheckBuffer(object)) return dlpack_hold(held, object, name);
-    if (!buffer_hold(held, object, name)) return false;
-    ddp_dtype dtype = 0;
-    if (!memory_get_dtype(object, &dtype)) return true;
-    if (dtype) {
-        array_set_dtype(held, dtype);
+static bool hold_memory(array *held, PyObject *object, const memory_extent *extent,
+                        const char *name, placement *place) {
+    held->owner = Py_NewRef(object);
+    held->data = extent->data;
+    held->bytes = extent->bytes;
+    held->contiguous = true;
+    if (extent->dtype) {
+        array_set_dtype(held, extent->dtype);
     } else {
         array_set_type(held, ELEMENT_UNTYPED, 1);
     }
-    return true;
+    if (extent->stream && !place->has_stream) {
+        place->has_stream = true;
+        place->stream = extent->stream;
+    }
+    /* The library waits for the device before it frees this, so the call need not keep it. */
+    return placement_add(place, extent->device_type, extent->device_index, name);
 }
 
-bool array_hold(array *held, PyObject *object, const char *name, array_access access,
-                ddp_dtype as) {
-    if (!hold_any(held, object, name)) return false;
+static bool hold_any(array *held, PyObject *object, const char *name, placement *place) {
+    if (!PyObject_CheckBuffer(object)) return dlpack_hold(held, object, name, place);
+    const memory_extent *extent = memory_extent_of(object);
+    if (extent) return hold_memory(held, object, extent, name, place);
+    if (buffer_hold(held, object, name)) return placement_add(place, DDP_DEVICE_HOST, 0, name);
+    if (held->view.obj || !cuda_array_is_on_device(object)) return false;
+    PyErr_Clear();
+    return dlpack_hold(held, object, name, place);
+}
+
+bool array_hold(array *held, PyObject *object, const char *name, array_access access, ddp_dtype as,
+                placement *place) {
+    if (!hold_any(held, object, name, place)) return false;
     if (!held->contiguous) {
         return error_fail(DDP_ERROR_ARGUMENT,
                           "%s is not C-contiguous. Pass a contiguous copy, from "
@@ -92,11 +109,11 @@ bool array_hold(array *held, PyObject *object, const char *name, array_access ac
 }
 
 void array_release(array *held) {
-    if (!held->view.obj && !held->capsule) return;
+    if (!held->view.obj && !held->owner) return;
     /* An exporter may run Python code here, which must not start with an exception set. */
     PyObject *current = PyErr_Occurred() ? error_take() : NULL;
     if (held->view.obj) PyBuffer_Release(&held->view);
-    Py_CLEAR(held->capsule);
+    Py_CLEAR(held->owner);
     error_restore(current);
 }
 

@@ -2,7 +2,7 @@
 #ifndef DDP_PYTHON_ARRAY_H
 #define DDP_PYTHON_ARRAY_H
 
-#include "common.h"
+#include "placement.h"
 
 typedef enum element_kind {
     ELEMENT_OTHER,
@@ -25,13 +25,15 @@ typedef struct array {
     bool read_only;
     bool contiguous;
     Py_buffer view;
-    PyObject *capsule;
+    PyObject *owner; /* if there is no view: a DLPack capsule, or the array itself */
 } array;
 
 typedef enum array_access { ARRAY_READ, ARRAY_WRITE } array_access;
 
-/* `name` is the parameter's. A nonzero `as` reinterprets the bytes. Release after a failure too. */
-bool array_hold(array *held, PyObject *object, const char *name, array_access access, ddp_dtype as);
+/* `name` is the parameter's. A nonzero `as` reinterprets the bytes. The array must lie where
+ * `place` says, or tells it. Release after a failure too. */
+bool array_hold(array *held, PyObject *object, const char *name, array_access access, ddp_dtype as,
+                placement *place);
 void array_release(array *held);
 
 /* Fails unless the library can apply the op to the elements, or to their bytes with that effect. */

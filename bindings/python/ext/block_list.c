@@ -4,11 +4,11 @@
 #include "library.h"
 
 static bool hold_block(call_buffer *buffer, PyObject *object, const char *name, array_access access,
-                       ddp_dtype as) {
+                       ddp_dtype as, placement *place) {
     char entry[32];
     (void)snprintf(entry, sizeof entry, "%s[%d]", name, buffer->block_count);
     array *block = &buffer->blocks[buffer->block_count++];
-    if (!array_hold(block, object, entry, access, as) ||
+    if (!array_hold(block, object, entry, access, as, place) ||
         !array_check_same_type(block, entry, buffer->blocks, "the first")) {
         return false;
     }
@@ -20,7 +20,7 @@ static bool hold_block(call_buffer *buffer, PyObject *object, const char *name, 
 }
 
 bool block_list_hold(call_buffer *buffer, PyObject *list, int32_t ranks, const char *name,
-                     array_access access, ddp_dtype as) {
+                     array_access access, ddp_dtype as, placement *place) {
     if (PyList_Size(list) != ranks) {
         return error_fail(DDP_ERROR_ARGUMENT,
                           "%s is a list of %zd. Pass one array for each of the %d ranks.", name,
@@ -31,7 +31,7 @@ bool block_list_hold(call_buffer *buffer, PyObject *list, int32_t ranks, const c
     for (int32_t rank = 0; rank < ranks; rank++) {
         /* An exporter may run Python code that changes the list. */
         PyObject *object = PySequence_GetItem(list, rank);
-        bool ok = object && hold_block(buffer, object, name, access, as);
+        bool ok = object && hold_block(buffer, object, name, access, as, place);
         Py_XDECREF(object);
         if (!ok) return false;
     }

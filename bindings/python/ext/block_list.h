@@ -6,7 +6,7 @@
 
 /* Holds the arrays, and gives buffer->held their type and lowest address. */
 bool block_list_hold(call_buffer *buffer, PyObject *list, int32_t ranks, const char *name,
-                     array_access access, ddp_dtype as);
+                     array_access access, ddp_dtype as, placement *place);
 
 /* Fills in the counts and offsets, in elements of `dtype`. */
 bool block_list_describe(call_buffer *buffer, const char *name, ddp_dtype dtype);

@@ -35,8 +35,8 @@ static ddp_status status_of(PyObject *error) {
     long status = attribute ? PyLong_AsLong(attribute) : -1;
     Py_XDECREF(attribute);
     PyErr_Clear();
-    return status >= DDP_ERROR_ARGUMENT && status <= DDP_ERROR_NOT_FINITE ? (ddp_status)status
-                                                                          : DDP_ERROR_SYSTEM;
+    return status >= DDP_ERROR_ARGUMENT && status <= DDP_ERROR_DEVICE ? (ddp_status)status
+                                                                      : DDP_ERROR_SYSTEM;
 }
 
 static ddp_status run_reduce(void *user, const ddp_region *bucket) {
@@ -62,7 +62,12 @@ bucket_set *bucket_set_new(communicator *comm, ddp_buckets_options options, PyOb
     if (!communicator_check(comm)) return NULL;
     bucket_set *set = malloc(sizeof *set);
     if (!set) return (bucket_set *)PyErr_NoMemory();
-    *set = (bucket_set){.references = 1, .generation = fork_generation};
+    *set = (bucket_set){.references = 1,
+                        .generation = fork_generation,
+                        .place = {.device_type = options.device_type,
+                                  .device_index = options.device_index,
+                                  .has_device = true,
+                                  .has_stream = true}};
     options.on_bucket = on_bucket ? run_hook : NULL;
     options.reduce = reduce ? run_reduce : NULL;
     options.on_bucket_user = options.reduce_user = set;
@@ -98,6 +103,7 @@ static void destroy(void *argument) {
     for (int32_t i = 0; set->watched && i < set->tensor_count; i++) drop(set->watched[i]);
     free((void *)set->watched);
     free(set->regions);
+    Py_XDECREF(set->scaler);
     free(set);
 }
 
@@ -116,6 +122,7 @@ bool bucket_set_read_regions(bucket_set *set) {
         ddp_status status = i < tensors
                                 ? lib.ddp_buckets_tensor(set->handle, i, &regions[i])
                                 : lib.ddp_buckets_bucket(set->handle, i - tensors, &regions[i]);
+        regions[i].stream = NULL;
         if (error_check(status)) continue;
         free(regions);
         return false;
@@ -144,6 +151,11 @@ bool bucket_set_watch(bucket_set *set, int32_t index, array *held) {
 
 PyObject *bucket_set_memory(bucket_set *set, const ddp_region *region) {
     set->references++;
-    return memory_new(region->data, region->count * lib.ddp_dtype_size(region->dtype),
-                      region->dtype, bucket_set_release, set);
+    memory_extent extent = {.data = region->data,
+                            .bytes = region->count * lib.ddp_dtype_size(region->dtype),
+                            .dtype = region->dtype,
+                            .device_type = set->place.device_type,
+                            .device_index = set->place.device_index,
+                            .stream = region->stream};
+    return memory_new(extent, bucket_set_release, set);
 }

@@ -16,6 +16,8 @@ typedef struct bucket_set {
     ddp_buckets *handle;
     size_t references;
     unsigned generation;
+    placement place;
+    PyObject *scaler; /* the capsule of the last step's, or null */
     PyObject *on_bucket;
     PyObject *reduce;
     PyObject *hook_error; /* the first that either raised in this step */

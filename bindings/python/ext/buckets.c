@@ -9,6 +9,7 @@
 #include "fork.h"
 #include "library.h"
 #include "records.h"
+#include "scaler.h"
 #include "statistics.h"
 #include "waiting.h"
 #include "work.h"
@@ -128,23 +129,28 @@ static bool read_reduce_comm(PyObject *argument, ddp_comm **handle) {
 }
 
 static PyObject *create(PyTypeObject *type, PyObject *arguments, PyObject *keywords) {
-    static char *names[] = {"comm",           "bucket_bytes", "on_bucket",   "compression",
-                            "error_feedback", "reduce",       "reduce_comm", NULL};
+    static char *names[] = {"comm",   "bucket_bytes", "on_bucket", "compression", "error_feedback",
+                            "reduce", "reduce_comm",  "device",    NULL};
     PyObject *comm = NULL;
     PyObject *bytes = Py_None;
     PyObject *on_bucket = Py_None;
     const char *compression = NULL;
     PyObject *reduce = Py_None;
     PyObject *reduce_comm = Py_None;
+    PyObject *device = Py_None;
+    placement place = {0};
     ddp_buckets_options options = {.struct_size = sizeof options};
-    if (!PyArg_ParseTupleAndKeywords(arguments, keywords, "O!|$OOzpOO:Buckets", names,
+    if (!PyArg_ParseTupleAndKeywords(arguments, keywords, "O!|$OOzpOOO:Buckets", names,
                                      communicator_type, &comm, &bytes, &on_bucket, &compression,
-                                     &options.error_feedback, &reduce, &reduce_comm) ||
+                                     &options.error_feedback, &reduce, &reduce_comm, &device) ||
+        !placement_read(&place, absent_if_none(device), NULL) ||
         !argument_size(absent_if_none(bytes), "bucket_bytes", 1, &options.bucket_bytes) ||
         !argument_callable(absent_if_none(on_bucket), "on_bucket") ||
         !argument_callable(absent_if_none(reduce), "reduce")) {
         return NULL;
     }
+    options.device_type = place.device_type;
+    options.device_index = place.device_index;
     /* The library says which types it takes. */
     if (compression)
         options.compression = dtype_from_name(compression) ? dtype_from_name(compression) : -1;
@@ -161,10 +167,11 @@ static PyObject *create(PyTypeObject *type, PyObject *arguments, PyObject *keywo
 }
 
 /* Takes `registered`, which may be null, only if it returns an index. Otherwise returns -1. */
-static int32_t add_tensor(buckets *self, const ddp_tensor *tensor, registered_array *registered) {
+static int32_t add_tensor(buckets *self, ddp_tensor *tensor, registered_array *registered) {
     int32_t index = -1;
     if (!check_callable(self, EXCLUSIVE)) return -1;
     bucket_set *set = self->set;
+    tensor->device_type = set->place.device_type;
     if (!error_check(lib.ddp_buckets_declare(set->handle, tensor, &index))) return -1;
     set->tensor_count++;
     if (registered) {
@@ -172,6 +179,14 @@ static int32_t add_tensor(buckets *self, const ddp_tensor *tensor, registered_ar
         set->registered = registered;
     }
     return index;
+}
+
+/* Exporters run Python code, which may close the set, so its placement is copied. */
+static bool hold_for_set(const buckets *self, array *held, PyObject *object, const char *name,
+                         array_access access, ddp_dtype as) {
+    if (!check_open(self)) return false;
+    placement place = self->set->place;
+    return array_hold(held, object, name, access, as, &place);
 }
 
 static PyObject *declare(buckets *self, PyObject *const *arguments, Py_ssize_t count,
@@ -204,7 +219,7 @@ static PyObject *register_array(buckets *self, PyObject *const *arguments, Py_ss
     registered_array *registered = calloc(1, sizeof *registered);
     if (!registered) return PyErr_NoMemory();
     array *held = &registered->held;
-    if (array_hold(held, values[ARRAY], "array", ARRAY_WRITE, tensor.dtype) &&
+    if (hold_for_set(self, held, values[ARRAY], "array", ARRAY_WRITE, tensor.dtype) &&
         array_check_reducible(held, "array", DDP_SUM)) {
         tensor.data = held->data;
         tensor.count = array_count(held);
@@ -281,7 +296,7 @@ static PyObject *watch(buckets *self, PyObject *const *arguments, Py_ssize_t cou
     }
     array *held = values[1] == Py_None ? NULL : calloc(1, sizeof *held);
     if (values[1] != Py_None && !held) return PyErr_NoMemory();
-    if ((!held || array_hold(held, values[1], "parameter", ARRAY_READ, DDP_UINT8)) &&
+    if ((!held || hold_for_set(self, held, values[1], "parameter", ARRAY_READ, DDP_UINT8)) &&
         check_callable(self, EXCLUSIVE) && check_committed(self)) {
         return bucket_set_watch(self->set, index, held) ? Py_NewRef(Py_None) : NULL;
     }
@@ -297,10 +312,31 @@ static PyObject *next_watched(buckets *self, PyObject *unused) {
     return index < 0 ? Py_NewRef(Py_None) : PyLong_FromLong(index);
 }
 
+static PyObject *set_stream(buckets *self, PyObject *stream) {
+    placement place = {0};
+    if (!placement_read(&place, NULL, stream) || !check_callable(self, EXCLUSIVE) ||
+        !error_check(lib.ddp_buckets_set_stream(self->set->handle, place.stream))) {
+        return NULL;
+    }
+    self->set->place.stream = place.stream;
+    Py_RETURN_NONE;
+}
+
+static bool begin_step(buckets *self, double weight, double multiplier, double loss_scale,
+                       const ddp_scaler *scaler) {
+    set_call call;
+    if (!call_begin(self, EXCLUSIVE, &call)) return false;
+    ddp_buckets *handle = call.set->handle;
+    return call_end(self, &call,
+                    scaler ? lib.ddp_buckets_begin_scaled(handle, weight, multiplier, scaler)
+                           : lib.ddp_buckets_begin(handle, weight, multiplier, loss_scale));
+}
+
 static PyObject *begin(buckets *self, PyObject *const *arguments, Py_ssize_t count,
                        PyObject *keywords) {
-    enum { WEIGHT, MULTIPLIER, LOSS_SCALE };
-    static const signature shape = {"begin", 0, 3, {"weight", "multiplier", "loss_scale"}};
+    enum { WEIGHT, MULTIPLIER, LOSS_SCALE, SCALER };
+    static const signature shape = {
+        "begin", 0, 3, {"weight", "multiplier", "loss_scale", "scaler"}};
     PyObject *values[MOST_PARAMETERS] = {0};
     double weight = 1;
     double loss_scale = 1;
@@ -310,16 +346,25 @@ static PyObject *begin(buckets *self, PyObject *const *arguments, Py_ssize_t cou
         return NULL;
     }
     double multiplier = weight;
-    set_call call;
-    if (!argument_number(values[MULTIPLIER], "multiplier", &multiplier) ||
-        !call_begin(self, EXCLUSIVE, &call) ||
-        !call_end(self, &call,
-                  lib.ddp_buckets_begin(call.set->handle, weight, multiplier, loss_scale))) {
-        return NULL;
+    const ddp_scaler *scaler = NULL;
+    PyObject *capsule = NULL;
+    bool ok =
+        argument_number(values[MULTIPLIER], "multiplier", &multiplier) &&
+        (!values[SCALER] || !values[LOSS_SCALE] ||
+         error_fail(DDP_ERROR_ARGUMENT, "begin() got a loss_scale and a scaler. Pass only one.")) &&
+        scaler_hold(values[SCALER], "scaler", &capsule, &scaler) &&
+        begin_step(self, weight, multiplier, loss_scale, scaler);
+    if (ok) {
+        self->in_step = true;
+        self->ending = NULL;
     }
-    self->in_step = true;
-    self->ending = NULL;
-    Py_RETURN_NONE;
+    if (ok && self->set) {
+        PyObject *previous = self->set->scaler;
+        self->set->scaler = capsule;
+        capsule = previous;
+    }
+    Py_XDECREF(capsule);
+    return ok ? Py_NewRef(Py_None) : NULL;
 }
 
 static PyObject *ready(buckets *self, PyObject *argument) {
@@ -403,11 +448,11 @@ static PyObject *cancel(buckets *self, PyObject *const *arguments, Py_ssize_t co
     return end_step(self, &shape, lib.ddp_buckets_cancel, arguments, count, keywords);
 }
 
-static PyObject *result(buckets *self, PyObject *unused) {
-    (void)unused;
+static PyObject *describe_step(buckets *self, __typeof__(ddp_buckets_result) *read) {
     ddp_step_result step = {.struct_size = sizeof step};
-    if (!check_callable(self, EXCLUSIVE) ||
-        !error_check(lib.ddp_buckets_result(self->set->handle, &step))) {
+    set_call call;
+    if (!call_begin(self, EXCLUSIVE, &call) ||
+        !call_end(self, &call, read(call.set->handle, &step)) || !check_open(self)) {
         return NULL;
     }
     /* Making the tuple may run finalizers, and so let another thread begin a step or close. */
@@ -420,17 +465,42 @@ static PyObject *result(buckets *self, PyObject *unused) {
     }
     if (step.should_stop) self->comm->owes_stop = false;
     PyObject *stop_rank = step.should_stop ? PyLong_FromLong(step.stop_rank) : Py_NewRef(Py_None);
+    PyObject *not_finite = step.not_finite ? Py_True : Py_False;
+    if (step.not_finite < 0) not_finite = Py_None;
     return record_new("StepResult", "(KdddONON)", (unsigned long long)step.step, step.total_weight,
-                      step.sum_of_squares, step.max_abs, step.not_finite ? Py_True : Py_False,
-                      indices, step.should_stop ? Py_True : Py_False, stop_rank);
+                      step.sum_of_squares, step.max_abs, not_finite, indices,
+                      step.should_stop ? Py_True : Py_False, stop_rank);
+}
+
+static PyObject *result(buckets *self, PyObject *unused) {
+    (void)unused;
+    return describe_step(self, lib.ddp_buckets_result);
+}
+
+static PyObject *peek(buckets *self, PyObject *unused) {
+    (void)unused;
+    return describe_step(self, lib.ddp_buckets_peek);
 }
 
 static PyObject *statistics(buckets *self, PyObject *unused) {
     (void)unused;
     ddp_statistics found = {.struct_size = sizeof found};
-    bool ok = check_callable(self, EXCLUSIVE) &&
-              error_check(lib.ddp_buckets_statistics(self->set->handle, &found));
+    set_call call;
+    bool ok = call_begin(self, EXCLUSIVE, &call) &&
+              call_end(self, &call, lib.ddp_buckets_statistics(call.set->handle, &found));
     return ok ? statistics_to_python(&found) : NULL;
+}
+
+static PyObject *device_statistics(buckets *self, PyObject *unused) {
+    (void)unused;
+    ddp_device_statistics *place = NULL;
+    if (!check_callable(self, EXCLUSIVE) ||
+        !error_check(lib.ddp_buckets_device_statistics(self->set->handle, &place))) {
+        return NULL;
+    }
+    ddp_region region = {
+        .data = place, .count = sizeof *place / sizeof(double), .dtype = DDP_FLOAT64};
+    return bucket_set_memory(self->set, &region);
 }
 
 static PyObject *clip(buckets *self, PyObject *const *arguments, Py_ssize_t count,
@@ -498,10 +568,15 @@ static PyMethodDef methods[] = {
     {"next_watched", AS_METHOD(next_watched), METH_NOARGS,
      "next_watched($self, /)\n--\n\nThe only gradient whose parameter the next begin() may read, "
      "or None."},
+    {"set_stream", AS_METHOD(set_stream), METH_O,
+     "set_stream($self, stream, /)\n--\n\nThe CUDA stream in which gradients become ready and "
+     "results arrive; at first the default one."},
     {"begin", AS_METHOD(begin), FAST,
-     "begin($self, /, weight=1.0, multiplier=None, loss_scale=1.0)\n--\n\nOpens a step whose "
+     "begin($self, /, weight=1.0, multiplier=None, loss_scale=1.0, *, scaler=None)\n--\n\nOpens a "
+     "step whose "
      "result is sum(multiplier * gradient) / (loss_scale * sum(weight)) over the ranks. The "
-     "multiplier defaults to the weight."},
+     "multiplier defaults to the weight. A LossScaler gives its scale without a wait for its "
+     "device."},
     {"ready", AS_METHOD(ready), METH_O,
      "ready($self, index, /)\n--\n\nSays that a gradient is final. Any thread may call it."},
     {"finish", AS_METHOD(finish), FAST,
@@ -514,6 +589,10 @@ static PyMethodDef methods[] = {
      "result($self, /)\n--\n\nDescribes the finished step, until the next begin()."},
     {"statistics", AS_METHOD(statistics), METH_NOARGS,
      "statistics($self, /)\n--\n\nOf the finished step's gradients, as clip() has left them."},
+    {"peek", AS_METHOD(peek), METH_NOARGS,
+     "peek($self, /)\n--\n\nAs result(), but on a device it does not wait, and has no statistics."},
+    {"device_statistics", AS_METHOD(device_statistics), METH_NOARGS,
+     "device_statistics($self, /)\n--\n\nWhere a set on a device keeps its statistics."},
     {"clip", AS_METHOD(clip), FAST,
      "clip($self, /, limit, statistics=None, *, by=2)\n--\n\nClips the finished step's gradients "
      "by the norm 2 or math.inf, or by 'value'. Local."},
@@ -536,7 +615,8 @@ static PyMemberDef members[] = {
 
 static PyType_Slot slots[] = {
     {Py_tp_doc, "Buckets(comm, *, bucket_bytes=None, on_bucket=None, compression=None, "
-                "error_feedback=False, reduce=None, reduce_comm=None)\n--\n\nA model's gradients, "
+                "error_feedback=False, reduce=None, reduce_comm=None, device=None)\n--\n\nA "
+                "model's gradients, "
                 "averaged in the background as they become ready. on_bucket(bucket) runs on the "
                 "library's callback thread when a bucket holds its result. reduce(bucket, memory) "
                 "replaces the memory with its sum over the ranks, through reduce_comm."},

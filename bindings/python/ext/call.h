@@ -65,6 +65,7 @@ typedef enum call_kind {
 typedef struct call_arguments {
     PyObject *array, *out, *op, *root, *counts, *offsets, *out_counts, *out_offsets;
     PyObject *dest, *source, *tag, *allow_fewer, *dtype, *timeout, *label, *async_op;
+    PyObject *device, *stream;
 } call_arguments;
 
 /* `array` or `out`. Counts are of the call's dtype. */
@@ -92,6 +93,7 @@ typedef struct comm_call {
     int32_t tag;
     bool allow_fewer;
     ddp_message message;
+    placement place;
     ddp_call_options options;
     PyObject *label;
 } comm_call;

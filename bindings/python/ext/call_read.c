@@ -34,7 +34,6 @@ static bool read_natural(PyObject *argument, const char *name, int32_t most, int
 static bool read_scalars(comm_call *self, const call_arguments *given) {
     int32_t last_rank = self->comm->size - 1;
     self->op = DDP_SUM;
-    self->options.struct_size = sizeof self->options;
     self->label = Py_XNewRef(given->label);
     if (self->kind == CALL_recv) {
         self->peer = DDP_ANY_RANK;
@@ -46,19 +45,22 @@ static bool read_scalars(comm_call *self, const call_arguments *given) {
            read_natural(given->dest, "dest", last_rank, &self->peer) &&
            read_natural(given->source, "source", last_rank, &self->peer) &&
            read_natural(given->tag, "tag", INT32_MAX, &self->tag) &&
-           argument_flag(given->allow_fewer, &self->allow_fewer);
+           argument_flag(given->allow_fewer, &self->allow_fewer) &&
+           (!(given->device || given->stream) ||
+            placement_read(&self->place, given->device, given->stream));
 }
 
-static bool hold_list(const comm_call *self, const side *s, array_access access, ddp_dtype as) {
+static bool hold_list(comm_call *self, const side *s, array_access access, ddp_dtype as) {
     if (s->counts || s->offsets) {
         return error_fail(DDP_ERROR_ARGUMENT,
                           "%s is a list, whose arrays give the counts. Leave out %s and %s.",
                           s->name, s->counts_name, s->offsets_name);
     }
-    return block_list_hold(s->buffer, s->object, self->comm->size, s->name, access, as);
+    return block_list_hold(s->buffer, s->object, self->comm->size, s->name, access, as,
+                           &self->place);
 }
 
-static bool hold(const comm_call *self, const side *s, array_access access, ddp_dtype as) {
+static bool hold(comm_call *self, const side *s, array_access access, ddp_dtype as) {
     if (!s->holds) return true;
     if ((forms[self->kind].traits & COUNTED) && (s->holds & BLOCK_PER_RANK) && s->object &&
         PyList_Check(s->object)) {
@@ -68,7 +70,7 @@ static bool hold(const comm_call *self, const side *s, array_access access, ddp_
         return error_fail(DDP_ERROR_ARGUMENT, "%s is None, but the root needs it. Pass an array.",
                           s->name);
     }
-    return array_hold(&s->buffer->held, s->object, s->name, access, as);
+    return array_hold(&s->buffer->held, s->object, s->name, access, as, &self->place);
 }
 
 static bool read_per_rank(const comm_call *self, PyObject *sequence, const char *name,
@@ -192,8 +194,9 @@ static bool read_buffers(comm_call *self, const call_arguments *given) {
 
 bool call_read(comm_call *self, const call_arguments *arguments) {
     if (!read_scalars(self, arguments)) return false;
-    if (self->kind == CALL_barrier) return true;
-    if (!read_buffers(self, arguments)) return false;
+    bool has_buffers = self->kind != CALL_barrier;
+    if (has_buffers && !read_buffers(self, arguments)) return false;
+    placement_apply(&self->place, &self->options);
     self->message = (ddp_message){sizeof self->message, self->peer, self->tag, self->out.count};
     return true;
 }

@@ -5,6 +5,7 @@
 #include "arguments.h"
 #include "courier.h"
 #include "derive.h"
+#include "device.h"
 #include "errors.h"
 #include "fork.h"
 #include "gate.h"
@@ -70,6 +71,15 @@ void communicator_refuse(communicator *self) {
     error_restore(error);
 }
 
+/* To the program these are done, so it would be wrong to abort them. */
+static void finish_awaited(ddp_comm *handle) {
+    waiting wait;
+    waiting_begin(&wait);
+    wait.defers_signals = true;
+    lib.ddp_comm_synchronize(handle);
+    waiting_end(&wait, DDP_OK);
+}
+
 /* Takes a reference. */
 static void finish_closing(void *argument) {
     communicator *self = argument;
@@ -77,6 +87,7 @@ static void finish_closing(void *argument) {
     while (self->calls > 0) pause_without_gil();
     ddp_comm *handle = self->handle;
     self->handle = NULL;
+    if (handle && self->awaited) finish_awaited(handle);
     if (handle) destroy_handle(handle);
     Py_DECREF(self);
 }
@@ -236,22 +247,26 @@ static void free_memory(void *data) { courier_run_outside_waits(free_now, data);
 
 static PyObject *alloc(communicator *self, PyObject *const *arguments, Py_ssize_t count,
                        PyObject *keywords) {
-    static const signature shape = {"alloc", 1, 1, {"nbytes"}};
-    PyObject *argument = NULL;
+    static const signature shape = {"alloc", 1, 1, {"nbytes", "device"}};
+    PyObject *values[2] = {0};
     size_t bytes = 0;
-    if (!arguments_sort(&shape, arguments, count, keywords, &argument) ||
-        !argument_size(argument, "nbytes", 0, &bytes) || !communicator_check(self)) {
+    placement place = {0};
+    if (!arguments_sort(&shape, arguments, count, keywords, values) ||
+        !argument_size(values[0], "nbytes", 0, &bytes) ||
+        !placement_read(&place, values[1], NULL) || !communicator_check(self)) {
         return NULL;
     }
+    ddp_mem_options options = {sizeof options, place.device_type, place.device_index};
     void *data = NULL;
     waiting wait;
     self->calls++;
     waiting_begin(&wait);
     wait.defers_signals = true;
-    ddp_status status = lib.ddp_mem_alloc(self->handle, bytes, NULL, &data);
+    ddp_status status = lib.ddp_mem_alloc(self->handle, bytes, &options, &data);
     bool ok = waiting_end(&wait, status);
     self->calls--;
-    return ok ? memory_new(data, bytes, 0, free_memory, data) : NULL;
+    memory_extent extent = {data, bytes, 0, place.device_type, place.device_index, NULL};
+    return ok ? memory_new(extent, free_memory, data) : NULL;
 }
 
 static PyObject *represent(communicator *self) {
@@ -278,7 +293,14 @@ static PyMethodDef methods[] = {
      "job_rank($self, /, rank=None)\n--\n\nWhat a rank, by default this one, was numbered when the "
      "job began."},
     {"alloc", AS_METHOD(alloc), FAST,
-     "alloc($self, /, nbytes)\n--\n\nZeroed memory that is reduced without a copy. Local."},
+     "alloc($self, /, nbytes, *, device=None)\n--\n\nZeroed memory that is reduced without a copy, "
+     "on the host or on that CUDA device. Local."},
+    {"attach_device", AS_METHOD(device_attach), METH_O,
+     "attach_device($self, device, /)\n--\n\nConnects the ranks' CUDA devices, as the first "
+     "collective on one would. Collective."},
+    {"synchronize", AS_METHOD(device_synchronize), METH_NOARGS,
+     "synchronize($self, /)\n--\n\nWaits until the device has finished this rank's calls, and "
+     "raises the communicator's failure."},
     {"abort", AS_METHOD(abort_communicator), FAST,
      "abort($self, /, reason=None)\n--\n\nFails pending and later work on every rank."},
     {"refuse", AS_METHOD(refuse), METH_O,
@@ -319,6 +341,11 @@ static PyMethodDef methods[] = {
     {"__exit__", AS_METHOD(close_communicator), METH_VARARGS, NULL},
     {0}};
 
+static PyGetSetDef properties[] = {{"device_transport", (getter)device_get_transport, NULL,
+                                    "'nccl' or 'staged', or None before the devices are attached.",
+                                    NULL},
+                                   {0}};
+
 static PyMemberDef members[] = {
     {"rank", T_INT, offsetof(communicator, rank), READONLY, "This process's number, from 0."},
     {"size", T_INT, offsetof(communicator, size), READONLY, "The number of ranks."},
@@ -337,6 +364,7 @@ static PyType_Slot slots[] = {
     {Py_tp_dealloc, (void *)dealloc},
     {Py_tp_repr, (void *)represent},
     {Py_tp_methods, methods},
+    {Py_tp_getset, properties},
     {Py_tp_members, members},
     {0}};
 

@@ -11,6 +11,7 @@ typedef struct communicator {
     int32_t rank;
     int32_t size;
     int calls; /* threads that use the handle with the GIL released */
+    int awaited; /* pending operations that a stream waits for, and which closing must finish */
     bool closed;
     bool owes_stop; /* it has requested a stop of which the ranks have not learned */
     struct communicator *successor; /* what shrink made of it */

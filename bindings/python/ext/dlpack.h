@@ -5,6 +5,8 @@
 #include "array.h"
 
 bool dlpack_init(void);
-bool dlpack_hold(array *held, PyObject *object, const char *name);
+
+/* An object without __dlpack__ is tried with cuda_array_hold. */
+bool dlpack_hold(array *held, PyObject *object, const char *name, placement *place);
 
 #endif

@@ -15,6 +15,7 @@ typedef struct group {
     enum { UNUSED, OPEN, ENDED } state;
     bool async_op;
     bool is_collective;
+    bool holds_arrays; /* as in a placement */
     comm_call *first, *last;
     PyObject *refusal; /* the exception of the first call that was refused */
     PyObject *work;    /* once submitted */
@@ -57,6 +58,7 @@ PyObject *group_add(PyObject *object, call_kind kind, const call_arguments *argu
     if (ok) {
         *(self->first ? &self->last->next : &self->first) = added;
         self->last = added;
+        self->holds_arrays |= added->place.holds_arrays;
         Py_RETURN_NONE;
     }
     PyObject *error = error_take();
@@ -89,8 +91,8 @@ static bool submit(group *self, operation *op) {
     waiting wait;
     comm->calls++;
     waiting_begin(&wait);
-    ddp_status status =
-        start(self, op->calls, comm->handle, self->async_op ? &op->handle : NULL, &handle);
+    ddp_work **work = self->async_op || self->holds_arrays ? &op->handle : NULL;
+    ddp_status status = start(self, op->calls, comm->handle, work, &handle);
     lib.ddp_group_destroy(handle);
     bool ok = waiting_end(&wait, status);
     comm->calls--;
@@ -142,11 +144,13 @@ static PyObject *leave(group *self, PyObject *arguments) {
         return NULL;
     }
     op->calls = first;
+    void *stream = first ? first->place.stream : NULL;
     if (!submit(self, op)) {
         Py_DECREF(work);
         return NULL;
     }
-    bool ok = self->async_op || work_record_success(work);
+    bool ok = self->async_op ||
+              (self->holds_arrays ? work_order_stream(work, stream) : work_record_success(work));
     self->work = work;
     return ok ? Py_NewRef(Py_None) : NULL;
 }

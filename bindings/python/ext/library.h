@@ -9,6 +9,7 @@
     X(ddp_last_error)                                                                              \
     X(ddp_version)                                                                                 \
     X(ddp_get_info)                                                                                \
+    X(ddp_get_device_info)                                                                         \
     X(ddp_setting_count)                                                                           \
     X(ddp_get_setting)                                                                             \
     X(ddp_set_log_callback)                                                                        \
@@ -18,6 +19,9 @@
     X(ddp_comm_split)                                                                              \
     X(ddp_comm_subset)                                                                             \
     X(ddp_comm_destroy)                                                                            \
+    X(ddp_comm_attach_device)                                                                      \
+    X(ddp_comm_device_transport)                                                                   \
+    X(ddp_comm_synchronize)                                                                        \
     X(ddp_comm_rank)                                                                               \
     X(ddp_comm_size)                                                                               \
     X(ddp_comm_host)                                                                               \
@@ -35,6 +39,7 @@
     X(ddp_mem_free)                                                                                \
     X(ddp_work_test)                                                                               \
     X(ddp_work_wait)                                                                               \
+    X(ddp_work_wait_on_stream)                                                                     \
     X(ddp_work_on_complete)                                                                        \
     X(ddp_work_release)                                                                            \
     X(ddp_allreduce)                                                                               \
@@ -67,11 +72,15 @@
     X(ddp_buckets_watch)                                                                           \
     X(ddp_buckets_next_watched)                                                                    \
     X(ddp_buckets_begin)                                                                           \
+    X(ddp_buckets_begin_scaled)                                                                    \
+    X(ddp_buckets_set_stream)                                                                      \
     X(ddp_buckets_ready)                                                                           \
     X(ddp_buckets_finish)                                                                          \
     X(ddp_buckets_cancel)                                                                          \
     X(ddp_buckets_residual)                                                                        \
     X(ddp_buckets_statistics)                                                                      \
+    X(ddp_buckets_device_statistics)                                                               \
+    X(ddp_buckets_peek)                                                                            \
     X(ddp_buckets_clip)                                                                            \
     X(ddp_tensors_scale)                                                                           \
     X(ddp_tensors_copy)                                                                            \
@@ -82,6 +91,8 @@
     X(ddp_scaler_destroy)                                                                          \
     X(ddp_scaler_scale)                                                                            \
     X(ddp_scaler_update)                                                                           \
+    X(ddp_scaler_move)                                                                             \
+    X(ddp_scaler_update_on_device)                                                                 \
     X(ddp_scaler_get_state)                                                                        \
     X(ddp_scaler_set_state)                                                                        \
     X(ddp_scaler_save)                                                                             \

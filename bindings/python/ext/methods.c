@@ -10,7 +10,7 @@
 typedef struct method {
     signature shape;
     size_t places[MOST_PARAMETERS]; /* in call_arguments */
-    char documentation[320];
+    char documentation[352];
 } method;
 
 static method methods[OF_GROUP + 1][CALL_KIND_COUNT];
@@ -29,9 +29,8 @@ static PyObject *refuse(communicator *comm, call_kind kind) {
     return NULL;
 }
 
-static bool submit(comm_call *request, const call_arguments *arguments, ddp_work **work) {
+static bool submit(comm_call *request, ddp_work **work) {
     communicator *comm = request->comm;
-    if (!call_read(request, arguments)) return refuse(comm, request->kind) != NULL;
     if (!communicator_check(comm)) return false;
     waiting wait;
     comm->calls++;
@@ -41,26 +40,48 @@ static bool submit(comm_call *request, const call_arguments *arguments, ddp_work
     return ok;
 }
 
+/* *request lives as long as the Work. */
+static PyObject *run_async(communicator *comm, call_kind kind, const call_arguments *arguments,
+                           const comm_call **request) {
+    operation *op = NULL;
+    PyObject *work = work_new(&comm->base, &op);
+    if (work) op->calls = call_new(kind, comm);
+    if (!work || !op->calls || !call_read(op->calls, arguments)) {
+        Py_XDECREF(work);
+        return refuse(comm, kind);
+    }
+    *request = op->calls;
+    if (!submit(op->calls, &op->handle)) Py_CLEAR(work);
+    return work;
+}
+
+/* Only a work handle tells when the device has finished with the arrays. */
+static PyObject *run_holding_arrays(communicator *comm, call_kind kind,
+                                    const call_arguments *arguments) {
+    const comm_call *request = NULL;
+    PyObject *work = run_async(comm, kind, arguments, &request);
+    if (!work) return NULL;
+    PyObject *result = NULL;
+    if (work_order_stream(work, request->place.stream))
+        result = kind == CALL_recv ? call_message(request) : Py_NewRef(Py_None);
+    Py_DECREF(work);
+    return result;
+}
+
 static PyObject *run_blocking(communicator *comm, call_kind kind, const call_arguments *arguments) {
     comm_call request = {.kind = kind, .comm = comm};
-    bool ok = submit(&request, arguments, NULL);
+    bool ok = call_read(&request, arguments) || refuse(comm, kind);
+    if (ok && request.place.holds_arrays) {
+        /* A call cannot leave this stack frame, so it is read again. */
+        calls_release(&request);
+        return run_holding_arrays(comm, kind, arguments);
+    }
+    ok = ok && submit(&request, NULL);
     PyObject *shortfall = ok ? calls_shortfall(&request) : NULL;
     calls_release(&request);
     error_restore(shortfall);
     if (!ok || shortfall) return NULL;
     return kind == CALL_recv ? call_message(&request) : Py_NewRef(Py_None);
-}
-
-static PyObject *run_async(communicator *comm, call_kind kind, const call_arguments *arguments) {
-    operation *op = NULL;
-    PyObject *work = work_new(&comm->base, &op);
-    if (work) op->calls = call_new(kind, comm);
-    if (!work || !op->calls) {
-        Py_XDECREF(work);
-        return refuse(comm, kind);
-    }
-    if (!submit(op->calls, arguments, &op->handle)) Py_CLEAR(work);
-    return work;
 }
 
 static PyObject *invoke(call_kind kind, PyObject *self, PyObject *const *arguments,
@@ -72,7 +93,8 @@ static PyObject *invoke(call_kind kind, PyObject *self, PyObject *const *argumen
     communicator *comm = (communicator *)self;
     bool async_op = false;
     if (!ok || !argument_flag(sorted.async_op, &async_op)) return refuse(comm, kind);
-    return async_op ? run_async(comm, kind, &sorted) : run_blocking(comm, kind, &sorted);
+    const comm_call *request = NULL;
+    return async_op ? run_async(comm, kind, &sorted, &request) : run_blocking(comm, kind, &sorted);
 }
 
 #define FUNCTION(name, ...)                                                                        \
@@ -98,7 +120,8 @@ static const struct {
 } parameters[] = {PLACE(array),  PLACE(out),     PLACE(op),         PLACE(root),
                   PLACE(counts), PLACE(offsets), PLACE(out_counts), PLACE(out_offsets),
                   PLACE(dest),   PLACE(source),  PLACE(tag),        PLACE(allow_fewer),
-                  PLACE(dtype),  PLACE(timeout), PLACE(label),      PLACE(async_op)};
+                  PLACE(dtype),  PLACE(timeout), PLACE(label),      PLACE(async_op),
+                  PLACE(device), PLACE(stream)};
 
 /* `text` is like "array, root=0, *, out=None)". */
 static void parse_parameters(method *self, const char *text) {
@@ -122,10 +145,11 @@ void methods_define(PyMethodDef *table, method_owner owner) {
     for (call_kind kind = 0; kind < CALL_KIND_COUNT; kind++) {
         method *self = &methods[owner][kind];
         const char *name = definitions[kind].name;
-        (void)snprintf(self->documentation, sizeof self->documentation,
-                       "%s($self, /, %s%s%s, timeout=None, label=None)\n--\n\n%s", name,
-                       definitions[kind].parameters, kind == CALL_barrier ? "" : ", dtype=None",
-                       owner == OF_GROUP ? "" : ", async_op=False", definitions[kind].description);
+        (void)snprintf(
+            self->documentation, sizeof self->documentation,
+            "%s($self, /, %s%s%s, timeout=None, label=None, stream=None, device=None)\n--\n\n%s",
+            name, definitions[kind].parameters, kind == CALL_barrier ? "" : ", dtype=None",
+            owner == OF_GROUP ? "" : ", async_op=False", definitions[kind].description);
         self->shape.function = name;
         parse_parameters(self, strchr(self->documentation, '/') + strlen("/, "));
         table[kind] = (PyMethodDef){name, definitions[kind].function, METH_FASTCALL | METH_KEYWORDS,

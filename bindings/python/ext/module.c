@@ -2,6 +2,7 @@
 #include "buckets.h"
 #include "communicator.h"
 #include "courier.h"
+#include "device.h"
 #include "dlpack.h"
 #include "errors.h"
 #include "fork.h"
@@ -32,10 +33,11 @@ static PyObject *info(PyObject *module, PyObject *unused) {
     if (!waiting_check_not_in_signal_handler() || !error_check(lib.ddp_get_info(&found))) {
         return NULL;
     }
-    return record_new("Info", "(ssNNOO)", found.version, found.kernels,
+    return record_new("Info", "(ssNNOOO)", found.version, found.kernels,
                       split_words(found.available_kernels), split_words(found.transports),
                       found.capabilities & DDP_CAPABILITY_SHARED_MEMORY ? Py_True : Py_False,
-                      found.capabilities & DDP_CAPABILITY_UCX ? Py_True : Py_False);
+                      found.capabilities & DDP_CAPABILITY_UCX ? Py_True : Py_False,
+                      found.capabilities & DDP_CAPABILITY_CUDA_KERNELS ? Py_True : Py_False);
 }
 
 static bool add_setting(PyObject *by_name, int32_t index) {
@@ -82,6 +84,9 @@ static bool register_exit_handler(PyObject *module) {
 static PyMethodDef functions[] = {
     {"info", info, METH_NOARGS,
      "info()\n--\n\nThe loaded library's version, kernels and transports."},
+    {"device_info", device_info, METH_NOARGS,
+     "device_info()\n--\n\nWhat was found of CUDA and NCCL, or why nothing was. It initialises the "
+     "driver, but creates no context."},
     {"settings", settings, METH_NOARGS,
      "settings()\n--\n\nEvery LIBDDP_* variable by name, with its value, default and meaning."},
     {"shut_down", shut_down, METH_NOARGS, "shut_down()\n--\n\nFor the end of the process."},
@@ -96,7 +101,7 @@ PyMODINIT_FUNC PyInit__ext(void) {
     /* log_start imports logging, whose exit handler must be registered first in order to run last.
      */
     if (module && library_load(module) && errors_init() && records_init() && dlpack_init() &&
-        memory_init(module) && work_init(module) && communicator_init(module) &&
+        placement_init() && memory_init(module) && work_init(module) && communicator_init(module) &&
         group_init(module) && buckets_init(module) && tensors_init(module) && scaler_init(module) &&
         fork_init() && log_start() && register_exit_handler(module)) {
         return module;

@@ -90,7 +90,7 @@ static bool compare_replicas(communicator *self, const ddp_tensor *tensors, size
 
 PyObject *recovery_check_replicas(communicator *self, PyObject *arrays) {
     tensor_list list = {0};
-    bool ok = tensor_list_hold(&list, arrays, "arrays", ARRAY_READ, DDP_UINT8);
+    bool ok = tensor_list_hold(&list, arrays, "arrays", ARRAY_READ, DDP_UINT8, NULL);
     if (!ok) communicator_refuse(self);
     ok = ok && compare_replicas(self, list.tensors, list.count);
     tensor_list_release(&list);

@@ -1,8 +1,10 @@
 /* Every call keeps the GIL, which so gives a scaler to one thread at a time. */
 #include "scaler.h"
 
+#include "arguments.h"
 #include "errors.h"
 #include "library.h"
+#include "memory.h"
 #include "statistics.h"
 
 static const char capsule_name[] = "libddp.scaler";
@@ -10,6 +12,14 @@ static const char capsule_name[] = "libddp.scaler";
 static int read_handle(PyObject *capsule, void *handle) {
     *(ddp_scaler **)handle = PyCapsule_GetPointer(capsule, capsule_name);
     return *(ddp_scaler **)handle != NULL;
+}
+
+bool scaler_hold(PyObject *argument, const char *name, PyObject **capsule,
+                 const ddp_scaler **handle) {
+    if (!argument) return true;
+    *capsule = PyObject_GetAttrString(argument, "_handle");
+    return (*capsule && read_handle(*capsule, (void *)handle)) ||
+           argument_refuse(argument, name, "a libddp.LossScaler");
 }
 
 static void destroy(PyObject *capsule) {
@@ -69,6 +79,49 @@ static PyObject *update(PyObject *module, PyObject *arguments) {
     return ok ? Py_NewRef(Py_None) : NULL;
 }
 
+static void release_capsule(void *capsule) { Py_DECREF(capsule); }
+
+static PyObject *move(PyObject *module, PyObject *arguments) {
+    (void)module;
+    ddp_scaler *scaler = NULL;
+    PyObject *device = NULL;
+    PyObject *stream = NULL;
+    placement place = {0};
+    if (!PyArg_ParseTuple(arguments, "O&OO", read_handle, &scaler, &device, &stream) ||
+        !placement_read(&place, device, absent_if_none(stream))) {
+        return NULL;
+    }
+    ddp_call_options options = {0};
+    placement_apply(&place, &options);
+    const float *scale = NULL;
+    if (!error_check(lib.ddp_scaler_move(scaler, &options, &scale))) return NULL;
+    memory_extent extent = {.bytes = sizeof *scale,
+                            .dtype = DDP_FLOAT32,
+                            .device_type = place.device_type,
+                            .device_index = place.device_index};
+    memcpy((void *)&extent.data, (const void *)&scale, sizeof scale); /* DLPack has no const */
+    return memory_new(extent, release_capsule, Py_NewRef(PyTuple_GetItem(arguments, 0)));
+}
+
+static PyObject *update_on_device(PyObject *module, PyObject *arguments) {
+    (void)module;
+    ddp_scaler *scaler = NULL;
+    PyObject *statistics = NULL;
+    PyObject *device = NULL;
+    PyObject *stream = NULL;
+    placement place = {0};
+    array held = {0};
+    ddp_call_options options = {0};
+    bool ok =
+        PyArg_ParseTuple(arguments, "O&OOO", read_handle, &scaler, &statistics, &device, &stream) &&
+        placement_read(&place, device, absent_if_none(stream)) &&
+        statistics_hold(&held, statistics, ARRAY_READ, &place);
+    placement_apply(&place, &options);
+    ok = ok && error_check(lib.ddp_scaler_update_on_device(scaler, held.data, &options));
+    array_release(&held);
+    return ok ? Py_NewRef(Py_None) : NULL;
+}
+
 static PyObject *save(PyObject *module, PyObject *capsule) {
     (void)module;
     ddp_scaler *scaler = NULL;
@@ -96,6 +149,8 @@ static PyMethodDef functions[] = {{"scaler_create", create, METH_NOARGS, NULL},
                                   {"scaler_get", get, METH_O, NULL},
                                   {"scaler_set", set, METH_VARARGS, NULL},
                                   {"scaler_update", update, METH_VARARGS, NULL},
+                                  {"scaler_move", move, METH_VARARGS, NULL},
+                                  {"scaler_update_on_device", update_on_device, METH_VARARGS, NULL},
                                   {"scaler_save", save, METH_O, NULL},
                                   {"scaler_load", load, METH_VARARGS, NULL},
                                   {0}};

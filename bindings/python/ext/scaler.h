@@ -6,4 +6,9 @@
 
 bool scaler_init(PyObject *module);
 
+/* Reads a LossScaler, which may be absent. The handle lives as long as *capsule, a new reference.
+ */
+bool scaler_hold(PyObject *argument, const char *name, PyObject **capsule,
+                 const ddp_scaler **handle);
+
 #endif

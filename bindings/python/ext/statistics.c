@@ -3,6 +3,7 @@
 #include <math.h>
 
 #include "arguments.h"
+#include "errors.h"
 #include "library.h"
 #include "records.h"
 #include "waiting.h"
@@ -33,6 +34,17 @@ bool statistics_from_python(PyObject *argument, ddp_statistics *statistics) {
     (void)snprintf(statistics->name, sizeof statistics->name, "%s", name);
     return argument_index(absent_if_none(tensor), "statistics.tensor", &statistics->tensor) &&
            argument_index(absent_if_none(rank), "statistics.rank", &statistics->rank);
+}
+
+bool statistics_hold(array *held, PyObject *argument, array_access access, placement *place) {
+    if (!array_hold(held, argument, "statistics", access, DDP_UINT8, place)) return false;
+    return (place->device_type != DDP_DEVICE_HOST && held->bytes == sizeof(ddp_device_statistics) &&
+            (uintptr_t)held->data % _Alignof(ddp_device_statistics) == 0) ||
+           error_fail(
+               DDP_ERROR_ARGUMENT,
+               "statistics is an array of %zu bytes. Such an array must be on a CUDA device, "
+               "and have the size and alignment of 3 float64 values.",
+               held->bytes);
 }
 
 bool statistics_read_clip(PyObject *by, ddp_clip *kind) {

@@ -3,7 +3,7 @@
 #include "arguments.h"
 
 static bool hold_one(tensor_list *list, size_t index, bool is_named, const char *name,
-                     array_access access, ddp_dtype as) {
+                     array_access access, ddp_dtype as, placement *place) {
     PyObject *item = PyList_GetItem(list->items, (Py_ssize_t)index);
     ddp_tensor *tensor = &list->tensors[index];
     array *held = &list->held[index];
@@ -15,17 +15,19 @@ static bool hold_one(tensor_list *list, size_t index, bool is_named, const char 
     char entry[48];
     (void)snprintf(entry, sizeof entry, "%s[%zu]", name, index);
     const char *shown = is_named ? tensor->name : entry;
-    if (!array_hold(held, item, shown, access, as) || !array_check_reducible(held, shown, DDP_SUM))
+    if (!array_hold(held, item, shown, access, as, place) ||
+        !array_check_reducible(held, shown, DDP_SUM))
         return false;
     tensor->struct_size = sizeof *tensor;
     tensor->data = held->data;
     tensor->count = array_count(held);
     tensor->dtype = held->dtype;
+    tensor->device_type = place->device_type;
     return true;
 }
 
 bool tensor_list_hold(tensor_list *list, PyObject *arrays, const char *name, array_access access,
-                      ddp_dtype as) {
+                      ddp_dtype as, placement *place) {
     bool is_named = PyDict_Check(arrays);
     if (!is_named && !PyList_Check(arrays) && !PyTuple_Check(arrays))
         return argument_refuse(arrays, name, "a list of arrays, or a dict of arrays by name");
@@ -36,7 +38,9 @@ bool tensor_list_hold(tensor_list *list, PyObject *arrays, const char *name, arr
     list->held = calloc(count + 1, sizeof *list->held);
     if (!list->tensors || !list->held) return PyErr_NoMemory() != NULL;
     while (list->count < count) {
-        if (!hold_one(list, list->count++, is_named, name, access, as)) return false;
+        placement own = {0};
+        if (!hold_one(list, list->count++, is_named, name, access, as, place ? place : &own))
+            return false;
     }
     return true;
 }

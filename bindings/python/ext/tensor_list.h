@@ -12,9 +12,10 @@ typedef struct tensor_list {
     PyObject *items; /* keeps the names alive */
 } tensor_list;
 
-/* As array_hold, for each. Release after a failure too. */
+/* As array_hold, for each. With a null `place` each may lie anywhere. Release after a failure too.
+ */
 bool tensor_list_hold(tensor_list *list, PyObject *arrays, const char *name, array_access access,
-                      ddp_dtype as);
+                      ddp_dtype as, placement *place);
 void tensor_list_release(tensor_list *list);
 
 #endif

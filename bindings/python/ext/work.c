@@ -27,6 +27,7 @@ static PyTypeObject *work_type;
 
 static void operation_free(operation *op) {
     calls_release(op->calls);
+    if (op->is_awaited) ((communicator *)op->owner)->awaited--;
     Py_DECREF(op->owner);
     free(op);
 }
@@ -241,6 +242,47 @@ static PyObject *wait_for(work *self, PyObject *const *arguments, Py_ssize_t cou
     return report(self);
 }
 
+static void count_as_awaited(operation *op) {
+    if (!op || op->is_awaited || !Py_IS_TYPE(op->owner, communicator_type)) return;
+    op->is_awaited = true;
+    ((communicator *)op->owner)->awaited++;
+}
+
+bool work_order_stream(PyObject *object, void *stream) {
+    work *self = (work *)object;
+    if (!check_usable(self)) return false;
+    while (self->pending) {
+        ddp_work *handle = self->pending->handle;
+        waiting wait;
+        waiting_begin(&wait);
+        ddp_status status = lib.ddp_work_wait_on_stream(handle, stream);
+        if (!waiting_end(&wait, DDP_OK)) return false;
+        if (status == DDP_PENDING) {
+            if (!communicator_check_not_exiting()) return false;
+            continue;
+        }
+        /* The stream may have been refused, which is no failure of the operation. */
+        PyObject *refusal = status == DDP_OK || error_check(status) ? NULL : error_take();
+        ddp_status outcome = lib.ddp_work_test(handle);
+        if (outcome == DDP_PENDING) {
+            if (status == DDP_OK) count_as_awaited(self->pending);
+            error_restore(refusal);
+            return status == DDP_OK;
+        }
+        settle(self, outcome);
+        Py_XDECREF(refusal);
+    }
+    PyObject *completed = report(self);
+    Py_XDECREF(completed);
+    return completed != NULL;
+}
+
+static PyObject *wait_on_stream(work *self, PyObject *stream) {
+    placement place = {0};
+    bool ok = placement_read(&place, NULL, stream) && work_order_stream(&self->base, place.stream);
+    return ok ? Py_NewRef(Py_None) : NULL;
+}
+
 static PyObject *on_complete(work *self, PyObject *callback) {
     if (!argument_callable(callback, "callback") || !check_usable(self) || !watch(self, callback)) {
         return NULL;
@@ -269,6 +311,9 @@ static PyMethodDef methods[] = {
     {"wait", AS_METHOD(wait_for), METH_FASTCALL | METH_KEYWORDS,
      "wait($self, /, timeout=None)\n--\n\nLike test(), but first waits up to timeout seconds. "
      "Neither a timeout nor Ctrl-C harms the operation."},
+    {"wait_on_stream", AS_METHOD(wait_on_stream), METH_O,
+     "wait_on_stream($self, stream, /)\n--\n\nMakes a CUDA stream wait for the operation. The host "
+     "waits only for one that is staged, or on the host."},
     {"on_complete", AS_METHOD(on_complete), METH_O,
      "on_complete($self, callback, /)\n--\n\nCalls callback(error or None) once, on the library's "
      "callback thread, or on this one if the operation has already completed."},

@@ -99,6 +99,12 @@ class NotFiniteError(Error):
     status = 16
 
 
+class DeviceError(Error):
+    """The CUDA driver or NCCL failed."""
+
+    status = 17
+
+
 _BY_STATUS = {kind.status: kind for kind in Error.__subclasses__()}
 
 for _kind in (Error, *_BY_STATUS.values()):

@@ -16,6 +16,19 @@ class Info(NamedTuple):
     transports: tuple[str, ...]
     shared_memory: bool
     ucx: bool
+    cuda_kernels: bool
+
+
+class DeviceInfo(NamedTuple):
+    """CUDA and NCCL. Each text says what was found, or why nothing was; a version is then 0."""
+
+    device_count: int
+    driver_version: int
+    transport_version: int
+    has_kernels: bool
+    driver: str
+    transport: str
+    kernels: str
 
 
 class Setting(NamedTuple):
@@ -101,7 +114,8 @@ class StepResult(NamedTuple):
     total_weight: float
     sum_of_squares: float
     max_abs: float
-    not_finite: bool
+    not_finite: bool | None
+    """None from peek() on a device, where the two numbers before it are NaN."""
     unused: tuple[int, ...]
     should_stop: bool
     stop_rank: int | None

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from libddp import _ext
-from libddp._errors import ArgumentError
+from libddp._errors import ArgumentError, StateError
 from libddp._records import Statistics
 
 
@@ -44,6 +44,8 @@ class LossScaler:
     The keywords are the fields of ScalerState. The defaults are those of torch.amp.GradScaler.
     """
 
+    _device: int | None = None
+
     def __init__(self, scale: float = 65536.0, **fields: Any) -> None:
         self._handle = _ext.scaler_create()
         self.configure(scale=scale, **fields)
@@ -65,6 +67,18 @@ class LossScaler:
         """Counts a step, and returns whether to apply it. Raises NotFiniteError when stuck."""
         _ext.scaler_update(self._handle, statistics)
         return not statistics.not_finite
+
+    def move(self, device: int, *, stream: Any = None) -> _ext.Memory:
+        """Keeps the state on that CUDA device from now on. Returns its scale, only to be read."""
+        scale = _ext.scaler_move(self._handle, device, stream)
+        self._device = device
+        return scale
+
+    def update_on_device(self, statistics: Any, *, stream: Any = None) -> None:
+        """Counts a step by statistics in the device's memory, and does not wait for them."""
+        if self._device is None:
+            raise StateError("The scaler is on the host. Call move() first.")
+        _ext.scaler_update_on_device(self._handle, statistics, self._device, stream)
 
     def save(self) -> bytes:
         """The versioned form that every language's binding loads."""
