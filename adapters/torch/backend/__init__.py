@@ -21,7 +21,7 @@ def communicator(group: dist.ProcessGroup | None = None) -> Communicator:
 
 def register() -> None:
     """torch calls this through an entry point when a program first names the backend."""
-    dist.Backend.register_backend(NAME, create, extended_api=True, devices=["cpu"])
+    dist.Backend.register_backend(NAME, create, extended_api=True, devices=["cpu", "cuda"])
 
 
 register()

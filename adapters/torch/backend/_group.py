@@ -59,6 +59,9 @@ class Backend(Methods, _internals.BackendBase):
     def allocate_tensor(self, size: int, *, dtype: torch.dtype, device: torch.device) -> Tensor:
         return self.channel.arena.empty(size, dtype)
 
+    def eager_connect_single_device(self, device: torch.device | None) -> None:
+        self.channel.attach(device)
+
     def get_error(self) -> Any:
         failure = self.channel.comm.failure()
         if failure is None:
@@ -101,12 +104,13 @@ class Group(Methods, dist.ProcessGroup):
         if backend is None:
             return None
         group = Group(store, backend)
+        group.channel.attach(self.bound_device_id)
         _internals.name_group(group, group_name or "", group_desc or f"{self.group_desc}:split")
         return group
 
 
 def _own_channel(group: dist.ProcessGroup | None) -> Channel | None:
-    backend = None if group is None else _internals.cpu_backend_of(group)
+    backend = None if group is None else _internals.backend_of(group)
     return backend.channel if isinstance(backend, Backend) else None
 
 

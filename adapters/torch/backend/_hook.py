@@ -25,7 +25,7 @@ def _move(tensor: Tensor, arena: Arena) -> None:
 def arena_hook(group: dist.ProcessGroup | None, bucket: GradBucket) -> torch.futures.Future[Tensor]:
     """Averages gradients in libddp's shared memory: `model.register_comm_hook(group, arena_hook)`.
 
-    The group may have any backend, and None means the default group.
+    The group may have any backend, and None means the default group. On a GPU it only averages.
     """
     channel, gradients = channel_of(group), bucket.buffer()
     if gradients.is_cpu and not gradients.is_sparse:

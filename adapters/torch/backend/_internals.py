@@ -15,6 +15,7 @@ from torch._C._dynamo import eval_frame
 Class = TypeVar("Class", bound=type)
 
 CPU = torch.device("cpu")
+CUDA = torch.device("cuda")
 
 AllgatherOptions = c10d.AllgatherOptions
 CreationOptions = c10d._DistributedBackendOptions
@@ -82,7 +83,8 @@ def timeout_in(options: c10d.Backend.Options) -> timedelta:
 
 
 def attach_backend(group: dist.ProcessGroup, backend: BackendBase) -> None:
-    group._register_backend(CPU, dist.ProcessGroup.BackendType.CUSTOM, backend)
+    for device in CPU, CUDA:
+        group._register_backend(device, dist.ProcessGroup.BackendType.CUSTOM, backend)
     group._set_default_backend(dist.ProcessGroup.BackendType.CUSTOM)
 
 
@@ -91,7 +93,7 @@ def name_group(group: dist.ProcessGroup, name: str, description: str) -> None:
     group._set_group_desc(description)
 
 
-def cpu_backend_of(group: dist.ProcessGroup) -> object:
+def backend_of(group: dist.ProcessGroup) -> object:
     return group._get_backend(CPU) if CPU in group._device_types else None
 
 
@@ -116,6 +118,7 @@ def typed_future(tensors: list[Tensor]) -> "torch.futures.Future[Any]":
 
 # The functions from which DDP's reducer runs: in a backward pass, and on a rank that has joined.
 _REDUCER_CALLERS = ("_engine_run_backward", "_match_all_reduce_for_bwd_pass")
+_FRAMES_TO_BATCH = 6
 
 
 def frames_below_reducer() -> int | None:
@@ -123,7 +126,33 @@ def frames_below_reducer() -> int | None:
     frame, count = sys._getframe(1).f_back, 0
     while frame is not None and frame.f_code.co_name not in _REDUCER_CALLERS:
         frame, count = frame.f_back, count + 1
-    return None if frame is None else count
+    # Autograd's thread for a GPU has no frame of the call that started the pass.
+    return None if frame is None and torch._C._current_graph_task_id() == -1 else count
+
+
+def batch_goes_on() -> bool:
+    """Whether batch_isend_irecv is making this call, and will make another.
+
+    It would say so by coalescing, but then also returns one Work for all the CPU's messages.
+    """
+    frame = sys._getframe(1).f_back
+    for _ in range(_FRAMES_TO_BATCH):
+        if frame is None:
+            break
+        if frame.f_code.co_name == "batch_isend_irecv" and "reqs" in frame.f_locals:
+            return len(frame.f_locals["reqs"]) + 1 < len(frame.f_locals["p2p_op_list"])
+        frame = frame.f_back
+    return False
+
+
+def raw_stream(device_index: int) -> int:
+    """As torch.cuda.current_stream().cuda_stream, which takes microseconds."""
+    return torch._C._cuda_getCurrentRawStream(device_index)
+
+
+def premultiplier(op: dist.ReduceOp) -> float | Tensor:
+    factor: float | Tensor = op.factor if hasattr(op, "factor") else op.__getstate__()[1]  # type: ignore[index]
+    return factor
 
 
 def sparse_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:

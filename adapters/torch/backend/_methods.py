@@ -48,14 +48,13 @@ class Methods:
 
     recvAnysource = recv_anysource
 
-    # Calls cannot deadlock on their order, so these need not hold them back.
+    # Only a GPU's sends and receives can deadlock on their order, so only those are held back.
 
     def start_coalescing(self, device: object = None) -> None:
         self.channel.collected = []
 
     def end_coalescing(self, device: object = None) -> Work:
-        parts, self.channel.collected = self.channel.collected, None
-        return CombinedWork(parts or [])
+        return CombinedWork(self.channel.end_coalescing())
 
 
 class _Expander(dist.ProcessGroup):
@@ -85,6 +84,8 @@ def _method_for(planner: Planner, options_type: type) -> Callable[..., Work]:
         elif not arguments or not isinstance(arguments[-1], options_type):
             is_full = name in WITHOUT_TRAMPOLINE
             arguments = (*arguments, options_type()) if is_full else _expand(name, arguments, {})
+        if planner is _planners.barrier:
+            return self.channel.barrier(*arguments)
         return self.channel.collective(planner, *arguments)
 
     return method

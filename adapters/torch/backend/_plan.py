@@ -35,33 +35,13 @@ def label_of_all(tensors: Sequence[Tensor]) -> str:
     return f"{len(labels)} x {labels[0]}" if len(set(labels)) == 1 else ", ".join(labels)
 
 
-def _is_plain(tensor: Tensor) -> bool:
-    return (
-        (type(tensor) is Tensor or type(tensor) is nn.Parameter)
-        and tensor.is_cpu
-        and tensor.layout is torch.strided
-        and tensor.is_contiguous()
-        and not tensor.is_neg()
-        and not tensor.is_conj()
-    )
-
-
-def check_on_cpu(tensor: Tensor) -> None:
-    if not tensor.is_cpu:
-        raise UnsupportedError(
-            f'The "ddp" backend takes CPU tensors, and this one is on {tensor.device}. Move it, or '
-            'give that device its own backend, as in "cpu:ddp,cuda:nccl".'
-        )
-
-
 def _plain_like(tensor: Tensor) -> Tensor:
-    check_on_cpu(tensor)
     if tensor.layout is not torch.strided:
         raise ArgumentError(
             f"This call cannot take a {tensor.layout} tensor. Pass tensor.to_dense(); only "
             "all_reduce, reduce, broadcast and all_gather take sparse ones, in the COO layout."
         )
-    return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
 
 
 def _store(tensor: Tensor, values: Tensor) -> None:
@@ -92,25 +72,51 @@ def overlap(one: Tensor, other: Tensor) -> bool:
 class Plan:
     """A plain tensor is one that libddp can use where it lies. Any other goes through a copy."""
 
-    __slots__ = ("calls", "comm", "finishers", "timeout")
+    __slots__ = ("calls", "comm", "finishers", "gpu", "timeout")
 
     def __init__(self, comm: Communicator, timeout: float | None) -> None:
         self.comm = comm
         self.timeout = timeout
+        self.gpu: torch.device | None = None
         self.calls: list[Call] = []
         self.finishers: list[Callable[[], object]] = []  # run after success, the last one first
 
     def add(self, method: str, label: str | None, *arguments: Any, out: Any = None) -> None:
         self.calls.append((method, arguments, out, label))
 
+    def finish(self) -> None:
+        while self.finishers:
+            self.finishers.pop()()
+
+    def note_device(self, tensor: Tensor) -> None:
+        """libddp refuses a call whose tensors lie on several."""
+        if tensor.is_cuda:
+            self.gpu = tensor.device
+        elif not tensor.is_cpu:
+            raise UnsupportedError(
+                f'The "ddp" backend takes CPU and CUDA tensors, and this one is on {tensor.device}. '
+                'Move it, or give that device its own backend, as in "cpu:ddp,xpu:xccl".'
+            )
+
+    def is_plain(self, tensor: Tensor) -> bool:
+        if not tensor.is_cpu:
+            self.note_device(tensor)
+        return (
+            (type(tensor) is Tensor or type(tensor) is nn.Parameter)
+            and tensor.layout is torch.strided
+            and tensor.is_contiguous()
+            and not tensor.is_neg()
+            and not tensor.is_conj()
+        )
+
     def readable(self, tensor: Tensor) -> Tensor:
-        return tensor if _is_plain(tensor) else _plain_like(tensor).copy_(tensor.detach())
+        return tensor if self.is_plain(tensor) else _plain_like(tensor).copy_(tensor.detach())
 
     def writable(self, tensor: Tensor) -> Tensor:
-        return tensor if _is_plain(tensor) else self.stand_in(tensor)
+        return tensor if self.is_plain(tensor) else self.stand_in(tensor)
 
     def updatable(self, tensor: Tensor) -> Tensor:
-        return tensor if _is_plain(tensor) else self.stand_in(tensor).copy_(tensor.detach())
+        return tensor if self.is_plain(tensor) else self.stand_in(tensor).copy_(tensor.detach())
 
     def stand_in(self, tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         """New memory, which is copied to `tensor` afterwards."""

@@ -8,6 +8,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
+import torch
 from torch import Tensor
 
 from libddp import ArgumentError
@@ -290,6 +291,11 @@ def _dtype_label(tensor: Tensor) -> str:
 def barrier(plan: Plan, opts: Any) -> Tensors:
     plan.add("barrier", None)
     return []
+
+
+def barrier_on_gpu(plan: Plan, gpu: torch.device, opts: Any) -> Tensors:
+    plan.gpu = gpu
+    return barrier(plan, opts)
 
 
 def send(plan: Plan, tensors: Tensors, dest: int, tag: int) -> Tensors:

@@ -9,6 +9,8 @@ from torch.distributed import ReduceOp
 
 from libddp import ArgumentError
 
+from ._internals import premultiplier
+
 _OPS = {
     "SUM": "sum",
     "PREMUL_SUM": "sum",
@@ -37,7 +39,7 @@ def reduction_of(op: ReduceOp, dtype: torch.dtype) -> Reduction:
     kind = op.op
     found, has_factor = _look_up(kind, dtype)
     if has_factor:
-        return Reduction(found.op, False, found.view, found.wide, op.factor)
+        return Reduction(found.op, False, found.view, found.wide, premultiplier(op))
     return found
 
 

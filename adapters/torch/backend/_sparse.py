@@ -12,8 +12,8 @@ from torch.distributed import ReduceOp
 
 from libddp import ArgumentError
 
-from ._internals import sparse_parts
-from ._plan import Plan, check_on_cpu, export, label_of
+from ._internals import premultiplier, sparse_parts
+from ._plan import Plan, export, label_of
 
 
 def _build(like: Tensor, indices: Tensor, values: Tensor) -> Tensor:
@@ -29,7 +29,7 @@ def _gather(
     plan: Plan, own: Tensor, finish: Callable[[Tensor, Tensor, list[int]], None], sends: bool = True
 ) -> None:
     """`finish` gets all entries' indices, one row each, their values, and each rank's number."""
-    check_on_cpu(own)
+    plan.note_device(own)
     indices, values = sparse_parts(own.detach().coalesce())
     count = len(values) if sends else 0
     label = f"sparse {label_of(own)} with {own.sparse_dim()} sparse dimensions"
@@ -62,7 +62,7 @@ def reduce(plan: Plan, tensor: Tensor, op: ReduceOp, keep: bool) -> list[Tensor]
             total = _build(tensor, indices, values)
             _assign(tensor, total / size if name == "AVG" else total)
 
-    _gather(plan, tensor.detach() * op.factor if name == "PREMUL_SUM" else tensor, finish)
+    _gather(plan, tensor.detach() * premultiplier(op) if name == "PREMUL_SUM" else tensor, finish)
     return [tensor]
 
 

@@ -137,7 +137,7 @@ class PendingWork(Work):
         return None
 
     def source_rank(self) -> int:
-        self.wait()
+        self.poll(None)
         messages = self.handle.messages
         return messages[0].rank if messages else super().source_rank()
 
@@ -152,8 +152,11 @@ class PendingWork(Work):
             self.future = self.future_of(self.tensors, holds_order=bool(depth))
         return self.future
 
+    def new_future(self) -> Future[Any]:
+        return Future()
+
     def future_of(self, value: object, holds_order: bool = False) -> Future[Any]:
-        future: Future[Any] = Future()
+        future = self.new_future()
         readable = view_for_readers(future)
         callbacks_have_run = self.order.hold() if holds_order else None
 
@@ -205,5 +208,10 @@ class CombinedWork(Work):
         return next(filter(None, (part.exception() for part in self.parts)), None)
 
     def get_future(self) -> Future[Any]:
+        if any(tensor.is_cuda for tensor in self.tensors):
+            self.wait()
+            future: Future[Any] = Future(devices=[t.device for t in self.tensors if t.is_cuda][:1])
+            future.set_result(self.tensors)
+            return future
         all_done = collect_all([part.get_future() for part in self.parts])
         return all_done.then(lambda _: self.result())
