@@ -142,7 +142,7 @@ def bad_input():
         sync_gradients(nn.LazyLinear(2))
     with FakeTensorMode():
         on_gpu = nn.Linear(2, 2, device="cuda")
-    with pytest.raises(libddp.UnsupportedError, match=r"'weight' is on the device cuda.*CPU"):
+    with pytest.raises(libddp.UnsupportedError, match=r"'weight' is no plain dense tensor"):
         sync_gradients(on_gpu)
     with pytest.raises(libddp.Error, match="'weight' is on the device meta"):
         sync_gradients(nn.Linear(2, 2, device=["cpu", "meta"][rank()]))
