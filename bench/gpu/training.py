@@ -24,7 +24,7 @@ PEERS = {
 LAUNCHER = [sys.executable, "-c", "from _libddp_command import main; main()", "run", "-n"]
 
 
-def measure(ranks: int, bucket_sizes: list[str]) -> dict[str, dict[str, float]]:
+def run_ranks(ranks: int, bucket_sizes: list[str]) -> dict[str, dict[str, float]]:
     program = [sys.executable, "-m", "bench.gpu.training_rank", *PLANS[ranks]]
     output = subprocess.check_output(
         [*LAUNCHER, str(ranks), *program, "--bucket-sizes", *bucket_sizes],
@@ -38,8 +38,8 @@ def measure(ranks: int, bucket_sizes: list[str]) -> dict[str, dict[str, float]]:
     return {f"{name}, batch {texts} x 512": times for texts, times in figures.items()}
 
 
-def run(bucket_sizes: list[str] | None = None) -> Section:
-    cases = {case: t for ranks in PLANS for case, t in measure(ranks, bucket_sizes or []).items()}
+def measure(bucket_sizes: list[str] | None = None) -> Section:
+    cases = {case: t for ranks in PLANS for case, t in run_ranks(ranks, bucket_sizes or []).items()}
     ways = list(next(iter(cases.values())))
     rows = [[way, *(number(times[way]) for times in cases.values())] for way in ways]
     targets = [
@@ -55,5 +55,5 @@ def run(bucket_sizes: list[str] | None = None) -> Section:
 
 
 if __name__ == "__main__":
-    section = run(sys.argv[1:])
+    section = measure(sys.argv[1:])
     print(section.markdown, targets_markdown(section.targets), sep="\n\n")
