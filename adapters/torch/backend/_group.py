@@ -77,7 +77,7 @@ class Backend(Methods, _internals.BackendBase):
 
 
 @_internals.never_traced
-class Group(Methods, dist.ProcessGroup):
+class Group(Methods, _internals.GroupBase):
     """Takes Python's calls itself: that is faster, and callers get our own Work and errors."""
 
     def __init__(self, store: Store, backend: Backend) -> None:
@@ -116,11 +116,6 @@ def _own_channel(group: dist.ProcessGroup | None) -> Channel | None:
 
 def create(options: _internals.CreationOptions, backend_options: object) -> Group | Backend:
     """torch calls this on each member of a new group."""
-    if torch.__version__ < "2.14":
-        raise dist.DistBackendError(
-            f'The "ddp" backend is written in Python, which torch {torch.__version__} does not '
-            "allow. Upgrade torch, or use libddp.torch.sync_gradients."
-        )
     world = _own_channel(dist.group.WORLD)
     if world is not None and options.global_ranks_in_group:
         channel = world.derive(options.global_ranks_in_group, options.timeout)
@@ -128,6 +123,10 @@ def create(options: _internals.CreationOptions, backend_options: object) -> Grou
         rank, size = options.group_rank, options.group_size
         channel = Channel.join(options.store, rank, size, options.timeout)
     backend = Backend(channel, options.timeout)
+    if not _internals.HAS_PYTHON_BACKENDS:
+        group = Group(options.store, backend)
+        group.bound_device_id = _internals.device_being_bound()
+        return group
     unfinished = options.process_group
     # A Group would take the other devices' tensors too.
     if unfinished is None or _internals.has_other_backends(unfinished):

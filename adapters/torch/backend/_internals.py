@@ -4,7 +4,7 @@ import sys
 from collections.abc import Callable
 from datetime import timedelta
 from types import FunctionType
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -16,6 +16,9 @@ Class = TypeVar("Class", bound=type)
 
 CPU = torch.device("cpu")
 CUDA = torch.device("cuda")
+
+# Before this, only a ProcessGroup can be written in Python, and it stands in for its Backend.
+HAS_PYTHON_BACKENDS = torch.__version__ >= "2.14.0a0"
 
 AllgatherOptions = c10d.AllgatherOptions
 CreationOptions = c10d._DistributedBackendOptions
@@ -55,7 +58,87 @@ class WorkBase(dist.Work):
         return self.source_rank()
 
 
-class BackendBase(c10d.Backend):
+class _PlainBackend:
+    """What torch's Python code asks of a Backend. C++ never sees this one."""
+
+    class Options:
+        def __init__(self, backend: str, timeout: timedelta) -> None:
+            self.backend = backend
+            self._timeout = timeout
+
+    def __init__(self, rank: int, size: int) -> None:
+        self._rank, self._size = rank, size
+
+    def rank(self) -> int:
+        return self._rank
+
+    def size(self) -> int:
+        return self._size
+
+    def name(self) -> str:
+        return self.getBackendName()  # type: ignore[attr-defined,no-any-return]
+
+
+class _PlainBackendHolder:
+    """For a ProcessGroup with a _PlainBackend: what C++ would have passed on to a real one."""
+
+    backend: Any
+    _name = _description = ""
+
+    @property
+    def _device_types(self) -> list[torch.device]:
+        return [CPU, CUDA]
+
+    def _get_backend(self, device: torch.device) -> Any:
+        return self.backend
+
+    def _get_sequence_number_for_group(self) -> int:
+        return int(self.backend.operations_done())
+
+    def _set_sequence_number_for_group(self) -> None:
+        """libddp numbers its operations itself."""
+
+    def _start_coalescing(self, device: torch.device) -> None:
+        self.backend.start_coalescing(device)
+
+    def _end_coalescing(self, device: torch.device) -> Any:
+        return self.backend.end_coalescing(device)
+
+    def getGroupName(self) -> str:
+        return self._name
+
+    def setGroupName(self, name: str) -> None:
+        self._name = name
+
+    def getGroupDesc(self) -> str:
+        return self._description
+
+    def setGroupDesc(self, description: str) -> None:
+        self._description = description
+
+    def set_timeout(self, timeout: timedelta) -> None:
+        self.backend.set_timeout(timeout)
+
+    def abort(self) -> None:
+        self.backend.abort()
+
+    def shutdown(self) -> None:
+        self.backend.shutdown()
+
+
+if TYPE_CHECKING or HAS_PYTHON_BACKENDS:
+    _Backend = c10d.Backend
+
+    class GroupBase(dist.ProcessGroup):
+        pass
+else:
+    _Backend = _PlainBackend
+
+    class GroupBase(_PlainBackendHolder, dist.ProcessGroup):
+        pass
+
+
+class BackendBase(_Backend):
     # In 2.15, reading an inherited property recurses until the stack overflows.
     supports_splitting = True
     supports_coalescing = False
@@ -83,6 +166,8 @@ def timeout_in(options: c10d.Backend.Options) -> timedelta:
 
 
 def attach_backend(group: dist.ProcessGroup, backend: BackendBase) -> None:
+    if not HAS_PYTHON_BACKENDS:
+        return
     for device in CPU, CUDA:
         group._register_backend(device, dist.ProcessGroup.BackendType.CUSTOM, backend)
     group._set_default_backend(dist.ProcessGroup.BackendType.CUSTOM)
@@ -100,6 +185,12 @@ def backend_of(group: dist.ProcessGroup) -> object:
 def has_other_backends(group: dist.ProcessGroup) -> bool:
     """For a group that torch is still building, as from "cpu:ddp,cuda:nccl"."""
     return bool(group._device_types) or group.name() != "custom"
+
+
+def device_being_bound() -> torch.device | None:
+    """The `device_id` of the group that torch is making, which older releases do not pass on."""
+    frame = sys._getframe(1).f_back
+    return None if frame is None else frame.f_locals.get("device_id")
 
 
 def group_named(name: str) -> dist.ProcessGroup:
