@@ -15,6 +15,7 @@ from bench.report import Section, targets_markdown
 # Each is a module of this package, with a function `measure() -> Section`, and what it compares.
 PARTS = {
     "fused_pass": "the fused pass against a copy and torch's foreach operations",
+    "training": "a training step against DistributedDataParallel with NCCL",
 }
 
 
