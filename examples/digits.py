@@ -69,7 +69,9 @@ def main() -> None:
         model.eval()
         with torch.no_grad():
             correct = model(images[test]).argmax(1) == labels[test]
-        print(f"test accuracy: {correct.float().mean():.1%} (ranks: {world.size}, on {device.type})")
+        print(
+            f"test accuracy: {correct.float().mean():.1%} (ranks: {world.size}, on {device.type})"
+        )
 
 
 if __name__ == "__main__":

@@ -20,7 +20,17 @@ from libddp import (
 )
 
 from . import _internals
-from ._device import CPU, DeviceScale, DeviceStatistics, Found, Scale, cuda_device, stream_at, stream_of, value_of
+from ._device import (
+    CPU,
+    DeviceScale,
+    DeviceStatistics,
+    Found,
+    Scale,
+    cuda_device,
+    stream_at,
+    stream_of,
+    value_of,
+)
 from ._inventory import Spec, dtype_name
 from ._packer import Packer
 from ._slot import Slot, tensor_over
@@ -72,7 +82,11 @@ class GradientBuckets:
     """The buckets for one state of a model. Making them is collective."""
 
     def __init__(
-        self, comm: Communicator, specs: list[Spec], options: BucketOptions, gpu: torch.device | None
+        self,
+        comm: Communicator,
+        specs: list[Spec],
+        options: BucketOptions,
+        gpu: torch.device | None,
     ) -> None:
         self.specs = specs
         self.slots: dict[str, Slot] = {}

@@ -86,7 +86,9 @@ def _are_on_one_gpu(shares: list[Share]) -> bool:
     return len({share.device for share in shares}) == 1 and shares[0].device.type == "cuda"
 
 
-def _clip_on_gpu(shares: list[Share], limit: float, by: float | Literal["value"]) -> DeviceStatistics:
+def _clip_on_gpu(
+    shares: list[Share], limit: float, by: float | Literal["value"]
+) -> DeviceStatistics:
     """Measures afresh: the host cannot look for a write through `.data`, and the pass is short."""
     tensors: list[Tensor] = []
     for share in shares:

@@ -76,6 +76,8 @@ def layouts(tensors: Sequence[Tensor]) -> list[Any]:
 
 def allocate(described: Sequence[Any], gpu: torch.device | None) -> list[Tensor]:
     return [
-        torch.empty_strided(shape, strides, dtype=dtype_named(dtype), device=cuda_device(gpu) if is_cuda else CPU)
+        torch.empty_strided(
+            shape, strides, dtype=dtype_named(dtype), device=cuda_device(gpu) if is_cuda else CPU
+        )
         for shape, strides, dtype, is_cuda in described
     ]

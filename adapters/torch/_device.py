@@ -74,7 +74,7 @@ class DeviceStatistics:
 
 
 class DeviceScale:
-    """A scaler's scale between two updates. The host may know it only as "the same" or "another"."""
+    """A scaler's scale between two updates. Comparing two by identity needs no wait."""
 
     def __init__(self, scaler: LossScaler, live: Tensor, known: float | None) -> None:
         self.scaler: LossScaler | None = scaler  # None once that has moved on

@@ -166,7 +166,9 @@ class GradScaler(torch.amp.GradScaler):
             self._comm = self._comm.successor
         return list(dict.fromkeys(teams + ([team_of(self._comm)] if self._comm else [])))
 
-    def _agree(self, team: Team, shares: list[Share], found: Statistics, on_gpu: DeviceStatistics | None) -> Statistics:
+    def _agree(
+        self, team: Team, shares: list[Share], found: Statistics, on_gpu: DeviceStatistics | None
+    ) -> Statistics:
         """A rank may have changed its gradients, or hold some of its own. Updates `on_gpu`."""
         untouched = {
             s.replica.number: s.is_unchanged for s in shares if s.replica and s.replica.team is team

@@ -11,7 +11,7 @@ from libddp import StateError, UnsupportedError
 
 from . import _internals
 from ._buckets import require_reducible
-from ._inventory import NamedModules, Spec, grad_dtype, gpu_of, parameter_specs, parameters_of, walk
+from ._inventory import NamedModules, Spec, gpu_of, grad_dtype, parameter_specs, parameters_of, walk
 
 
 class GradientHook:

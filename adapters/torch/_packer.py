@@ -13,7 +13,7 @@ from ._slot import Slot
 
 
 class Packer:
-    """A gradient waits until the rest of its bucket has arrived. All that wait are of one stream."""
+    """A gradient waits until the rest of its bucket has arrived. All that wait share a stream."""
 
     def __init__(self, buckets: Buckets, device: torch.device, slots: Iterable[Slot]) -> None:
         self._set = buckets

@@ -436,7 +436,9 @@ class Replica:
                 share = multiplier / total_weight
                 if spec.grad_dtype != "float16":
                     share /= float(unscaled_by)
-                mean = _sparse.weighted_mean(self.comm, spec, loose.get(spec.name), share, extents, buckets.device)
+                mean = _sparse.weighted_mean(
+                    self.comm, spec, loose.get(spec.name), share, extents, buckets.device
+                )
             elif place is None:
                 unused.append(spec.name)
             if role is Role.JOINED:

@@ -33,7 +33,13 @@ def shares_of(parameters: Iterable[Tensor]) -> list[Share]:
         own = {r.name: rest.pop(key)[1] for key, r in reduced.records.items() if key in rest}
         if own:
             shares.append(
-                Share(own, reduced.device, replica, reduced, all(map(reduced.is_unchanged, own.values())))
+                Share(
+                    own,
+                    reduced.device,
+                    replica,
+                    reduced,
+                    all(map(reduced.is_unchanged, own.values())),
+                )
             )
     others: dict[torch.device, dict[str, Tensor]] = {}
     for place, parameter in rest.values():

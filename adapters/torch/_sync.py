@@ -43,7 +43,7 @@ def sync_gradients(
         sync_buffers: Whether buffers are made equal, now and after each step.
         bucket_bytes: The default is `LIBDDP_BUCKET_BYTES`.
         check_drift: Whether each step compares a sample of the parameters between the ranks.
-        compression: Float32 gradients travel between hosts or GPUs as torch.bfloat16 or torch.float16.
+        compression: Float32 gradients travel between hosts or GPUs in this 16-bit dtype.
         error_feedback: Whether what compression rounds away is added to the next step.
         reduce: `reduce(bucket, comm)` replaces a flat tensor with its sum over the ranks, in place
             of libddp's reduction. It runs on a thread and a communicator of its own.

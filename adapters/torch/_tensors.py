@@ -54,9 +54,7 @@ def clip(
 
 
 @_internals.never_compiled
-def copy_tensors(
-    tensors: Iterable[Tensor], out: Iterable[Tensor], factor: float = 1.0
-) -> Found:
+def copy_tensors(tensors: Iterable[Tensor], out: Iterable[Tensor], factor: float = 1.0) -> Found:
     """Sets each of `out` to `factor` times its tensor, as to and from master weights.
 
     Their dtypes may differ among float32, float16 and bfloat16. Returns the result's statistics,
@@ -83,7 +81,9 @@ def copy_tensors(
         if not targets or not targets[0].is_cuda:
             return libddp.copy_tensors(arrays, outputs, factor)
         found, stream = DeviceStatistics.empty(targets[0].device), stream_of(targets[0].device)
-        libddp.copy_tensors(arrays, outputs, factor, statistics=capsule_of(found.values), stream=stream)
+        libddp.copy_tensors(
+            arrays, outputs, factor, statistics=capsule_of(found.values), stream=stream
+        )
         return found
 
 

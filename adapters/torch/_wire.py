@@ -103,7 +103,11 @@ def message_sizes(tensors: Sequence[Tensor]) -> list[tuple[int, bool]]:
 
 
 def discard_broadcasts(
-    comm: Communicator, label: str, sizes: Sequence[tuple[int, bool]], root: int, gpu: torch.device | None
+    comm: Communicator,
+    label: str,
+    sizes: Sequence[tuple[int, bool]],
+    root: int,
+    gpu: torch.device | None,
 ) -> None:
     """Stands in for broadcast_tensors on a rank that has no use for the values."""
     for size, is_cuda in sizes:

@@ -151,7 +151,8 @@ def messages(group):
             if rank == sender:
                 dist.send(own(group), peer, group, tag)
             else:
-                assert dist.recv(strided := empty(74)[::2], peer, group, tag) == peer
+                strided = empty(74)[::2]
+                assert dist.recv(strided, peer, group, tag) == peer
                 assert_equal(strided, values_of(peer))
     # Both send first, and more than NCCL buffers, so only a group gets through.
     received = [empty(large), empty(37), empty(37)]

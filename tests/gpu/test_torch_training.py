@@ -116,7 +116,10 @@ def accumulation(comm):
     twins = Twins(comm, mlp())
     for step in range(3):
         inputs, targets = batch(step, 18)
-        first, second = twins.share((inputs[:6], targets[:6])), twins.share((inputs[6:], targets[6:]))
+        first, second = (
+            twins.share((inputs[:6], targets[:6])),
+            twins.share((inputs[6:], targets[6:])),
+        )
         loss(twins.oracle, (inputs, targets)).backward()
         with never_waiting(step == 2 and twins.orders_streams):
             with twins.sync.no_sync():

@@ -94,8 +94,8 @@ class Plan:
             self.gpu = tensor.device
         elif not tensor.is_cpu:
             raise UnsupportedError(
-                f'The "ddp" backend takes CPU and CUDA tensors, and this one is on {tensor.device}. '
-                'Move it, or give that device its own backend, as in "cpu:ddp,xpu:xccl".'
+                f'The "ddp" backend takes CPU and CUDA tensors, and this one is on '
+                f'{tensor.device}. Move it, or give it its own backend, as in "cpu:ddp,xpu:xccl".'
             )
 
     def is_plain(self, tensor: Tensor) -> bool:
