@@ -135,7 +135,12 @@ else:
     _Backend = _PlainBackend
 
     class GroupBase(_PlainBackendHolder, dist.ProcessGroup):
-        pass
+        def __init__(self, store: Store, rank: int, size: int) -> None:
+            dist.ProcessGroup.__init__(self, rank, size)  # the form with a store takes no subclass
+            self._store = store
+
+        def get_group_store(self) -> Store:
+            return self._store
 
 
 class BackendBase(_Backend):
