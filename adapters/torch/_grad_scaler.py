@@ -236,8 +236,10 @@ class GradScaler(torch.amp.GradScaler):
         device, worst = self._gpu_scale.value.device, results[0]
         if len(results) > 1 or isinstance(worst, Statistics):
             worst = DeviceStatistics.overflow_of(device, results)
-        self._scaler.update_on_device(capsule_of(worst.values), stream=stream_of(device))
-        self._note_new_scale(None)
+        try:
+            self._scaler.update_on_device(capsule_of(worst.values), stream=stream_of(device))
+        finally:  # an error is of an earlier step, and this one counts all the same
+            self._note_new_scale(None)
 
     def get_scale(self) -> float:
         return self._scaler.scale if self.is_enabled() else 1.0

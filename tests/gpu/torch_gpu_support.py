@@ -1,6 +1,7 @@
 """Runs many cases in one job, since a rank on a GPU takes seconds to start."""
 
 import contextlib
+import gc
 import os
 import time
 import traceback
@@ -61,6 +62,7 @@ def never_waiting(applies=True):
     if not applies:
         yield
         return
+    gc.collect()  # freeing an earlier case's buckets would wait
     busy = keep_busy(2)
     torch.cuda.set_sync_debug_mode("error")
     try:
