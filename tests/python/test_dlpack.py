@@ -134,3 +134,25 @@ def join_through_torch_store(path):
 def test_torch_store(run_ranks, tmp_path):
     env = dict.fromkeys(["MASTER_ADDR", "MASTER_PORT", "LIBDDP_JOB"])
     assert run_ranks(2, join_through_torch_store, tmp_path / "store", env=env) == [3, 3]
+
+
+def view_memory():
+    comm = libddp.world()
+    with libddp.Buckets(comm) as buckets:
+        buckets.declare("weight", 3, "bfloat16")
+        buckets.commit()
+        gradient = torch.from_dlpack(buckets.tensor(0).__dlpack__()).fill_(2)
+        assert torch.frombuffer(buckets.tensor(0), dtype=torch.bfloat16).equal(gradient)
+    memory = comm.alloc(8)
+    memoryview(memory)[7] = 5
+    assert memory.device is None and not hasattr(memory, "__cuda_array_interface__")
+    with pytest.raises(BufferError, match="only views"):
+        memory.__dlpack__(copy=True)
+    view = np.from_dlpack(memory)
+    del memory
+    gc.collect()
+    assert view.tolist() == [0] * 7 + [5] and gradient.tolist() == [2] * 3
+
+
+def test_the_librarys_memory_is_exported_and_lives_as_long_as_a_view(run_ranks):
+    run_ranks(1, view_memory)

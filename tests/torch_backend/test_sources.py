@@ -3,7 +3,9 @@
 import ast
 import re
 
-from backend_support import ROOT
+import torch
+import torch.distributed as dist
+from backend_support import ROOT, start
 
 PACKAGE = ROOT / "adapters" / "torch" / "backend"
 
@@ -38,3 +40,25 @@ def run_page():
 
 def test_the_manuals_examples_pass_their_assertions(run):
     run(2, run_page)
+
+
+def watch_a_batch():
+    rank, _ = start()
+    from libddp.torch.backend import _channel, _internals
+
+    seen, message = [], _channel.Channel.message
+
+    def watched(*arguments):
+        seen.append(_internals.batch_goes_on())
+        return message(*arguments)
+
+    _channel.Channel.message = watched
+    calls = dist.isend, dist.isend, dist.irecv, dist.irecv
+    works = dist.batch_isend_irecv([dist.P2POp(call, torch.ones(1), 1 - rank) for call in calls])
+    works += [call(torch.ones(1), 1 - rank) for call in (dist.isend, dist.irecv)]
+    assert all(work.wait() for work in works)
+    assert seen == [True, True, True, False, False, False]
+
+
+def test_the_end_of_a_batch_is_seen_as_nccl_needs_it(run):
+    run(2, watch_a_batch)

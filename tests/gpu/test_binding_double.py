@@ -1,0 +1,200 @@
+"""The binding's device paths, against the test double of the CUDA driver. They need no GPU."""
+
+import ctypes
+import gc
+import subprocess
+import weakref
+from pathlib import Path
+
+import numpy as np
+import pytest
+from binding_support import eventually
+
+import libddp
+
+ROOT = Path(__file__).parents[2]
+SOURCES = ["controls.cpp", "driver.cpp", "host_kernels.cpp", "machine.cpp"]
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def run(run_ranks, tmp_path_factory):
+    library = tmp_path_factory.mktemp("double") / "libcuda_double.so"
+    options = ["-std=c++17", "-shared", "-fPIC", "-w", f"-I{ROOT}/include", f"-I{ROOT}/src"]
+    sources = [ROOT / "tests" / "gpu_double" / name for name in SOURCES]
+    subprocess.run(["c++", *options, *sources, "-pthread", "-ldl", "-o", library], check=True)
+    env = {"LIBDDP_CUDA_LIBRARY": library, "LIBDDP_TIMEOUT": 20}
+    return lambda size, function: run_ranks(size, start, function, library, env=env)
+
+
+class Double:
+    def __init__(self, path):
+        self.library = ctypes.CDLL(str(path))
+
+    def __getattr__(self, name):
+        function = getattr(self.library, f"cuda_double_{name}")
+        function.restype = ctypes.c_void_p
+        return lambda *arguments: function(*map(ctypes.c_size_t, arguments))
+
+    def view(self, array):
+        """The host's window on an array of the device."""
+        interface = array.__cuda_array_interface__
+        dtype = np.dtype(interface["typestr"])
+        size = interface["shape"][0] * dtype.itemsize
+        address = self.host_view(interface["data"][0], size)
+        return np.frombuffer((ctypes.c_char * size).from_address(address), dtype)
+
+    def array(self, values, device=0, **changes):
+        values = np.asarray(values, changes.pop("dtype", np.float32))
+        data = self.allocate(device, values.nbytes), False
+        array = Array({"shape": values.shape, "typestr": values.dtype.str, "data": data} | changes)
+        self.view(array)[:] = values
+        return array
+
+    def read(self, array, stream=0):
+        self.synchronize(0, stream)
+        return self.view(array).tolist()
+
+
+class Array:
+    def __init__(self, interface):
+        self.__cuda_array_interface__ = interface
+
+
+class Exporter:
+    """Has only DLPack, and notes the streams that it is given."""
+
+    def __init__(self, memory):
+        self.memory, self.streams = memory, []
+
+    def __dlpack__(self, stream=None, **options):
+        self.streams.append(stream)
+        return self.memory.__dlpack__(**options)
+
+
+def start(function, library):
+    function(Double(library), libddp.world())
+
+
+def reduce_each_kind(double, comm):
+    stream = double.stream_create(0)
+    assert comm.device_transport is None
+    array = double.array([1, comm.rank], stream=stream)
+    comm.allreduce(array)
+    assert double.read(array, stream) == [2, 1]
+    assert comm.device_transport == "staged"
+
+    memory = comm.alloc(8, device=0)
+    double.view(memory).view(np.float32)[:] = 1
+    exporter = Exporter(memory)
+    for each in memory, memory.__dlpack__(), memory.__dlpack__(max_version=(1, 0)), exporter:
+        comm.allreduce(each, dtype="float32", stream=stream)
+    comm.synchronize()
+    assert double.view(memory).view(np.float32).tolist() == [16, 16]
+    assert exporter.streams[-1] == stream
+
+    blocks, received = [double.array([0]), double.array([0, 0])], double.array([0, 0])
+    with comm.group() as group:
+        group.allgatherv(double.array([comm.rank + 1] * (comm.rank + 1)), blocks)
+        group.send(double.array([comm.rank, 7]), 1 - comm.rank)
+        group.recv(received, 1 - comm.rank, 0)
+    assert [double.read(each) for each in (*blocks, received)] == [[1], [2, 2], [1 - comm.rank, 7]]
+
+
+def test_each_kind_of_array_is_reduced(run):
+    run(2, reduce_each_kind)
+
+
+def hold_arrays(double, comm):
+    stream, waiter = double.stream_create(0), double.stream_create(0)
+    comm.attach_device(0)
+    array, out, more = double.array([3]), double.array([0]), double.array([0])
+    alive = weakref.ref(array)
+    double.hold(0, stream)
+    comm.allreduce(array, out=out, stream=stream)
+    work = comm.allreduce(array, out=more, stream=stream, async_op=True)
+    work.wait_on_stream(waiter)
+    del array
+    gc.collect()
+    assert alive() is not None and not work.test() and double.view(out)[0] == 0
+    double.release(0, stream)
+    assert double.read(more, waiter) == double.read(out, stream) == [3]
+    assert work.wait()
+    eventually(lambda: alive() is None)
+
+    double.set_lag(20_000)
+    comm.allreduce(double.array([5]), out=out, stream=stream)
+    comm.close()
+    assert double.view(out)[0] == 5
+
+
+def test_arrays_are_held_until_the_device_is_done_and_closing_waits_for_it(run):
+    run(1, hold_arrays)
+
+
+def take_a_step(double, comm):
+    scaler, registered = libddp.LossScaler(8, growth_interval=1), double.array([24, 32])
+    scale, stream = scaler.move(0), double.stream_create(0)
+    with libddp.Buckets(comm, device=0) as buckets:
+        buckets.declare("inside", 1, "float32")
+        buckets.register("outside", registered)
+        buckets.commit()
+        buckets.set_stream(stream)
+        double.view(inside := buckets.tensor(0))[:] = 16 * 12 * comm.rank
+        buckets.begin(scaler=scaler)
+        buckets.ready(0)
+        buckets.ready(1)
+        buckets.finish()
+        assert buckets.peek().not_finite is None and buckets.peek().total_weight == 2
+        assert buckets.result().sum_of_squares == 13 * 13
+        statistics = buckets.device_statistics()
+        scaler.update_on_device(statistics, stream=stream)
+        libddp.clip_tensors([inside], 2, statistics, by="value", stream=stream)
+    assert [double.read(each, stream) for each in (inside, registered, scale)] == [
+        [2],
+        [3, 4],
+        [16],
+    ]
+    found = double.array([0, 0, 0], dtype=np.float64)
+    assert libddp.scale_tensors([registered], 32, unscale=scaler, statistics=found) is None
+    assert double.read(found)[:2] == [100, 8]
+
+
+def test_a_step_with_a_scaler(run):
+    run(2, take_a_step)
+
+
+def refuse(double, comm):
+    array, on_host = double.array([1, 2]), np.ones(2, np.float32)
+    interface = array.__cuda_array_interface__
+    for bad, options, message in [
+        (Array(interface | {"data": (on_host.ctypes.data, False)}), {}, "(?i)host"),
+        (double.array([1], device=1), {}, "GPU 1"),
+        (array, {"out": on_host}, "out is on the host, but the call is for CUDA device 0"),
+        (on_host, {"device": 0}, "array is on the host"),
+        (array, {"stream": "default"}, "Pass a CUDA stream"),
+        (Array(interface | {"stream": 1}), {"stream": double.stream_create(0)}, "not the call's"),
+        (Array(interface | {"strides": (8,)}), {}, "not C-contiguous"),
+        (Array(interface | {"data": (interface["data"][0], True)}), {}, "read-only"),
+        (Array(interface | {"typestr": ">f4"}), {}, "byte order"),
+        (Array(interface | {"mask": array}), {}, "mask"),
+    ]:
+        with pytest.raises(libddp.ArgumentError, match=message):
+            comm.allreduce(bad, **options)
+    with pytest.raises(libddp.ArgumentError, match="3 float64"):
+        libddp.scale_tensors([array], statistics=array)
+    with pytest.raises(BufferError, match="from_dlpack"):
+        memoryview(comm.alloc(8, device=0))
+    double.limit_memory(0, 1 << 20)
+    with pytest.raises(libddp.ResourceError):
+        comm.alloc(2 << 20, device=0)
+    comm.allreduce(array)
+    comm.synchronize()
+    double.fault(0)
+    with pytest.raises(libddp.DeviceError):
+        libddp.scale_tensors([array])
+
+
+def test_bad_arrays_and_a_failed_device_are_reported(run):
+    run(1, refuse)
