@@ -208,9 +208,9 @@ class CombinedWork(Work):
         return next(filter(None, (part.exception() for part in self.parts)), None)
 
     def get_future(self) -> Future[Any]:
-        if any(tensor.is_cuda for tensor in self.tensors):
+        if gpu := next((tensor.device for tensor in self.tensors if tensor.is_cuda), None):
             self.wait()
-            future: Future[Any] = Future(devices=[t.device for t in self.tensors if t.is_cuda][:1])
+            future: Future[Any] = Future(devices=[gpu])
             future.set_result(self.tensors)
             return future
         all_done = collect_all([part.get_future() for part in self.parts])
