@@ -14,6 +14,7 @@ from bench.report import Section, targets_markdown
 
 # Each is a module of this package, with a function `measure() -> Section`, and what it compares.
 PARTS = {
+    "allreduce": "allreduce against NCCL called directly",
     "fused_pass": "the fused pass against a copy and torch's foreach operations",
     "training": "a training step against DistributedDataParallel with NCCL",
 }

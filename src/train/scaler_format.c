@@ -70,16 +70,16 @@ ddp_status scaler_load(scaler_values *self, const unsigned char *in, size_t byte
     saved form = {0};
     if (bytes > 0) memcpy(&form, in, bytes < sizeof form ? bytes : sizeof form);
     const scaler_values wanted = {form.scale,
-                               {.struct_size = sizeof wanted.state,
-                                .growth_factor = form.growth_factor,
-                                .backoff_factor = form.backoff_factor,
-                                .min_scale = form.min_scale,
-                                .max_scale = form.max_scale,
-                                .growth_interval = form.growth_interval,
-                                .good_steps = form.good_steps,
-                                .overflows = form.overflows,
-                                .hysteresis = form.hysteresis,
-                                .is_static = form.is_static}};
+                                  {.struct_size = sizeof wanted.state,
+                                   .growth_factor = form.growth_factor,
+                                   .backoff_factor = form.backoff_factor,
+                                   .min_scale = form.min_scale,
+                                   .max_scale = form.max_scale,
+                                   .growth_interval = form.growth_interval,
+                                   .good_steps = form.good_steps,
+                                   .overflows = form.overflows,
+                                   .hysteresis = form.hysteresis,
+                                   .is_static = form.is_static}};
     /* The fields come before the checksum, since their names say more. */
     scaler_values loaded;
     ddp_status status = check_frame(&form, bytes);

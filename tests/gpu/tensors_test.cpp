@@ -356,7 +356,8 @@ TEST_F(DeviceScaler, LeavesNothingAfterAFailedMoveOrAFault) {
         EXPECT_EQ(scaler.scale(), 8);
         cuda_double_fault(0);
         auto state = sized<ddp_scaler_state>();
-        EXPECT_TRUE(fails_with(ddp_scaler_get_state(scaler, &state), DDP_ERROR_DEVICE, {"faulted"}));
+        EXPECT_TRUE(
+            fails_with(ddp_scaler_get_state(scaler, &state), DDP_ERROR_DEVICE, {"faulted"}));
     }
     EXPECT_TRUE(cuda_double_count_live(0) == before);
 }
