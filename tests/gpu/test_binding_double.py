@@ -1,8 +1,8 @@
-"""The binding's device paths, against the test double of the CUDA driver. They need no GPU."""
+"""The binding's device paths, against the test doubles of the CUDA driver and NCCL."""
 
 import ctypes
 import gc
-import subprocess
+import os
 import weakref
 from pathlib import Path
 
@@ -12,25 +12,21 @@ from binding_support import eventually
 
 import libddp
 
-ROOT = Path(__file__).parents[2]
-SOURCES = ["controls.cpp", "driver.cpp", "host_kernels.cpp", "machine.cpp"]
-
-pytestmark = pytest.mark.slow
+BUILD = Path(__file__).parents[2] / "build" / "release"
+DRIVER, NCCL = BUILD / "lib" / "libcuda_double.so", BUILD / "tests" / "nccl_double" / "libnccl.so.2"
 
 
-@pytest.fixture(scope="module")
-def run(run_ranks, tmp_path_factory):
-    library = tmp_path_factory.mktemp("double") / "libcuda_double.so"
-    options = ["-std=c++17", "-shared", "-fPIC", "-w", f"-I{ROOT}/include", f"-I{ROOT}/src"]
-    sources = [ROOT / "tests" / "gpu_double" / name for name in SOURCES]
-    subprocess.run(["c++", *options, *sources, "-pthread", "-ldl", "-o", library], check=True)
-    env = {"LIBDDP_CUDA_LIBRARY": library, "LIBDDP_TIMEOUT": 20}
-    return lambda size, function: run_ranks(size, start, function, library, env=env)
+@pytest.fixture
+def run(run_ranks, tmp_path):
+    assert NCCL.exists(), f"{NCCL} is missing. Run `scripts/test python`."
+    env = {"LIBDDP_CUDA_LIBRARY": DRIVER, "LIBDDP_NCCL_LIBRARY": NCCL, "LIBDDP_TIMEOUT": 20}
+    env["NCCL_DOUBLE_FOLDER"] = tmp_path
+    return lambda size, function, *args: run_ranks(size, start, function, *args, env=env)
 
 
 class Double:
-    def __init__(self, path):
-        self.library = ctypes.CDLL(str(path))
+    def __init__(self):
+        self.library = ctypes.CDLL(str(DRIVER))
 
     def __getattr__(self, name):
         function = getattr(self.library, f"cuda_double_{name}")
@@ -73,8 +69,12 @@ class Exporter:
         return self.memory.__dlpack__(**options)
 
 
-def start(function, library):
-    function(Double(library), libddp.world())
+def start(function, transport="staged"):
+    if transport == "nccl":
+        os.environ["CUDA_DOUBLE_DEVICES"] = f"of rank {os.environ['RANK']}"
+    comm = libddp.world()
+    function(Double(), comm)
+    assert comm.size == 1 or comm.device_transport == transport
 
 
 def reduce_each_kind(double, comm):
@@ -83,7 +83,6 @@ def reduce_each_kind(double, comm):
     array = double.array([1, comm.rank], stream=stream)
     comm.allreduce(array)
     assert double.read(array, stream) == [2, 1]
-    assert comm.device_transport == "staged"
 
     memory = comm.alloc(8, device=0)
     double.view(memory).view(np.float32)[:] = 1
@@ -102,8 +101,9 @@ def reduce_each_kind(double, comm):
     assert [double.read(each) for each in (*blocks, received)] == [[1], [2, 2], [1 - comm.rank, 7]]
 
 
-def test_each_kind_of_array_is_reduced(run):
-    run(2, reduce_each_kind)
+@pytest.mark.parametrize("transport", ["nccl", "staged"])
+def test_each_kind_of_array_is_reduced(run, transport):
+    run(2, reduce_each_kind, transport)
 
 
 def hold_arrays(double, comm):
@@ -161,8 +161,9 @@ def take_a_step(double, comm):
     assert double.read(found)[:2] == [100, 8]
 
 
-def test_a_step_with_a_scaler(run):
-    run(2, take_a_step)
+@pytest.mark.parametrize("transport", ["nccl", "staged"])
+def test_a_step_with_a_scaler(run, transport):
+    run(2, take_a_step, transport)
 
 
 def refuse(double, comm):
@@ -170,7 +171,7 @@ def refuse(double, comm):
     interface = array.__cuda_array_interface__
     for bad, options, message in [
         (Array(interface | {"data": (on_host.ctypes.data, False)}), {}, "(?i)host"),
-        (double.array([1], device=1), {}, "GPU 1"),
+        (double.array([1], device=1), {}, "lies on CUDA device 1"),
         (array, {"out": on_host}, "out is on the host, but the call is for CUDA device 0"),
         (on_host, {"device": 0}, "array is on the host"),
         (array, {"stream": "default"}, "Pass a CUDA stream"),
