@@ -16,6 +16,7 @@ from bench.report import Section, targets_markdown
 PARTS = {
     "allreduce": "allreduce against NCCL called directly",
     "fused_pass": "the fused pass against a copy and torch's foreach operations",
+    "training": "a training step against DistributedDataParallel with NCCL",
 }
 
 
