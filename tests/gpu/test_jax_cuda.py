@@ -3,10 +3,8 @@
 Only the ranks import JAX, and a job runs several checks, since CUDA and NCCL are slow to start.
 """
 
-import contextlib
 import importlib
 import os
-import signal
 
 import pytest
 
@@ -91,33 +89,5 @@ def test_values_and_derivatives_match_lax_on_the_cpu(run_on_card, names):
     run_on_card(against_lax, names)
 
 
-def failures():
-    import jax
-    import jax.numpy as jnp
-
-    import libddp.jax as lj
-
-    def finish(program):
-        # Staged calls fail inside the program, and NCCL's in a later call.
-        with contextlib.suppress(jax.errors.JaxRuntimeError, ValueError):
-            return program(x), lj.synchronize()
-        lj.psum(x, comm=comm)
-
-    rank, x = lj.world().rank, jnp.ones(100_000)
-    with lj.world().split(0) as comm:
-        assert lj.psum(x, comm=comm)[0] == 2
-        with pytest.raises(libddp.MismatchError, match="max"):
-            finish(jax.jit(lambda x: [lj.psum, lj.pmax][rank](x, comm=comm)))
-
-    comm, total = lj.world(), jax.jit(lj.psum)
-    assert total(x)[0] == 2
-    comm.barrier()
-    if rank == 1:
-        os.kill(os.getpid(), signal.SIGKILL)
-    with pytest.raises(libddp.PeerLostError, match=r"[Rr]ank 1"):
-        finish(total)
-    assert jax.jit(jnp.sum)(x) == 100_000
-
-
 def test_a_disagreement_and_a_death_are_exceptions(run_on_card):
-    run_on_card(failures, killed=[1])
+    run_on_card(run_checks, [("failures", "fail_on_a_device")], killed=[1])

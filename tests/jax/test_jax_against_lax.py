@@ -96,13 +96,14 @@ DERIVATIVES = {
     "grad of remat": lambda op, x: jax.grad(jax.checkpoint(loss_through(op)))(x),
 }
 EAGER = {"eager": "jit", "eager grad": "grad"}
-# These differ from another only in how the wrapper lays out the axes.
-FEW_WAYS = {"pmin", "all_gather tiled", "psum_scatter tiled", "all_to_all tiled"}
+# JAX transforms control flow alike for every collective, so two of them stand for all there.
+IN_EVERY_WAY = {"psum", "all_gather"}
 
 
 def ways_of(name):
     ways = VALUES | ({} if name in ("pmax", "pmin") else DERIVATIVES)
-    return {k: way for k, way in ways.items() if name not in FEW_WAYS or k in ("jit", "grad")}
+    few = ("jit", "grad") if "tiled" in name else ("jit", "vmap", "grad", "jvp")
+    return {key: way for key, way in ways.items() if name in IN_EVERY_WAY or key in few}
 
 
 def in_all_ways(name, op, x):
@@ -117,7 +118,7 @@ def with_libddp(names):
         op = collectives(size)[name][0]
         found[name] = jax.jit(functools.partial(in_all_ways, name, op))(x)
         found[name] |= {
-            eager: ways_of(name)[way](op, x) for eager, way in EAGER.items() if way in ways_of(name)
+            eager: ways_of(name)[way](op, x) for eager, way in EAGER.items() if way == "jit" or name in IN_EVERY_WAY
         }
     return on_host(found)
 
@@ -155,7 +156,7 @@ def results(request, run_jax):
     return run_jax(RANKS, with_libddp, names), run_jax(1, with_lax, names, RANKS, devices=RANKS)[0]
 
 
-SAMPLE = {"psum_scatter", "ppermute with gaps"}
+SAMPLE = {"all_gather"}
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """A failure is an exception with libddp's message, and the process goes on."""
 
+import contextlib
 import os
 import signal
 import subprocess
@@ -99,6 +100,32 @@ def test_the_survivors_of_a_dead_rank_go_on(run_jax, kind):
     assert run_jax(3, a_rank_dies, kind, killed=[2]) == [0.5, 0.5, None]
 
 
+def fail_on_a_device():
+    """For the tests of the CUDA handlers."""
+    rank, x = lj.world().rank, jnp.ones(100_000)
+
+    def finish(program, comm):
+        # A staged call fails inside the program, and NCCL's in a later call.
+        with contextlib.suppress(jax.errors.JaxRuntimeError):
+            return program(x), lj.synchronize()
+        lj.psum(x, comm=comm)
+
+    with lj.world().split(0) as comm:
+        assert lj.psum(x, comm=comm)[0] == 2
+        with pytest.raises(libddp.MismatchError, match="max"):
+            finish(jax.jit(lambda x: [lj.psum, lj.pmax][rank](x, comm=comm)), comm)
+
+    total = jax.jit(lj.psum)
+    assert total(x)[0] == 2
+    lj.synchronize()
+    lj.world().barrier()
+    if rank == 1:
+        os.kill(os.getpid(), signal.SIGKILL)
+    with pytest.raises(libddp.PeerLostError, match=r"[Rr]ank 1"):
+        finish(total, lj.world())
+    assert jax.jit(jnp.sum)(x) == 100_000
+
+
 def nobody_comes():
     comm = libddp.Communicator(timeout=0.5)
     if lj.world().rank == 0:
@@ -179,4 +206,5 @@ def test_exit_finishes_dispatched_work_unless_the_program_raised(ending):
     if ending == "returns":
         assert (first.returncode, errors, output) == (0, "", "(128, 128)\n")
     else:
-        assert (first.returncode, errors.splitlines()[-1]) == (1, "KeyError: 'the end'")
+        assert first.returncode == 1
+        assert "KeyError: 'the end'" in errors and "JaxRuntimeError" not in errors

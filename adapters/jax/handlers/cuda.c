@@ -3,6 +3,7 @@
 #include <dlfcn.h>
 #include <pthread.h>
 #include <stdbool.h>
+#include <stdlib.h>
 
 static struct {
     int (*error_name)(int error, const char **name);
@@ -10,20 +11,34 @@ static struct {
     int (*push_context)(void *context);
     int (*pop_context)(void **context);
     int (*current_device)(int *device);
-    int (*copy_to_host)(void *host, const void *device, size_t bytes, void *stream);
-    int (*copy_to_device)(void *device, const void *host, size_t bytes, void *stream);
+    int (*copy)(void *to, const void *from, size_t bytes, void *stream);
     int (*await_stream)(void *stream);
     bool is_loaded;
 } driver;
 
+typedef int (*find_fn)(const char *name, void **found, int version, uint64_t flags, int *detail);
+
+/* By the version of CUDA that gave each its present parameters. */
+static void *find(find_fn in_driver, const char *name, int version) {
+    enum { LEGACY_STREAM = 1 };
+    void *found = NULL;
+    int detail = 0;
+    return in_driver(name, &found, version, LEGACY_STREAM, &detail) == 0 ? found : NULL;
+}
+
 static void load(void) {
-    void *library = dlopen("libcuda.so.1", RTLD_NOW | RTLD_LOCAL);
-#define FIND(field, name) (driver.field = (__typeof__(driver.field))dlsym(library, name))
-    driver.is_loaded =
-        library && FIND(error_name, "cuGetErrorName") && FIND(stream_context, "cuStreamGetCtx") &&
-        FIND(push_context, "cuCtxPushCurrent_v2") && FIND(pop_context, "cuCtxPopCurrent_v2") &&
-        FIND(current_device, "cuCtxGetDevice") && FIND(copy_to_host, "cuMemcpyDtoHAsync_v2") &&
-        FIND(copy_to_device, "cuMemcpyHtoDAsync_v2") && FIND(await_stream, "cuStreamSynchronize");
+    const char *chosen = getenv("LIBDDP_CUDA_LIBRARY");
+    void *library = dlopen(chosen && *chosen ? chosen : "libcuda.so.1", RTLD_LAZY | RTLD_LOCAL);
+    find_fn in_driver = library ? (find_fn)dlsym(library, "cuGetProcAddress_v2") : NULL;
+#define FIND(field, name, version)                                                                 \
+    (driver.field = (__typeof__(driver.field))find(in_driver, name, version))
+    driver.is_loaded = in_driver && FIND(error_name, "cuGetErrorName", 6000) &&
+                       FIND(stream_context, "cuStreamGetCtx", 9020) &&
+                       FIND(push_context, "cuCtxPushCurrent", 4000) &&
+                       FIND(pop_context, "cuCtxPopCurrent", 4000) &&
+                       FIND(current_device, "cuCtxGetDevice", 2000) &&
+                       FIND(copy, "cuMemcpyAsync", 4000) &&
+                       FIND(await_stream, "cuStreamSynchronize", 2000);
 #undef FIND
 }
 
@@ -36,7 +51,7 @@ static const char *name_of(int error) {
 const char *cuda_enter(void *stream, int32_t *device_index) {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, load);
-    if (!driver.is_loaded) return "libcuda.so.1 cannot be loaded";
+    if (!driver.is_loaded) return "none for CUDA 12.0 or later can be loaded; see `ddp info`";
     void *context = NULL;
     int error = driver.stream_context(stream, &context);
     if (!error) error = driver.push_context(context);
@@ -50,10 +65,10 @@ void cuda_leave(void) {
 }
 
 const char *cuda_read(void *host, const void *device, size_t bytes, void *stream) {
-    int error = driver.copy_to_host(host, device, bytes, stream);
+    int error = driver.copy(host, device, bytes, stream);
     return name_of(error ? error : driver.await_stream(stream));
 }
 
 const char *cuda_write(void *device, const void *host, size_t bytes, void *stream) {
-    return name_of(driver.copy_to_device(device, host, bytes, stream));
+    return name_of(driver.copy(device, host, bytes, stream));
 }
