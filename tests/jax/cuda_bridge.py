@@ -73,7 +73,14 @@ def double(name, *arguments):
     return function(*(c_size_t(each) if isinstance(each, int) else each for each in arguments))
 
 
-def run_on_device(handler, frame, stream):
+def driver(name, version, *arguments):
+    found = c_void_p()
+    find = ctypes.CDLL(os.environ["LIBDDP_CUDA_LIBRARY"]).cuGetProcAddress_v2
+    find(name.encode(), ctypes.byref(found), version, c_int64(0), None)
+    assert CFUNCTYPE(c_int, *[c_void_p] * len(arguments))(found.value)(*arguments) == 0
+
+
+def run_on_device(handler, frame, context, stream):
     @CFUNCTYPE(c_void_p, POINTER(c_void_p))
     def get_stream(request):
         request[3] = stream
@@ -96,7 +103,9 @@ def run_on_device(handler, frame, stream):
         buffer.data = places[host]
 
     double("enqueue", DEVICE, stream, upload, None)
+    driver("cuCtxPushCurrent", 4000, context)
     error = handler(ctypes.byref(frame))
+    driver("cuCtxPopCurrent", 4000, ctypes.byref(c_void_p()))
     double("synchronize", DEVICE, stream)
 
     frame.api = xla_api
@@ -114,15 +123,18 @@ stand_ins = []  # XLA keeps only their addresses
 
 def install():
     double("set_lag", 200)
-    stream = double("stream_create", DEVICE)
+    context, stream = c_void_p(), double("stream_create", DEVICE)
+    driver("cuInit", 2000, 0)
+    driver("cuDevicePrimaryCtxRetain", 7000, ctypes.byref(context), DEVICE)
     for name, module in (("collective", _primitive), ("average", _average)):
         handler = _handlers._library[f"ddp_jax_{name}_cuda"]
         handler.restype = c_void_p
 
         @CFUNCTYPE(c_void_p, POINTER(Frame))
         def stand_in(frame, handler=handler):
-            is_question = frame.contents.extensions
-            return handler(frame) if is_question else run_on_device(handler, frame.contents, stream)
+            if frame.contents.extensions:  # XLA only asks for the version
+                return handler(frame)
+            return run_on_device(handler, frame.contents, context, stream)
 
         stand_ins.append(stand_in)
         module._TARGET = f"bridge_{name}"

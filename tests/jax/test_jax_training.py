@@ -216,7 +216,8 @@ def scaled_until_stuck():
 
     bad = jnp.float16(np.nan if rank else 1)
     scale = step(scale, bad)[2].loss_scale
-    with pytest.raises(jax.errors.JaxRuntimeError, match=r'stuck .*"w"., from rank 1.*NOT_FINITE'):
+    origin = "" if lj.world().device_transport else ", from rank 1"
+    with pytest.raises(jax.errors.JaxRuntimeError, match=f'stuck .*"w".{origin}.*NOT_FINITE'):
         jax.block_until_ready(step(scale, bad))
     assert lj.world().failure() is None
     assert lj.psum(1) == 2

@@ -135,11 +135,8 @@ static xla_error *run_on_device(call *self, call_body body) {
     xla_error *error = self->frame->api->get_stream(&request);
     if (error) return error;
     self->options.stream = request.stream;
-    ddp_status status = check_driver(self, cuda_enter(request.stream, &self->options.device_index));
-    if (status != DDP_OK) return make_error(self, status);
-    error = run(self, body);
-    cuda_leave();
-    return error;
+    ddp_status status = check_driver(self, cuda_current_device(&self->options.device_index));
+    return status == DDP_OK ? run(self, body) : make_error(self, status);
 }
 
 xla_error *call_handle(const xla_frame *frame, ddp_device_type device_type, call_body body) {

@@ -2,7 +2,8 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "call.h"
+#include "packing.h"
+extern int use_packing;
 
 /* As Kind in _primitive.py. */
 enum { BARRIER, ALLREDUCE, BROADCAST, ALLGATHER, REDUCE_SCATTER, ALLTOALL, PERMUTE };
@@ -82,6 +83,8 @@ static ddp_status run(call *self) {
         status = lib.ddp_barrier(self->team->comm, &self->options, NULL);
     } else if (self->leaf_count == 1) {
         status = call_for_leaf(self, asked, 0);
+    } else if (use_packing && asked->kind == ALLREDUCE && self->options.device_type == DDP_DEVICE_HOST) {
+        status = packing_allreduce(self, (ddp_op)asked->op);
     } else {
         status = call_as_group(self, asked);
     }

@@ -7,9 +7,6 @@
 
 static struct {
     int (*error_name)(int error, const char **name);
-    int (*stream_context)(void *stream, void **context);
-    int (*push_context)(void *context);
-    int (*pop_context)(void **context);
     int (*current_device)(int *device);
     int (*copy)(void *to, const void *from, size_t bytes, void *stream);
     int (*await_stream)(void *stream);
@@ -33,9 +30,6 @@ static void load(void) {
 #define FIND(field, name, version)                                                                 \
     (driver.field = (__typeof__(driver.field))find(in_driver, name, version))
     driver.is_loaded = in_driver && FIND(error_name, "cuGetErrorName", 6000) &&
-                       FIND(stream_context, "cuStreamGetCtx", 9020) &&
-                       FIND(push_context, "cuCtxPushCurrent", 4000) &&
-                       FIND(pop_context, "cuCtxPopCurrent", 4000) &&
                        FIND(current_device, "cuCtxGetDevice", 2000) &&
                        FIND(copy, "cuMemcpyAsync", 4000) &&
                        FIND(await_stream, "cuStreamSynchronize", 2000);
@@ -48,20 +42,11 @@ static const char *name_of(int error) {
     return driver.error_name(error, &name) == 0 && name ? name : "an unknown error";
 }
 
-const char *cuda_enter(void *stream, int32_t *device_index) {
+const char *cuda_current_device(int32_t *device_index) {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, load);
     if (!driver.is_loaded) return "none for CUDA 12.0 or later can be loaded; see `ddp info`";
-    void *context = NULL;
-    int error = driver.stream_context(stream, &context);
-    if (!error) error = driver.push_context(context);
-    if (!error && (error = driver.current_device(device_index))) cuda_leave();
-    return name_of(error);
-}
-
-void cuda_leave(void) {
-    void *context = NULL;
-    driver.pop_context(&context);
+    return name_of(driver.current_device(device_index));
 }
 
 const char *cuda_read(void *host, const void *device, size_t bytes, void *stream) {

@@ -7,9 +7,8 @@
 
 /* Each function returns null, or the name of the driver's error. */
 
-/* Makes the stream's context current, until cuda_leave. */
-const char *cuda_enter(void *stream, int32_t *device_index);
-void cuda_leave(void);
+/* XLA runs a handler with its device's primary context current. Call this one first. */
+const char *cuda_current_device(int32_t *device_index);
 
 /* Waits for the stream. */
 const char *cuda_read(void *host, const void *device, size_t bytes, void *stream);

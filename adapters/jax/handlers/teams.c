@@ -37,6 +37,7 @@ void ddp_jax_give_back(ddp_comm *comm) {
     pthread_mutex_unlock(&lock);
     gradient_sets_destroy(self->sets);
     lib.ddp_group_destroy(self->group);
+    lib.ddp_mem_free(self->pack);
     free(self);
 }
 

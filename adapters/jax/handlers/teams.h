@@ -16,6 +16,7 @@ typedef struct team {
     int users;            /* handlers that have entered, or wait to */
     pthread_mutex_t turn; /* held from enter to leave; guards the fields below */
     ddp_group *group;
+    void *pack;
     gradient_set *sets;
     struct team *next;
 } team;
