@@ -96,6 +96,8 @@ def _lower(ctx: mlir.LoweringRuleContext, *operands: Any, call: Collective) -> S
     label = call.label
     if call.kind == Kind.PERMUTE:
         label = f"{label or 'ppermute'}, pairs {digest(sorted(call.pairs))}"
+    elif call.kind == Kind.ALLREDUCE and len(leaves) > 1:
+        label = f"{label or 'tree'}, sizes and dtypes {digest(leaves)}"
     if label:
         attributes["label"] = label
     return _calls.custom_call(ctx, _TARGET, call.team, operands, leaves, attributes)

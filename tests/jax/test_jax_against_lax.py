@@ -118,7 +118,9 @@ def with_libddp(names):
         op = collectives(size)[name][0]
         found[name] = jax.jit(functools.partial(in_all_ways, name, op))(x)
         found[name] |= {
-            eager: ways_of(name)[way](op, x) for eager, way in EAGER.items() if way == "jit" or name in IN_EVERY_WAY
+            eager: ways_of(name)[way](op, x)
+            for eager, way in EAGER.items()
+            if way == "jit" or name in IN_EVERY_WAY
         }
     return on_host(found)
 

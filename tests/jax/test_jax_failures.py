@@ -31,7 +31,8 @@ def disagreements():
         "bfloat16": lambda comm: lj.psum(x.astype(["float32", "bfloat16"][rank]), comm=comm),
         "max": lambda comm: [lj.psum, lj.pmax][rank](x, comm=comm),
         "pairs": lambda comm: lj.ppermute(x, [(0, 1), (1, 0)][: rank + 1], comm=comm),
-        "group": lambda comm: lj.psum([x, jnp.ones(5)][:: 1 - 2 * rank], comm=comm),
+        "sizes and dtypes": lambda comm: lj.psum([x, jnp.ones(5)][:: 1 - 2 * rank], comm=comm),
+        "group": lambda comm: lj.broadcast([x, jnp.ones(5)][:: 1 - 2 * rank], comm=comm),
         "layer.bias": lambda comm: lj.average_gradients(
             {"layer": {"bias": jnp.ones(4 + rank)}}, comm=comm
         ),

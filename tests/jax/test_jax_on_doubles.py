@@ -1,4 +1,4 @@
-"""The CUDA handlers against the test doubles of the driver and NCCL. tests/gpu has the real thing."""
+"""The CUDA handlers against the test doubles of the driver and NCCL."""
 
 import os
 

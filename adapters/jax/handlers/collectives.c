@@ -1,9 +1,8 @@
-/* The handler of all collectives. Each leaf is one call, and several leaves are one group. */
+/* The handler of all collectives. One leaf is one call, and several are a group or packed. */
 #include <stdio.h>
 #include <stdlib.h>
 
 #include "packing.h"
-extern int use_packing;
 
 /* As Kind in _primitive.py. */
 enum { BARRIER, ALLREDUCE, BROADCAST, ALLGATHER, REDUCE_SCATTER, ALLTOALL, PERMUTE };
@@ -83,7 +82,7 @@ static ddp_status run(call *self) {
         status = lib.ddp_barrier(self->team->comm, &self->options, NULL);
     } else if (self->leaf_count == 1) {
         status = call_for_leaf(self, asked, 0);
-    } else if (use_packing && asked->kind == ALLREDUCE && self->options.device_type == DDP_DEVICE_HOST) {
+    } else if (asked->kind == ALLREDUCE && self->options.device_type == DDP_DEVICE_HOST) {
         status = packing_allreduce(self, (ddp_op)asked->op);
     } else {
         status = call_as_group(self, asked);

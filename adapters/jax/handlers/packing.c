@@ -1,10 +1,9 @@
 #include "packing.h"
 
-#include <stdlib.h>
 #include <string.h>
 
 /* A pack stays in the cache. A larger leaf is faster in a call of its own, through the ring. */
-static size_t PACK_BYTES = 256 << 10, MOST_LEAF_BYTES = 32 << 10;
+enum { PACK_BYTES = 256 << 10, MOST_LEAF_BYTES = 64 << 10 };
 
 static size_t bytes_of(const leaf *each) {
     return (size_t)each->count * lib.ddp_dtype_size((ddp_dtype)each->dtype);
@@ -42,7 +41,7 @@ ddp_status packing_allreduce(call *self, ddp_op op) {
     team *ranks = self->team;
     ddp_status status = DDP_OK;
     if (!ranks->pack)
-        status = call_refuse(self, lib.ddp_mem_alloc(ranks->comm, 1 << 20, NULL, &ranks->pack));
+        status = call_refuse(self, lib.ddp_mem_alloc(ranks->comm, PACK_BYTES, NULL, &ranks->pack));
     uint64_t packed_dtypes = 0;
     for (size_t i = 0; status == DDP_OK && i < self->leaf_count; i++) {
         const leaf *each = &self->leaves[i];
@@ -58,7 +57,3 @@ ddp_status packing_allreduce(call *self, ddp_op op) {
     }
     return status;
 }
-
-EXPORTED void ddp_jax_tune(size_t pack, size_t most);
-void ddp_jax_tune(size_t pack, size_t most) { PACK_BYTES = pack; MOST_LEAF_BYTES = most; }
-EXPORTED int use_packing = 1;

@@ -7,6 +7,7 @@
 
 #include "call.h"
 
+/* The packs do not show where leaves end, so the call's label must. */
 ddp_status packing_allreduce(call *self, ddp_op op);
 
 #endif
