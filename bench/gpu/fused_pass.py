@@ -13,8 +13,8 @@ from bench.report import MIB, Section, Target, number, table
 
 SCALE = 1024.0
 ROUNDS, CALLS = 9, 10
-# About 15 ms, in which the host queues a burst.
-HEAD_START_CYCLES = 30_000_000
+# About 30 ms, in which the host queues a burst.
+HEAD_START_CYCLES = 60_000_000
 
 
 def gpt2_counts(width: int = 768, layers: int = 12) -> list[int]:
@@ -49,7 +49,7 @@ def check_results(tensors: list[Tensor]) -> None:
 
 def time_burst(call: Callable[[], object]) -> tuple[float, float]:
     """Microseconds a call on the device, which never waits for the host, and on the host."""
-    start, end = (torch.Event("cuda", enable_timing=True) for _ in range(2))
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
     torch.cuda._sleep(HEAD_START_CYCLES)  # type: ignore[no-untyped-call]
     start.record()
     began = time.perf_counter()

@@ -82,11 +82,3 @@ class FusedPass:
     @property
     def norm(self) -> float:
         return float(self.statistics[0].sqrt())
-
-    @property
-    def first_not_finite(self) -> int | None:
-        return (
-            int(self.statistics.view(torch.int32)[5])
-            if self.statistics.view(torch.float32)[4]
-            else None
-        )

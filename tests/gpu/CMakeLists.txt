@@ -2,7 +2,11 @@ ddp_add_test(cuda_test LIBRARIES ddp_core ddp cuda_double SOURCES driver_test.cp
 target_compile_options(cuda_test PRIVATE -Wno-dangling-else -O0)
 target_compile_definitions(cuda_test PRIVATE NVCC_VERSION=$<TARGET_PROPERTY:ddp_core,NVCC_VERSION>)
 
-set(cases lists blame alignment operands clips moves totals compression)
+# These use one stream, so ThreadSanitizer would find nothing in them.
+set(cases "")
+if(NOT DDP_SANITIZE MATCHES thread)
+  set(cases lists blame alignment operands clips moves totals compression)
+endif()
 if(NOT DDP_SANITIZE)
   list(APPEND cases roundings large)
 endif()
@@ -35,6 +39,6 @@ function(ddp_add_api_check name)
 endfunction()
 
 ddp_add_api_check(driver_api_check)
-if(DDP_NCCL_INCLUDE AND EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/nccl_api_check.cpp)
+if(DDP_NCCL_INCLUDE)
   ddp_add_api_check(nccl_api_check ${DDP_NCCL_INCLUDE})
 endif()
