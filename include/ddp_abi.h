@@ -401,11 +401,12 @@ ddp_status ddp_work_release(ddp_work *work);
  * A call that is refused for its arguments still takes its place in the order. If every rank is
  * refused there, the communicator lives on; otherwise all get DDP_ERROR_MISMATCH.
  *
- * On a device, buffers are aligned to their elements, and an operation starts after what its stream holds. With a null `work` it then takes a
- * place in that stream, the call returns at once, and a failure comes from a later call. Otherwise
- * it runs on the communicator's own stream, and completes when the device has finished it. All
- * ranks must call the operations on a device in one order, even those of several communicators.
- * NCCL gives all ranks the same bits, but has its own order, rounding and handling of NaN. */
+ * On a device, buffers are aligned to their elements, and an operation starts after what its stream
+ * holds. With a null `work` it then takes a place in that stream, the call returns at once, and a
+ * failure comes from a later call. Otherwise it runs on the communicator's own stream, and
+ * completes when the device has finished it. All ranks must call the operations on a device in one
+ * order, even those of several communicators. NCCL gives all ranks the same bits, but has its own
+ * order, rounding and handling of NaN. */
 
 typedef struct ddp_group ddp_group;
 typedef struct ddp_scaler ddp_scaler;
@@ -603,8 +604,8 @@ typedef struct ddp_buckets_options {
     ddp_bucket_fn on_bucket;
     void *on_bucket_user; /* lives until the set is destroyed */
     /* DDP_BFLOAT16 or DDP_FLOAT16: float32 buckets travel between hosts in that type, float16 still
-     * multiplied by the loss scale, and are summed in float32. No effect on one host. Between devices
-     * they always do, and NCCL sums them in that type. */
+     * multiplied by the loss scale, and are summed in float32. No effect on one host. Between
+     * devices they always do, and NCCL sums them in that type. */
     ddp_dtype compression;
     int32_t error_feedback; /* 1: what compression rounds away is added to the next step */
     ddp_reduce_fn reduce;   /* excludes compression */

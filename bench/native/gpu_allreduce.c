@@ -104,8 +104,8 @@ static void measure(const bench *self, int calls, const char *manner) {
     }
     for (int contender = 0; contender < 2 && ddp_comm_rank(self->comm) == 0; contender++) {
         qsort(times[contender], rounds, sizeof(double), compare);
-        printf("%s/%s/%zu %.3f\n", contender ? "nccl" : "libddp", manner, self->count * sizeof(float),
-               times[contender][rounds / 2] / calls * 1e6);
+        printf("%s/%s/%zu %.3f\n", contender ? "nccl" : "libddp", manner,
+               self->count * sizeof(float), times[contender][rounds / 2] / calls * 1e6);
     }
 }
 

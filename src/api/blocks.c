@@ -56,9 +56,10 @@ static ddp_status describe_equal(const ddp_comm *comm, const call_arguments *giv
     call->signature.count = given->count;
     call->bytes = given->count * dtype_size(given->dtype);
 
-    const span whole_in = {0, collective_uses_in(call, comm->rank) ? (shape->deals ? total : call->bytes) : 0};
-    const span whole_out = {0, collective_uses_out(call, comm->rank) ? (shape->collects ? total : call->bytes)
-                                                          : 0};
+    const span whole_in = {
+        0, collective_uses_in(call, comm->rank) ? (shape->deals ? total : call->bytes) : 0};
+    const span whole_out = {
+        0, collective_uses_out(call, comm->rank) ? (shape->collects ? total : call->bytes) : 0};
     const buffer in = {"in", (uintptr_t)call->in, &whole_in, 1,
                        collective_outgoing(call, comm->rank)};
     const buffer out = {"out", (uintptr_t)call->out, &whole_out, 1,
@@ -194,7 +195,8 @@ static ddp_status describe_varied(ddp_comm *comm, const call_arguments *given, s
 
     const span single = {0, call->bytes};
     buffer in = {"in", (uintptr_t)call->in, &single, collective_uses_in(call, comm->rank), single};
-    buffer out = {"out", (uintptr_t)call->out, &single, collective_uses_out(call, comm->rank), single};
+    buffer out = {"out", (uintptr_t)call->out, &single, collective_uses_out(call, comm->rank),
+                  single};
     if (call->in_blocks)
         in =
             (buffer){in.name, in.address, call->in_blocks, comm->size, call->in_blocks[comm->rank]};

@@ -162,7 +162,8 @@ int32_t ddp_buckets_next_watched(const ddp_buckets *buckets) {
 static ddp_status check_on_device(const ddp_buckets *set, const char *function) {
     if (set->device) return DDP_OK;
     return status_fail(DDP_ERROR_ARGUMENT,
-                       "%s: the set is on the host. Give its options a device_type first.", function);
+                       "%s: the set is on the host. Give its options a device_type first.",
+                       function);
 }
 
 ddp_status ddp_buckets_set_stream(ddp_buckets *buckets, void *stream) {

@@ -1,8 +1,8 @@
 /* Exported functions that need no communicator. */
+#include "engine/nccl/library.h"
 #include "api/checks.h"
 #include "base/dtype.h"
 #include "base/log.h"
-#include "engine/nccl/library.h"
 #include "kernels/cuda/gpu.h"
 #include "link/ucx/ucx_link.h"
 

@@ -167,7 +167,8 @@ ddp_status derive_subset(ddp_comm *origin, const int32_t *ranks, int32_t count,
     context_unlock(origin->context);
     if (status != DDP_OK) return status;
     if (!is_counted)
-        return comm_fail_locally(origin, status_fail_errno(ENOMEM, "Cannot list the ranks"), function);
+        return comm_fail_locally(origin, status_fail_errno(ENOMEM, "Cannot list the ranks"),
+                                 function);
     uint64_t id = hash_number(comm_name_part(origin, PART_SUBSET, list_hash), earlier_uses);
     return derive(origin, id, ranks, count, function, derived);
 }

@@ -50,7 +50,8 @@ static bool find_wrong_carrier(const ddp_work *work, failure *cause) {
     int32_t sender = work->transfer.receipt.rank;
     begin_failure(cause, DDP_ERROR_MISMATCH, sender, work);
     failure_append_rank(cause, ranks, sender);
-    failure_append(cause, " sends a message through %s, but ", is_sent_by_nccl ? "NCCL" : "the host");
+    failure_append(cause, " sends a message through %s, but ",
+                   is_sent_by_nccl ? "NCCL" : "the host");
     failure_append_rank(cause, ranks, ranks->rank);
     failure_append(cause,
                    " expects it through %s. Give both ends memory on a GPU, or neither, and attach "
@@ -89,8 +90,8 @@ static void report_message(const ddp_work *work) {
     const ddp_message ours = {.struct_size = theirs->struct_size,
                               .rank = got->rank,
                               .tag = (int32_t)got->tag,
-                              .count =
-                                  bytes_sent(&work->transfer) / dtype_size(work->submitted.call.signature.dtype)};
+                              .count = bytes_sent(&work->transfer) /
+                                       dtype_size(work->submitted.call.signature.dtype)};
     memset(theirs, 0, ours.struct_size);
     memcpy(theirs, &ours, size_min(ours.struct_size, sizeof ours));
 }
@@ -207,7 +208,8 @@ static void conclude(ddp_comm *comm, ddp_work *work) {
     failure cause;
     if (atomic_load(&work->transfer.batch.failed_for)) {
         if (comm->failure.status != DDP_OK || self->bereft) return;
-        if (mailbag_find_told_cause(comm, &cause) || !describe_loss(work, &cause) || comm->size <= 2) {
+        if (mailbag_find_told_cause(comm, &cause) || !describe_loss(work, &cause) ||
+            comm->size <= 2) {
             queue_fail_all_locked(comm, &cause);
         } else {
             self->bereft = work;

@@ -223,10 +223,10 @@ struct ddp_comm {
     queue *queues;  /* that and its bucket sets' */
     mailbag mail;
     attachment *_Atomic device; /* NULL until it is first used with one; then constant */
-    int waiting_callbacks; /* posted, and not yet returned */
-    bool is_destroyed;     /* from the start of destroy */
-    bool is_closed;        /* from its end */
-    failure failure;       /* written once */
+    int waiting_callbacks;      /* posted, and not yet returned */
+    bool is_destroyed;          /* from the start of destroy */
+    bool is_closed;             /* from its end */
+    failure failure;            /* written once */
     ddp_counters counters;
     stopwatch times;
     atomic_bool is_stop_requested;

@@ -94,7 +94,8 @@ static description describe_method(const ddp_buckets_options *options) {
     } else {
         text_append(out.text, sizeof out.text, options->reduce ? "the user's own" : "plain");
     }
-    if (options->device_type == DDP_DEVICE_CUDA) text_append(out.text, sizeof out.text, ", by GPU,");
+    if (options->device_type == DDP_DEVICE_CUDA)
+        text_append(out.text, sizeof out.text, ", by GPU,");
     return out;
 }
 

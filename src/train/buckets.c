@@ -65,8 +65,9 @@ ddp_status buckets_declare(ddp_buckets *set, const ddp_tensor *tensor, int32_t *
                            LIMIT_TENSORS);
     }
     if (set->device && tensor->data) {
-        ddp_status status = device_set_check_memory(
-            set, tensor->data, tensor->count * dtype_size(tensor->dtype), "ddp_buckets_declare", "data");
+        ddp_status status =
+            device_set_check_memory(set, tensor->data, tensor->count * dtype_size(tensor->dtype),
+                                    "ddp_buckets_declare", "data");
         if (status != DDP_OK) return status;
     }
     if (set->tensor_count == set->tensor_capacity) {

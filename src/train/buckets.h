@@ -38,7 +38,7 @@ typedef struct bucket {
 typedef struct step_terms {
     double weight, multiplier;
     double loss_scale; /* 0 if it lies on a device */
-    uint64_t sample; /* the hash of a part of a parameter, or 0 */
+    uint64_t sample;   /* the hash of a part of a parameter, or 0 */
 } step_terms;
 
 /* What a rank found in its share of the buckets. The ranks exchange it as bytes. */
@@ -61,7 +61,7 @@ typedef struct step {
     int32_t filled;       /* buckets whose tensors have all become ready */
     int unfinished_parts; /* operations, hooks, and the finish that has yet to be called */
     ddp_work *outcome;
-    int flights;    /* on the set's device, which a step that fails has to wait for */
+    int flights;           /* on the set's device, which a step that fails has to wait for */
     uint64_t sampled_step; /* whose parameter the terms' sample is of */
     bool is_traced; /* the last result was not finite, so gradients are looked at as they come */
     int32_t first_not_finite;

@@ -96,7 +96,7 @@ static void end_operation(ddp_work *work, ddp_status status) {
 }
 
 void step_prepare_locked(ddp_buckets *set, ddp_work *work, const char *what, signature agreed,
-                    const void *in, void *out) {
+                         const void *in, void *out) {
     work_init(work, set->comm);
     work->owner = set;
     work->on_end_locked = end_operation;
@@ -149,19 +149,21 @@ void step_end_bucket_locked(bucket *reduced, bool has_result) {
 }
 
 static void end_reduction(ddp_work *reduction, ddp_status status) {
-    step_end_bucket_locked(bucket_of(reduction), status == DDP_OK && !reduction->submitted.call.is_withdrawn);
+    step_end_bucket_locked(bucket_of(reduction),
+                           status == DDP_OK && !reduction->submitted.call.is_withdrawn);
 }
 
 /* The terms go just ahead of the first bucket, so that begin need not wake a thread. */
 static void launch_terms(ddp_buckets *set) {
     step *self = &set->step;
-    step_prepare_locked(set, &self->share_terms, "start", gather_of(sizeof self->terms), &self->terms,
-            self->all_terms);
+    step_prepare_locked(set, &self->share_terms, "start", gather_of(sizeof self->terms),
+                        &self->terms, self->all_terms);
     self->share_terms.on_success = arithmetic_weigh;
     queue_submit_locked(&set->queue, &self->share_terms);
 }
 
-/* Tells every rank whether all will run the device's or the user's reduction, or one has cancelled. */
+/* Tells every rank whether all will run the device's or the user's reduction, or one has cancelled.
+ */
 static void launch_gate(bucket *next, const char *what) {
     ddp_buckets *set = next->set;
     const signature any = {
@@ -336,8 +338,8 @@ static void launch_summary(ddp_buckets *set) {
     self->share_votes.on_success = arithmetic_summarise;
     queue_submit_locked(&set->queue, &self->share_votes);
 
-    step_prepare_locked(set, &self->share_summary, "end", gather_of(sizeof self->summary), &self->summary,
-            self->all_summaries);
+    step_prepare_locked(set, &self->share_summary, "end", gather_of(sizeof self->summary),
+                        &self->summary, self->all_summaries);
     self->share_summary.on_success = arithmetic_conclude;
     if (set->device) device_step_follow_summary(&self->share_summary);
     queue_submit_locked(&set->queue, &self->share_summary);
@@ -363,7 +365,8 @@ static void launch_rest(ddp_buckets *set, bool cancels, ddp_work *outcome) {
     self->outcome = outcome;
     outcome->awaits_callbacks = set->options.on_bucket != NULL;
 
-    step_prepare_locked(set, &self->keep_order, "end", (signature){.kind = COLLECTIVE_BARRIER}, NULL, NULL);
+    step_prepare_locked(set, &self->keep_order, "end", (signature){.kind = COLLECTIVE_BARRIER},
+                        NULL, NULL);
     queue_submit_locked(&set->comm->order, &self->keep_order);
 
     if (set->bucket_count == 0) launch_terms(set);

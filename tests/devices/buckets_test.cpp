@@ -121,7 +121,8 @@ TEST_P(DeviceSteps, GiveTheWeightedMeanAndItsStatistics) {
                 return step < 3 || (index != 1 && (index + of + step) % 3 != 0);
             };
             const double scale = step % 2 ? 8 : 1;
-            REQUIRE_OK(ddp_buckets_begin(set, weight(rank), weight(rank), weight(rank) ? scale : 3));
+            REQUIRE_OK(
+                ddp_buckets_begin(set, weight(rank), weight(rank), weight(rank) ? scale : 3));
             for (int i = 0; i < count; i++) {
                 const int index = (i * 3 + rank + step) % count;
                 if (is_used(index, rank)) set.produce_seeded(index, step * 100 + index, rank);
@@ -139,10 +140,12 @@ TEST_P(DeviceSteps, GiveTheWeightedMeanAndItsStatistics) {
                     double exact = 0;
                     for (int of = 0; of < size(); of++) {
                         const uint64_t bits = oracle::input_bits(dtype, step * 100 + index, of, i);
-                        if (is_used(index, of)) exact += weight(of) * oracle::to_double(bits, dtype);
+                        if (is_used(index, of))
+                            exact += weight(of) * oracle::to_double(bits, dtype);
                     }
                     const double rounding = std::ldexp(8, -oracle::format_of(dtype).fraction_bits);
-                    ASSERT_NEAR(got[i] / kept * scale, exact / total, rounding) << step << " " << index;
+                    ASSERT_NEAR(got[i] / kept * scale, exact / total, rounding)
+                        << step << " " << index;
                     squares += got[i] / kept * got[i] / kept;
                 }
                 expect_same_on_all_ranks(comm, got.data(), got.size() * sizeof got[0]);
@@ -190,7 +193,8 @@ TEST_P(DeviceSets, CancelReachesEveryRankAndTheNextStepIsRight) {
         for (const int produced : {0, 1, 3}) {
             REQUIRE_OK(ddp_buckets_begin(set, 1, 1, 1));
             for (int i = 0; i < (rank == 1 ? produced : 3); i++) set.produce(2 - i, 9);
-            EXPECT_EQ(rank == 1 ? ddp_buckets_cancel(set, nullptr) : ddp_buckets_finish(set, nullptr),
+            EXPECT_EQ(rank == 1 ? ddp_buckets_cancel(set, nullptr)
+                                : ddp_buckets_finish(set, nullptr),
                       rank == 1 ? DDP_OK : DDP_CANCELLED);
             set.step(static_cast<float>(rank + 1));
             for (int i = 0; i < 3; i++) EXPECT_TRUE(set.holds(i, 1.5));
@@ -320,7 +324,8 @@ TEST(DeviceBuckets, StepsWithAScalerAndClippingNeverWaitForTheDevice) {
             REQUIRE_OK(ddp_scaler_update_on_device(scaler, statistics, lane.options()));
             auto result = sized<ddp_step_result>();
             REQUIRE_OK(ddp_buckets_peek(set, &result));
-            EXPECT_EQ(std::make_pair(result.total_weight, result.not_finite), std::make_pair(2.0, -1));
+            EXPECT_EQ(std::make_pair(result.total_weight, result.not_finite),
+                      std::make_pair(2.0, -1));
         }
         lane.release();
         EXPECT_TRUE(set.holds(0, 2) && set.holds(1, 2));
@@ -330,23 +335,22 @@ TEST(DeviceBuckets, StepsWithAScalerAndClippingNeverWaitForTheDevice) {
 }
 
 TEST(DeviceBuckets, AStepThatIsAbortedOnTheDeviceIsNotFinite) {
-    run_way(
-        "nccl",
-        [](OwnedComm &comm, Lane &lane, int rank) {
-            DeviceSet set(comm, lane, {{300}});
-            ddp_device_statistics *statistics = nullptr;
-            REQUIRE_OK(ddp_buckets_device_statistics(set, &statistics));
-            set.step(1);
-            if (rank == 1) lane.hold();
-            set.step(1);
-            barrier(comm);
-            if (rank == 1) raise(SIGKILL);
-            EXPECT_EQ(lane.get<ddp_device_statistics>(statistics, 1)[0].not_finite, 1);
-            auto result = sized<ddp_step_result>();
-            EXPECT_TRUE(
-                fails_with(ddp_buckets_result(set, &result), DDP_ERROR_PEER_LOST, {rank_name(1)}));
-        },
-        {.killed = {1}});
+    run_way("nccl",
+            [](OwnedComm &comm, Lane &lane, int rank) {
+                DeviceSet set(comm, lane, {{300}});
+                ddp_device_statistics *statistics = nullptr;
+                REQUIRE_OK(ddp_buckets_device_statistics(set, &statistics));
+                set.step(1);
+                if (rank == 1) lane.hold();
+                set.step(1);
+                barrier(comm);
+                if (rank == 1) raise(SIGKILL);
+                EXPECT_EQ(lane.get<ddp_device_statistics>(statistics, 1)[0].not_finite, 1);
+                auto result = sized<ddp_step_result>();
+                EXPECT_TRUE(fails_with(ddp_buckets_result(set, &result), DDP_ERROR_PEER_LOST,
+                                       {rank_name(1)}));
+            },
+            {.killed = {1}});
 }
 
 TEST(DeviceBuckets, GradientsMayComeFromSeveralStreams) {
@@ -365,8 +369,8 @@ TEST(DeviceBuckets, GradientsMayComeFromSeveralStreams) {
     });
 }
 
-// The double hangs unless all ranks launch in one order. The ranks here fill the buckets of two sets
-// at different times, before and after collectives on another communicator.
+// The double hangs unless all ranks launch in one order. The ranks here fill the buckets of two
+// sets at different times, before and after collectives on another communicator.
 TEST(DeviceBuckets, AllRanksLaunchInOneOrder) {
     run_way("three", [](OwnedComm &comm, Lane &lane, int rank) {
         const OwnedComm other = duplicate(comm);
@@ -381,7 +385,8 @@ TEST(DeviceBuckets, AllRanksLaunchInOneOrder) {
                 for (const int which : {0, 1}) {
                     const uint64_t luck = oracle::random_bits(step, rank, 2 * round + which);
                     for (uint64_t n = round == 3 ? 3 : luck % 3; n > 0 && produced[which] < 3; n--)
-                        (which ? second : first).produce(2 - produced[which]++, static_cast<float>(rank + 1));
+                        (which ? second : first)
+                            .produce(2 - produced[which]++, static_cast<float>(rank + 1));
                     sleep_seconds(static_cast<double>(luck >> 8 & 3) * 0.0005);
                 }
                 REQUIRE_OK(sum_on(lane, other, sums, 1));
@@ -419,7 +424,8 @@ void train_a_little(ddp_comm *comm, Lane &lane, float *values) {
     ddp_work *work = nullptr;
     REQUIRE_OK(sum_on(lane, comm, values, 1, &work));
     REQUIRE_OK(wait_and_release(work));
-    REQUIRE_OK(ddp_allreduce(comm, values, values, 1, DDP_INT32, DDP_BIT_OR, lane.options(), nullptr));
+    REQUIRE_OK(
+        ddp_allreduce(comm, values, values, 1, DDP_INT32, DDP_BIT_OR, lane.options(), nullptr));
 }
 
 // Fails each call of the driver in turn.
@@ -442,7 +448,8 @@ TEST(DoubledBuckets, NothingIsLeftBehindWhicheverCallFails) {
                       std::tie(before.allocations, before.streams, before.events))
                 << "call " << nth;
             ASSERT_LE(after.pinned_allocations, before.pinned_allocations + 1) << "call " << nth;
-            ASSERT_EQ(nccl.communicators + nccl.allocations + nccl.registrations, 0) << "call " << nth;
+            ASSERT_EQ(nccl.communicators + nccl.allocations + nccl.registrations, 0)
+                << "call " << nth;
         }
         cuda_double_fail_call(nullptr, 0, 0);
         EXPECT_GT(failures, 30);

@@ -32,7 +32,8 @@ class DeviceTrial {
     void *moved(void *data) const {
         auto *at = static_cast<unsigned char *>(data);
         for (const Copy &each : copies_) {
-            if (at >= each.host && at < each.host + each.bytes) return each.device + (at - each.host);
+            if (at >= each.host && at < each.host + each.bytes)
+                return each.device + (at - each.host);
         }
         return nullptr;
     }
@@ -56,7 +57,8 @@ TEST_P(DeviceCalls, EveryCollectiveGivesTheOraclesResult) {
         uint64_t seed = 0;
         for (const size_t bytes : {0, 8, 24, 100, 5000, 200000}) {
             for (int kind = 0; kind < KIND_COUNT; kind++, seed++) {
-                DeviceTrial trial(comm, lane, plan_for(static_cast<Kind>(kind), bytes, size(), seed));
+                DeviceTrial trial(comm, lane,
+                                  plan_for(static_cast<Kind>(kind), bytes, size(), seed));
                 ddp_work *work = nullptr;
                 const uint64_t manner = (seed + rank) % 3;
                 REQUIRE_OK(trial.submit(lane.options(), manner ? &work : nullptr));
@@ -89,13 +91,14 @@ TEST_P(DeviceCalls, AGroupMixesWhatNcclCarriesWithWhatIsStaged) {
             got[tag] = lane.floats(40, -1);
             const float *sent = lane.floats(40, static_cast<float>(10 * rank + tag));
             REQUIRE_OK(ddp_send(comm, sent, 40, DDP_FLOAT32, next, tag, &options, nullptr));
-            REQUIRE_OK(
-                ddp_recv(comm, got[tag], 40, DDP_FLOAT32, previous, tag, nullptr, &options, nullptr));
+            REQUIRE_OK(ddp_recv(comm, got[tag], 40, DDP_FLOAT32, previous, tag, nullptr, &options,
+                                nullptr));
         }
         REQUIRE_OK(group.submit());
         for (const auto &trial : trials) trial->check();
         for (const int tag : {0, 1})
-            EXPECT_EQ(lane.get<float>(got[tag], 40), Floats(40, static_cast<float>(10 * previous + tag)));
+            EXPECT_EQ(lane.get<float>(got[tag], 40),
+                      Floats(40, static_cast<float>(10 * previous + tag)));
     });
 }
 
@@ -114,7 +117,8 @@ TEST_P(DevicePairs, MessagesArriveBeforeAndAfterAttaching) {
                 REQUIRE_OK(ddp_send(comm, values, 2, DDP_FLOAT32, 1, 7, lane.options(), nullptr));
                 continue;
             }
-            REQUIRE_OK(ddp_recv(comm, values, 4, DDP_FLOAT32, 0, 0, &message, lane.options(), nullptr));
+            REQUIRE_OK(
+                ddp_recv(comm, values, 4, DDP_FLOAT32, 0, 0, &message, lane.options(), nullptr));
             EXPECT_EQ(message.count, 4U);
             REQUIRE_OK(ddp_recv(comm, values + 5, 4, DDP_FLOAT32, DDP_ANY_RANK, 7, &message,
                                 lane.options(), nullptr));
@@ -145,7 +149,8 @@ TEST_P(DevicePairs, ASplitHasItsOwnConnectionAndOnlySharedGpusAreLogged) {
         EXPECT_EQ(contains(log.text(), "Ranks 0 and 1 share a GPU"), is_staged() && rank == 1);
         const OwnedComm reversed = split(comm, 0, -rank);
         float *value = lane.floats(1, static_cast<float>(rank));
-        REQUIRE_OK(ddp_broadcast(reversed, value, value, 1, DDP_FLOAT32, 0, lane.options(), nullptr));
+        REQUIRE_OK(
+            ddp_broadcast(reversed, value, value, 1, DDP_FLOAT32, 0, lane.options(), nullptr));
         expect_usable(comm);
         comm.destroy();
         expect_usable_on(lane, reversed);

@@ -84,9 +84,9 @@ TEST_P(DeviceFailures, CallsThatDifferAreAborted) {
 TEST_P(DeviceFailures, CountsThatOnlyTwoRanksKnowAreCompared) {
     run([](OwnedComm &comm, Lane &lane, int rank) {
         const size_t counts[] = {2, 2, 2};
-        const ddp_status status = ddp_gatherv(comm, lane.floats(3, 1), rank == 1 ? 3 : 2,
-                                              lane.floats(6, 0), counts, nullptr, DDP_FLOAT32, 0,
-                                              lane.options(), nullptr);
+        const ddp_status status =
+            ddp_gatherv(comm, lane.floats(3, 1), rank == 1 ? 3 : 2, lane.floats(6, 0), counts,
+                        nullptr, DDP_FLOAT32, 0, lane.options(), nullptr);
         EXPECT_TRUE(fails_with(status == DDP_OK ? barrier(comm) : status, DDP_ERROR_MISMATCH,
                                {rank_name(1), "sends 3 float32 values"}));
     });
@@ -105,20 +105,19 @@ TEST_P(DeviceFailures, ALateRankIsNamed) {
 }
 
 TEST(DeviceWatch, ARankThatDiesAfterItsCallIsNamed) {
-    run_way(
-        "nccl",
-        [](OwnedComm &comm, Lane &lane, int rank) {
-            expect_usable_on(lane, comm);
-            float *values = lane.floats(3, 1);
-            if (rank == 1) lane.hold();
-            REQUIRE_OK(sum_on(lane, comm, values, 3));
-            barrier(comm);
-            if (rank == 1) raise(SIGKILL);
-            lane.synchronize();
-            EXPECT_TRUE(fails_with(ddp_comm_synchronize(comm), DDP_ERROR_PEER_LOST,
-                                   {"allreduce #", rank_name(1), "was killed"}));
-        },
-        {.killed = {1}});
+    run_way("nccl",
+            [](OwnedComm &comm, Lane &lane, int rank) {
+                expect_usable_on(lane, comm);
+                float *values = lane.floats(3, 1);
+                if (rank == 1) lane.hold();
+                REQUIRE_OK(sum_on(lane, comm, values, 3));
+                barrier(comm);
+                if (rank == 1) raise(SIGKILL);
+                lane.synchronize();
+                EXPECT_TRUE(fails_with(ddp_comm_synchronize(comm), DDP_ERROR_PEER_LOST,
+                                       {"allreduce #", rank_name(1), "was killed"}));
+            },
+            {.killed = {1}});
 }
 
 TEST(DeviceWatch, AStuckStreamTimesOut) {
@@ -155,38 +154,37 @@ TEST(DeviceWatch, AMessageFromAGpuIsNotTakenForOneFromTheHost) {
         expect_usable_on(lane, comm);
         float got[3];
         const ddp_status status =
-            rank == 0 ? ddp_send(comm, lane.floats(3, 1), 3, DDP_FLOAT32, 1, 0, lane.options(), nullptr)
-                      : ddp_recv(comm, got, 3, DDP_FLOAT32, 0, 0, nullptr, nullptr, nullptr);
+            rank == 0
+                ? ddp_send(comm, lane.floats(3, 1), 3, DDP_FLOAT32, 1, 0, lane.options(), nullptr)
+                : ddp_recv(comm, got, 3, DDP_FLOAT32, 0, 0, nullptr, nullptr, nullptr);
         EXPECT_TRUE(fails_with(settled(comm, status), DDP_ERROR_MISMATCH, {"through NCCL"}));
     });
 }
 
 // Attached, but NCCL connects only in the first collective, which blocks the host.
 TEST(DeviceWatch, ARankThatDiesBeforeNcclHasConnectedIsNamed) {
-    run_way(
-        "nccl",
-        [](OwnedComm &comm, Lane &lane, int rank) {
-            const ddp_status attached = ddp_comm_attach_device(comm, DDP_DEVICE_CUDA, 0);
-            barrier(comm);
-            if (rank == 1) raise(SIGKILL);
-            REQUIRE_OK(attached);
-            EXPECT_TRUE(fails_with(settled(comm, sum_on(lane, comm, lane.floats(3, 1), 3)),
-                                   DDP_ERROR_PEER_LOST, {rank_name(1)}));
-        },
-        {.killed = {1}});
+    run_way("nccl",
+            [](OwnedComm &comm, Lane &lane, int rank) {
+                const ddp_status attached = ddp_comm_attach_device(comm, DDP_DEVICE_CUDA, 0);
+                barrier(comm);
+                if (rank == 1) raise(SIGKILL);
+                REQUIRE_OK(attached);
+                EXPECT_TRUE(fails_with(settled(comm, sum_on(lane, comm, lane.floats(3, 1), 3)),
+                                       DDP_ERROR_PEER_LOST, {rank_name(1)}));
+            },
+            {.killed = {1}});
 }
 
 TEST(DoubledFailures, ARankThatDiesInNcclsInitIsNamed) {
-    run_way(
-        "three",
-        [](OwnedComm &comm, Lane &, int rank) {
-            if (rank == 2) NCCL_DOUBLE(before_init)([] { raise(SIGKILL); });
-            EXPECT_TRUE(fails_with(ddp_comm_attach_device(comm, DDP_DEVICE_CUDA, 0),
-                                   DDP_ERROR_PEER_LOST, {rank_name(2)}));
-            comm.destroy();
-            EXPECT_EQ(NCCL_DOUBLE(count)().communicators, 0);
-        },
-        {.killed = {2}});
+    run_way("three",
+            [](OwnedComm &comm, Lane &, int rank) {
+                if (rank == 2) NCCL_DOUBLE(before_init)([] { raise(SIGKILL); });
+                EXPECT_TRUE(fails_with(ddp_comm_attach_device(comm, DDP_DEVICE_CUDA, 0),
+                                       DDP_ERROR_PEER_LOST, {rank_name(2)}));
+                comm.destroy();
+                EXPECT_EQ(NCCL_DOUBLE(count)().communicators, 0);
+            },
+            {.killed = {2}});
 }
 
 TEST(DoubledFailures, NcclsErrorReachesEveryRankInItsOwnWords) {

@@ -34,7 +34,9 @@ void choose_devices(const std::string &way, int rank, const std::string &folder)
 
 bool is_real_gpu() { return getenv("DDP_TEST_GPU") != nullptr; }
 
-void *find_in_nccl_double(const char *name) { return dlsym(dlopen(NCCL_DOUBLE_PATH, RTLD_NOW), name); }
+void *find_in_nccl_double(const char *name) {
+    return dlsym(dlopen(NCCL_DOUBLE_PATH, RTLD_NOW), name);
+}
 
 Lane::Lane() {
     REQUIRE_OK(gpu_open(0, "a test", &device_));

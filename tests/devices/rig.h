@@ -14,7 +14,8 @@ bool is_real_gpu();
 // The double of NCCL is not linked, since its functions would take the place of the real ones.
 void *find_in_nccl_double(const char *name);
 #define NCCL_DOUBLE(control)                                                                       \
-    reinterpret_cast<decltype(&nccl_double_##control)>(find_in_nccl_double("nccl_double_" #control))
+    reinterpret_cast<decltype(&nccl_double_##control)>(find_in_nccl_double("nccl_"                 \
+                                                                           "double_" #control))
 
 // A stream of the test's own, on device 0, which stays entered on this thread.
 class Lane {

@@ -60,10 +60,11 @@ ddp_status attachment_open(ddp_comm *comm, gpu *device, const char *function, at
     if (status != DDP_OK) return status;
     *opened = comm->device;
     if ((*opened)->gpu == device) return DDP_OK;
-    return status_fail(DDP_ERROR_ARGUMENT,
-                       "%s: device_index is %d, but this communicator uses CUDA device %d. Keep a rank's "
-                       "data on one GPU, or derive a communicator for each.",
-                       function, gpu_index(device), gpu_index((*opened)->gpu));
+    return status_fail(
+        DDP_ERROR_ARGUMENT,
+        "%s: device_index is %d, but this communicator uses CUDA device %d. Keep a rank's "
+        "data on one GPU, or derive a communicator for each.",
+        function, gpu_index(device), gpu_index((*opened)->gpu));
 }
 
 ddp_status attachment_establish(ddp_comm *comm, int32_t index, const char *function) {

@@ -29,7 +29,8 @@ struct journey {
 ddp_status device_check_call(ddp_comm *comm, const submission *asked, const char *function) {
     attachment *device = comm->device;
     if (device && device->gpu != asked->device)
-        return attachment_open(comm, asked->device, function, &device); /* refuses, with no context */
+        return attachment_open(comm, asked->device, function,
+                               &device); /* refuses, with no context */
     ddp_status status = gpu_enter(asked->device);
     if (status != DDP_OK) return status;
     status = leg_check(comm, asked, function);
@@ -39,7 +40,8 @@ ddp_status device_check_call(ddp_comm *comm, const submission *asked, const char
 }
 
 static void free_locked(journey *self, bool is_idle) {
-    for (size_t i = 0; i < self->leg_count; i++) leg_free_locked(&self->legs[i], self->device, is_idle);
+    for (size_t i = 0; i < self->leg_count; i++)
+        leg_free_locked(&self->legs[i], self->device, is_idle);
     pool_give(&self->device->comm->context->pool, self);
 }
 
@@ -211,7 +213,8 @@ static ddp_status order_stream_locked(journey *self, const launcher *caller, gpu
 static ddp_status report_failure_locked(const launcher *caller, ddp_status status) {
     ddp_comm *comm = caller->device->comm;
     comm_fail_here_locked(comm, status, "failed in %s: %s", caller->function, status_message());
-    flights_drain_locked(&(launcher){.device = caller->device, .function = caller->function}, false);
+    flights_drain_locked(&(launcher){.device = caller->device, .function = caller->function},
+                         false);
     return comm_check_locked(comm, caller->function);
 }
 

@@ -36,7 +36,8 @@ static int compare_cards(const void *first, const void *second) {
 
 /* Reorders the cards. One of the ranks that are the reason says so in the log. */
 static bool must_stage(const ddp_comm *comm, device_card *cards, const char *why_no_nccl) {
-    static const char consequence[] = "so their GPUs' data is staged through the host, which is slow";
+    static const char consequence[] =
+        "so their GPUs' data is staged through the host, which is slow";
     for (int rank = 0; rank < comm->size; rank++) {
         if (cards[rank].nccl_version != 0) continue;
         if (rank == comm->rank && comm->size > 1) {
@@ -49,9 +50,10 @@ static bool must_stage(const ddp_comm *comm, device_card *cards, const char *why
     for (int i = 1; i < comm->size; i++) {
         if (cards[i].identity != cards[i - 1].identity) continue;
         if (cards[i].rank == comm->rank) {
-            log_write(DDP_LOG_WARNING,
-                      "Ranks %d and %d share a GPU, which NCCL refuses, %s. Give each rank its own.",
-                      cards[i - 1].rank, cards[i].rank, consequence);
+            log_write(
+                DDP_LOG_WARNING,
+                "Ranks %d and %d share a GPU, which NCCL refuses, %s. Give each rank its own.",
+                cards[i - 1].rank, cards[i].rank, consequence);
         }
         return true;
     }

@@ -94,8 +94,7 @@ static void land_failed(attachment *device) {
         device->board->is_spoiled = 1;
         if (device->nccl) nccl_comm_end(device->nccl, true);
     }
-    bool gives_up = clock_now() - device->failed_at >= SECONDS_TO_GIVE_UP ||
-                    device->has_faulted;
+    bool gives_up = clock_now() - device->failed_at >= SECONDS_TO_GIVE_UP || device->has_faulted;
     bool is_quiet = !device->nccl || nccl_comm_has_ended(device->nccl);
     LIST_EACH(node, &device->flights) {
         flight *each = flight_in(node);

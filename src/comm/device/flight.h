@@ -10,7 +10,7 @@ struct flight {
     list node;
     attachment *device;
     gpu_mark *mark;
-    uint32_t number; /* that the mark gets */
+    uint32_t number;  /* that the mark gets */
     gpu_event *event; /* for its holder; made on first use */
 
     int holds;
@@ -52,7 +52,8 @@ void flight_let_go_locked(flight *self);
 /* Cheap, and never calls the driver. */
 void flights_land_locked(attachment *device);
 
-/* As progress_wait_locked, but it lands flights meanwhile, and notices a device that has faulted. */
+/* As progress_wait_locked, but it lands flights meanwhile, and notices a device that has faulted.
+ */
 wait_end flights_wait_for_locked(attachment *device, wait_goal goal);
 
 /* The same with no limit. An interruption poisons the communicator, which must bring the goal. */

@@ -33,13 +33,17 @@ static span block_of(const buffer *self, int index) {
 
 static buffer input_of(const collective *call, const ddp_comm *comm) {
     if (!collective_uses_in(call, comm->rank)) return (buffer){0};
-    return (buffer){(char *)call->in, call->in_blocks, {0, collective_in_bytes(call, comm->size)},
+    return (buffer){(char *)call->in,
+                    call->in_blocks,
+                    {0, collective_in_bytes(call, comm->size)},
                     call->in_blocks ? comm->size : 1};
 }
 
 static buffer output_of(const collective *call, const ddp_comm *comm) {
     if (!collective_uses_out(call, comm->rank)) return (buffer){0};
-    return (buffer){call->out, call->out_blocks, {0, collective_out_bytes(call, comm->size)},
+    return (buffer){call->out,
+                    call->out_blocks,
+                    {0, collective_out_bytes(call, comm->size)},
                     call->out_blocks ? comm->size : 1};
 }
 
@@ -55,7 +59,8 @@ static ddp_status check_buffer(const submission *asked, const buffer *used, cons
                                "%s: on a GPU %s must be aligned to its elements of %zu bytes.",
                                function, argument, element);
         }
-        status = gpu_check_memory(asked->device, used->data + block.offset, block.bytes, function, argument);
+        status = gpu_check_memory(asked->device, used->data + block.offset, block.bytes, function,
+                                  argument);
     }
     return status;
 }
@@ -72,7 +77,8 @@ ddp_status leg_check(const ddp_comm *comm, const submission *asked, const char *
     }
     const buffer in = input_of(call, comm);
     const buffer out = output_of(call, comm);
-    bool is_same = in.data == out.data && !in.blocks && !out.blocks && out.whole.bytes <= in.whole.bytes;
+    bool is_same =
+        in.data == out.data && !in.blocks && !out.blocks && out.whole.bytes <= in.whole.bytes;
     ddp_status status = gpu_check_stream(asked->device, asked->stream, function);
     if (status == DDP_OK) status = check_buffer(asked, &in, function, "in");
     if (status == DDP_OK && !is_same) status = check_buffer(asked, &out, function, "out");
@@ -89,7 +95,8 @@ static size_t compact(const buffer *from, span *blocks) {
     return end;
 }
 
-static ddp_status copy_blocks(gpu *device, const buffer *to, const buffer *from, gpu_stream stream) {
+static ddp_status copy_blocks(gpu *device, const buffer *to, const buffer *from,
+                              gpu_stream stream) {
     ddp_status status = DDP_OK;
     for (int i = 0; status == DDP_OK && i < from->count; i++) {
         span block = block_of(from, i);
@@ -108,7 +115,8 @@ static ddp_status stage(leg *self, const attachment *device) {
     span *in_blocks = NULL;
     span *out_blocks = NULL;
     if (in.blocks || out.blocks) {
-        in_blocks = self->table = context_take_storage(comm->context, 2 * (size_t)comm->size * sizeof(span));
+        in_blocks = self->table =
+            context_take_storage(comm->context, 2 * (size_t)comm->size * sizeof(span));
         if (!in_blocks) return status_fail_errno(ENOMEM, "Cannot copy the counts");
         out_blocks = in_blocks + comm->size;
     }
@@ -169,7 +177,8 @@ static void compare_sizes(ddp_work *exchange) {
 /* For counts that only their two ends know, and that are in no signature. */
 static ddp_status add_sizes(leg *self, ddp_comm *comm) {
     const collective *call = &self->asked.call;
-    uint64_t *sent = self->table = context_take_storage(comm->context, 2 * (size_t)comm->size * sizeof *sent);
+    uint64_t *sent = self->table =
+        context_take_storage(comm->context, 2 * (size_t)comm->size * sizeof *sent);
     if (!sent) return status_fail_errno(ENOMEM, "Cannot copy the counts");
     for (int to = 0; to < comm->size; to++) {
         bool is_sent = collective_sends(call, comm->rank) && collective_receives(call, to);

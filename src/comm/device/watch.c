@@ -41,7 +41,8 @@ static void describe_overdue(const flight *oldest, failure *cause) {
     const attachment *device = oldest->device;
     const ddp_comm *comm = device->comm;
     failure_begin(cause, DDP_ERROR_TIMEOUT, oldest->peer, &oldest->call, oldest->call_number);
-    failure_append(cause, "all of its ranks have called it, but GPU %d of ", gpu_index(device->gpu));
+    failure_append(cause, "all of its ranks have called it, but GPU %d of ",
+                   gpu_index(device->gpu));
     failure_append_rank(cause, &comm->team, comm->rank);
     failure_append(cause, " has not finished it within %g s.", oldest->timeout);
     bool is_asked[LIMIT_RANKS];

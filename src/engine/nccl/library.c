@@ -105,9 +105,8 @@ ddp_status nccl_check(nccl_result result, const char *doing) {
     if (result == NCCL_IN_PROGRESS) return DDP_PENDING;
     char detail[512];
     text_copy_printable(detail, sizeof detail, nccl.GetLastError(NULL));
-    const char *remedy = strstr(detail, "/dev/shm")
-                             ? "Enlarge /dev/shm, or set NCCL_SHM_DISABLE=1."
-                             : "NCCL_DEBUG=INFO shows more.";
+    const char *remedy = strstr(detail, "/dev/shm") ? "Enlarge /dev/shm, or set NCCL_SHM_DISABLE=1."
+                                                    : "NCCL_DEBUG=INFO shows more.";
     return status_fail(DDP_ERROR_DEVICE, "NCCL could not %s: %s. %s%s%s", doing,
                        nccl.GetErrorString(result), detail, *detail ? ". " : "", remedy);
 }

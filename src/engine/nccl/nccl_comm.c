@@ -183,7 +183,8 @@ void nccl_memory_free(nccl_comm *self, gpu *device, nccl_memory *memory) {
     /* Unlike the driver's own, NCCL's allocator unmaps memory without waiting for its users. */
     if (memory->is_nccls) gpu_synchronize(device);
     if (memory->registration) {
-        if (lock_when_ready(self) == DDP_OK) nccl.CommDeregister(self->target.handle, memory->registration);
+        if (lock_when_ready(self) == DDP_OK)
+            nccl.CommDeregister(self->target.handle, memory->registration);
         pthread_mutex_unlock(&self->lock);
     }
     if (memory->is_nccls) {

@@ -2,10 +2,10 @@
 
 #include "engine/nccl/library.h"
 
-static const nccl_dtype dtypes[] = {
-    [DDP_FLOAT32] = NCCL_FLOAT32,   [DDP_FLOAT64] = NCCL_FLOAT64, [DDP_FLOAT16] = NCCL_FLOAT16,
-    [DDP_BFLOAT16] = NCCL_BFLOAT16, [DDP_INT8] = NCCL_INT8,       [DDP_UINT8] = NCCL_UINT8,
-    [DDP_INT32] = NCCL_INT32,       [DDP_INT64] = NCCL_INT64};
+static const nccl_dtype dtypes[] = {[DDP_FLOAT32] = NCCL_FLOAT32, [DDP_FLOAT64] = NCCL_FLOAT64,
+                                    [DDP_FLOAT16] = NCCL_FLOAT16, [DDP_BFLOAT16] = NCCL_BFLOAT16,
+                                    [DDP_INT8] = NCCL_INT8,       [DDP_UINT8] = NCCL_UINT8,
+                                    [DDP_INT32] = NCCL_INT32,     [DDP_INT64] = NCCL_INT64};
 
 static const nccl_op ops[] = {[DDP_SUM] = NCCL_SUM,
                               [DDP_AVG] = NCCL_AVG,
@@ -38,8 +38,8 @@ static nccl_result exchange_blocks(const nccl_target *on, const collective *call
             received = collective_incoming(call, peer);
         if (peer == on->rank && sent.bytes != received.bytes) continue; /* the host reports that */
         if (sent.bytes)
-            result = nccl.Send(in_at(call, sent), sent.bytes, NCCL_UINT8, peer, on->handle,
-                               on->stream);
+            result =
+                nccl.Send(in_at(call, sent), sent.bytes, NCCL_UINT8, peer, on->handle, on->stream);
         if (received.bytes && is_fine(result))
             result = nccl.Recv(out_at(call, received), received.bytes, NCCL_UINT8, peer, on->handle,
                                on->stream);

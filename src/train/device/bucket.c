@@ -31,7 +31,9 @@ static signature sum_of(gpu_segment term) {
                        .count = term.count};
 }
 
-static double share_of(const ddp_buckets *set) { return set->step.half_multipliers[set->comm->rank]; }
+static double share_of(const ddp_buckets *set) {
+    return set->step.half_multipliers[set->comm->rank];
+}
 
 /* Equal shares wait for the pass after the sum, which saves one. Float16 could overflow then. */
 static bool is_weighed_late(const bucket *whole) {
@@ -64,7 +66,8 @@ static ddp_status collect_gradients(const bucket *whole) {
     if (status != DDP_OK) return status;
     if (share_of(set) == 0) return gpu_zero(self->gpu, content_of(whole).out, whole->bytes, stream);
     if (own->registered_count > 0)
-        status = gpu_move(self->gpu, self->packs + own->first_registered, own->registered_count, stream);
+        status =
+            gpu_move(self->gpu, self->packs + own->first_registered, own->registered_count, stream);
     for (int32_t i = own->is_partial ? whole->first_tensor : -1; i >= 0 && status == DDP_OK;
          i = set->tensors[i].next_in_bucket) {
         const gradient *tensor = &set->tensors[i];
@@ -157,10 +160,10 @@ static ddp_status sum_and_finish(bucket *whole, ddp_status (*sum)(bucket *whole,
 
 /* ---- Through NCCL ----
  *
- * Buckets fill at times that depend on the data, and yet all ranks must launch them between the same
- * two of their other operations. So once all have a bucket, each takes the device's turn, and they
- * compare what they have launched since the last step. If that differs, the bucket waits for the
- * next one, or for finish. */
+ * Buckets fill at times that depend on the data, and yet all ranks must launch them between the
+ * same two of their other operations. So once all have a bucket, each takes the device's turn, and
+ * they compare what they have launched since the last step. If that differs, the bucket waits for
+ * the next one, or for finish. */
 
 static ddp_status sum_by_nccl(bucket *whole, flight *carrier) {
     const gpu_segment term = term_of(whole);
@@ -174,7 +177,8 @@ ddp_status device_buckets_launch(ddp_buckets *set) {
     device_set *self = set->device;
     ddp_status status = DDP_OK;
     while (status == DDP_OK && self->launched < self->weighed)
-        status = sum_and_finish(&set->buckets[set->step.launch_order[self->launched++]], sum_by_nccl);
+        status =
+            sum_and_finish(&set->buckets[set->step.launch_order[self->launched++]], sum_by_nccl);
     return status;
 }
 
@@ -230,7 +234,8 @@ static ddp_status copy_to_host(bucket *whole) {
     flight *carrier = NULL;
     ddp_status status = DDP_OK;
     if (term.count > 0)
-        status = gpu_copy(set->device->gpu, set->device->mirror, term.in, bytes_of(term), stream_of(whole));
+        status = gpu_copy(set->device->gpu, set->device->mirror, term.in, bytes_of(term),
+                          stream_of(whole));
     if (status == DDP_OK)
         status = device_set_start_flight(set, &whole->reduction.submitted.call, &carrier);
     if (status != DDP_OK) return status;
@@ -251,7 +256,8 @@ static ddp_status copy_from_host(bucket *whole, flight *carrier) {
 }
 
 static void withdraw_with_gate(ddp_work *sum) {
-    sum->submitted.call.is_withdrawn = bucket_of_agreement(sum)->reduction.submitted.call.is_withdrawn;
+    sum->submitted.call.is_withdrawn =
+        bucket_of_agreement(sum)->reduction.submitted.call.is_withdrawn;
 }
 
 static ddp_status return_entered(void *subject) { return sum_and_finish(subject, copy_from_host); }
@@ -276,7 +282,8 @@ static ddp_status pass_gate_entered(void *subject) {
 
 static void pass_gate(ddp_work *gate) {
     if (!gate->submitted.call.is_withdrawn)
-        device_set_run(gate->owner, pass_gate_entered, LIST_OWNER(gate, bucket, reduction), function);
+        device_set_run(gate->owner, pass_gate_entered, LIST_OWNER(gate, bucket, reduction),
+                       function);
 }
 
 void device_bucket_follow_gate_locked(bucket *next, const char *what) {

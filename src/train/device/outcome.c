@@ -12,7 +12,7 @@ static ddp_status check_comm_now(ddp_buckets *set, const char *function) {
 
 /* The watch aborts a reduction that holds this up, and the failure is reported here. */
 static ddp_status fetch(ddp_buckets *set, const ddp_device_statistics *from, const char *function,
-                       ddp_statistics *statistics) {
+                        ddp_statistics *statistics) {
     device_set *self = set->device;
     const ddp_device_statistics *found = &self->on_host->read;
     ddp_status status = gpu_enter(self->gpu);
@@ -32,8 +32,8 @@ ddp_status device_outcome_read_result(ddp_buckets *set, const char *function,
                                       ddp_step_result *result) {
     const device_figures *figures = set->device->figures;
     ddp_statistics found;
-    ddp_status status =
-        fetch(set, set->device->is_clipped ? &figures->result : &figures->current, function, &found);
+    ddp_status status = fetch(set, set->device->is_clipped ? &figures->result : &figures->current,
+                              function, &found);
     if (status != DDP_OK) return status;
     result->sum_of_squares = found.sum_of_squares;
     result->max_abs = found.max_abs;
@@ -53,7 +53,8 @@ static ddp_status search_not_finite(ddp_buckets *set) {
                            .workspace = self->workspace};
     ddp_status status = gpu_enter(self->gpu);
     if (status != DDP_OK) return status;
-    status = gpu_transform(self->gpu, &pass, self->scratch, (size_t)set->tensor_count, self->stream);
+    status =
+        gpu_transform(self->gpu, &pass, self->scratch, (size_t)set->tensor_count, self->stream);
     gpu_leave(self->gpu);
     return status;
 }
@@ -75,7 +76,8 @@ ddp_status device_outcome_read_statistics(ddp_buckets *set, const char *function
 static size_t list_results(const bucket *whole, gpu_segment *segments) {
     const ddp_buckets *set = whole->set;
     if (device_bucket_of(whole)->registered_count == 0) {
-        *segments = segment_in_place(set->data + whole->offset, bucket_count_of(whole), whole->dtype);
+        *segments =
+            segment_in_place(set->data + whole->offset, bucket_count_of(whole), whole->dtype);
         return 1;
     }
     size_t count = 0;

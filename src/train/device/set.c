@@ -67,15 +67,16 @@ ddp_status device_set_use_stream(ddp_buckets *set, gpu_stream stream, const char
     ddp_status status = comm_check_locked(set->comm, function);
     context_unlock(set->comm->context);
     if (status == DDP_OK && state == STEP_ENDING) {
-        status = status_fail(DDP_ERROR_STATE,
-                             "%s: the last step has not completed. Wait for its work first.",
-                             function);
+        status =
+            status_fail(DDP_ERROR_STATE,
+                        "%s: the last step has not completed. Wait for its work first.", function);
     }
     if (status == DDP_OK) status = gpu_enter(self->gpu);
     if (status != DDP_OK) return status;
     status = gpu_check_stream(self->gpu, stream, function);
     if (status == DDP_OK && set->is_committed) {
-        /* The reductions wait for the old stream's gradients, and the new stream for its results. */
+        /* The reductions wait for the old stream's gradients, and the new stream for its results.
+         */
         status = gpu_event_record(self->gpu, self->switched, self->stream);
         gpu_stream follower = state == STEP_OPEN ? self->attachment->stream : stream;
         if (status == DDP_OK) status = gpu_stream_wait(self->gpu, follower, self->switched);
@@ -135,9 +136,9 @@ static ddp_status allocate_entered(ddp_buckets *set, size_t bytes) {
     ddp_status status = gpu_load_kernels(self->gpu, "ddp_buckets_commit");
     if (status == DDP_OK) status = allocate_buckets(set, bytes);
     if (status == DDP_OK) {
-        status = allocate_zeroed(self,
-                                 sizeof(device_figures) + buckets * sizeof(ddp_device_statistics),
-                                 (void **)&self->figures);
+        status =
+            allocate_zeroed(self, sizeof(device_figures) + buckets * sizeof(ddp_device_statistics),
+                            (void **)&self->figures);
     }
     if (status == DDP_OK)
         status = gpu_allocate_pinned(self->gpu, sizeof *self->on_host, (void **)&self->on_host);

@@ -24,9 +24,9 @@ typedef struct host_figures {
 } host_figures;
 
 typedef struct device_bucket {
-    gpu_event *closed; /* follows its last gradient in the set's stream */
+    gpu_event *closed;                         /* follows its last gradient in the set's stream */
     size_t first_registered, registered_count; /* in the set's packs and unpacks */
-    bool is_partial;    /* in this step: finish has closed it */
+    bool is_partial;                           /* in this step: finish has closed it */
     ddp_work agreement; /* on the moment of its launch; or if staged, the sum itself */
     int64_t tallies[2];
 } device_bucket;
@@ -54,7 +54,7 @@ struct device_set {
     float loss_scale;          /* in the figures; 0 if only the device knows it */
     int32_t weighed, launched; /* prefixes of the launch order */
     bool is_clipped;
-    bool is_ending;            /* finish has the device's turn; under the context's lock */
+    bool is_ending; /* finish has the device's turn; under the context's lock */
 };
 
 /* set.c */
@@ -111,12 +111,12 @@ static inline gpu_segment segment_in_place(void *data, size_t count, ddp_dtype d
 /* What a pass needs to leave the statistics of a bucket. */
 static inline gpu_pass device_bucket_measure(const bucket *whole) {
     const device_set *self = whole->set->device;
-    return (gpu_pass){
-        .op = TRANSFORM_MEASURE,
-        .operand = 1,
-        .statistics = &self->figures->by_bucket[bucket_index(whole)],
-        .statistics_divisor = whole->dtype == DDP_FLOAT16 ? &self->figures->loss_scale : NULL,
-        .workspace = self->workspace};
+    return (gpu_pass){.op = TRANSFORM_MEASURE,
+                      .operand = 1,
+                      .statistics = &self->figures->by_bucket[bucket_index(whole)],
+                      .statistics_divisor =
+                          whole->dtype == DDP_FLOAT16 ? &self->figures->loss_scale : NULL,
+                      .workspace = self->workspace};
 }
 
 #endif

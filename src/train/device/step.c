@@ -97,9 +97,9 @@ static ddp_status keep_residuals(const ddp_buckets *set, gpu_stream stream) {
 
 static ddp_status complete_result(ddp_buckets *set, gpu_stream stream) {
     device_set *self = set->device;
-    ddp_status status = gpu_combine_statistics(self->gpu, self->figures->by_bucket, (size_t)set->bucket_count,
-                                        (const uint32_t *)&self->attachment->board->is_spoiled,
-                                        &self->figures->current, stream);
+    ddp_status status = gpu_combine_statistics(
+        self->gpu, self->figures->by_bucket, (size_t)set->bucket_count,
+        (const uint32_t *)&self->attachment->board->is_spoiled, &self->figures->current, stream);
     if (status == DDP_OK && self->residuals && set->step.result.total_weight > 0)
         status = keep_residuals(set, stream);
     self->is_clipped = false;
