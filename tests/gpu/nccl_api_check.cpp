@@ -37,6 +37,8 @@ SAME_FIELD(fewest_blocks, minCTAs)
 SAME_FIELD(most_blocks, maxCTAs)
 SAME_FIELD(network, netName)
 SAME_FIELD(shares_when_split, splitShare)
+SAME_FIELD(traffic_class, trafficClass)
+static_assert(std::has_unique_object_representations_v<nccl_settings>, "it has padding");
 
 constexpr ncclConfig_t defaults = NCCL_CONFIG_INITIALIZER;
 static_assert(defaults.magic == NCCL_SETTINGS_MAGIC && defaults.minCTAs == NCCL_UNSET);

@@ -28,7 +28,8 @@ static inline nccl_config nccl_default_config(void) {
                          .cluster_size = NCCL_UNSET,
                          .fewest_blocks = NCCL_UNSET,
                          .most_blocks = NCCL_UNSET,
-                         .shares_when_split = NCCL_UNSET};
+                         .shares_when_split = NCCL_UNSET,
+                         .traffic_class = NCCL_UNSET};
 }
 
 /* Such as "2.28.9". */

@@ -23,6 +23,7 @@ struct nccl_settings {
     int blocking, cluster_size, fewest_blocks, most_blocks;
     const char *network;
     int shares_when_split;
+    int traffic_class; /* padding then, which later ones would read */
 };
 
 #define NCCL_SETTINGS_MAGIC 0xcafebeefU
