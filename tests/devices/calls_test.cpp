@@ -167,8 +167,8 @@ TEST(DeviceStreams, ACallWaitsForItsStreamAndTheHostWaitsForNothing) {
         lane.hold();
         for (float *each : values) lane.put(each, Floats(3, static_cast<float>(rank + 1)));
         ddp_work *work = nullptr;
-        REQUIRE_OK(sum_on(lane, comm, values[0], 3));
         REQUIRE_OK(sum_on(lane, comm, values[1], 3, &work));
+        REQUIRE_OK(sum_on(lane, comm, values[0], 3));
         REQUIRE_OK(ddp_work_wait_on_stream(work, reader.stream()));
         REQUIRE_OK(gpu_copy(lane.device(), copy, values[1], 3 * sizeof *copy, reader.stream()));
         expect_usable(comm);
