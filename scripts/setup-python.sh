@@ -58,6 +58,7 @@ need_previous_torch() {
 }
 
 need_cmake() {
+    [[ -x .venv/bin/cmake && -x .venv/bin/ninja ]] && return
     need_venv
     pip_install 'cmake>=3.26' ninja
 }
