@@ -1,7 +1,8 @@
 # Runs stages so that downloading, compiling and testing overlap. Sourced by scripts/test.
 #
-# A stage NAME is up to three functions, each run in a subshell once the one before has passed:
-#   install_NAME   downloads and installs; one at a time, since apt and pip cannot share
+# A stage NAME is up to four functions, each run in a subshell once the one before has passed:
+#   packages_NAME  gets Debian packages; before all else, since apt may replace libc or the compiler
+#   install_NAME   downloads and installs the rest; one at a time, since they share .venv
 #   build_NAME     compiles; one at a time, in the CPU time that the tests leave
 #   test_NAME      tests; one at a time, and in the foreground
 # The output is shown as if they had run one after the other.
@@ -24,13 +25,13 @@ end_step() { echo "$3" >"$notes/$1.$2"; }
 await_step() { until [[ -s $notes/$1.$2 ]]; do sleep 0.2; done; }
 has_passed() { await_step "$1" "$2" && (($(<"$notes/$1.$2") == 0)); }
 
-# run_lane PHASE STAGE...
+# run_lane EARLIER_PHASE PHASE STAGE...
 run_lane() {
-    local phase=$1 stage
-    shift
+    local earlier=$1 phase=$2 stage
+    shift 2
     if (($# > 1)); then renice -n 19 -p "$BASHPID" >/dev/null || true; fi
     for stage; do
-        if [[ $phase == install ]] || has_passed install "$stage"; then
+        if has_passed "$earlier" "$stage"; then
             run_step "$phase" "$stage" &>>"$notes/$phase.$stage.log"
         else
             end_step "$phase" "$stage" 1
@@ -52,14 +53,15 @@ stop_lanes() {
 
 # run_stages STAGE...: all of them, whichever fail.
 run_stages() {
-    local phase stage failed=()
+    local stage failed=()
     notes=$(mktemp -d) lanes=()
     trap stop_lanes EXIT
+    for stage; do run_step packages "$stage"; done
     set -m # a process group for each lane
-    for phase in install build; do
-        run_lane "$phase" "$@" </dev/null &
-        lanes+=($!)
-    done
+    run_lane packages install "$@" </dev/null &
+    lanes+=($!)
+    run_lane install build "$@" </dev/null &
+    lanes+=($!)
     set +m
     for stage; do
         step "Stage: $stage"

@@ -42,7 +42,12 @@ get_packages() {
             "(Debian's names are: $*), then run this again."
     step "Getting $description"
     if ((EUID == 0)); then
-        apt-get update -qq
+        local stamp=$tools/apt-updated
+        if [[ -z $(find "$stamp" -mmin -10 2>/dev/null) ]]; then
+            apt-get update -qq
+            mkdir -p "$tools"
+            touch "$stamp"
+        fi
         DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends "$@" >/dev/null
     else
         unpack_packages "$family" "$@"
