@@ -39,6 +39,9 @@ add_subdirectory(precision)
 add_subdirectory(link)
 add_subdirectory(faults)
 add_subdirectory(gpu)
+add_subdirectory(nccl_double)
+add_subdirectory(devices)
+
 # These run on one thread.
 if(NOT DDP_SANITIZE MATCHES thread)
   add_subdirectory(kernels)

@@ -59,6 +59,9 @@ class Backend(Methods, _internals.BackendBase):
     def allocate_tensor(self, size: int, *, dtype: torch.dtype, device: torch.device) -> Tensor:
         return self.channel.arena.empty(size, dtype)
 
+    def eager_connect_single_device(self, device: torch.device | None) -> None:
+        self.channel.attach(device)
+
     def get_error(self) -> Any:
         failure = self.channel.comm.failure()
         if failure is None:
@@ -74,7 +77,7 @@ class Backend(Methods, _internals.BackendBase):
 
 
 @_internals.never_traced
-class Group(Methods, dist.ProcessGroup):
+class Group(Methods, _internals.GroupBase):
     """Takes Python's calls itself: that is faster, and callers get our own Work and errors."""
 
     def __init__(self, store: Store, backend: Backend) -> None:
@@ -101,22 +104,18 @@ class Group(Methods, dist.ProcessGroup):
         if backend is None:
             return None
         group = Group(store, backend)
+        group.channel.attach(self.bound_device_id)
         _internals.name_group(group, group_name or "", group_desc or f"{self.group_desc}:split")
         return group
 
 
 def _own_channel(group: dist.ProcessGroup | None) -> Channel | None:
-    backend = None if group is None else _internals.cpu_backend_of(group)
+    backend = None if group is None else _internals.backend_of(group)
     return backend.channel if isinstance(backend, Backend) else None
 
 
 def create(options: _internals.CreationOptions, backend_options: object) -> Group | Backend:
     """torch calls this on each member of a new group."""
-    if torch.__version__ < "2.14":
-        raise dist.DistBackendError(
-            f'The "ddp" backend is written in Python, which torch {torch.__version__} does not '
-            "allow. Upgrade torch, or use libddp.torch.sync_gradients."
-        )
     world = _own_channel(dist.group.WORLD)
     if world is not None and options.global_ranks_in_group:
         channel = world.derive(options.global_ranks_in_group, options.timeout)
@@ -124,6 +123,10 @@ def create(options: _internals.CreationOptions, backend_options: object) -> Grou
         rank, size = options.group_rank, options.group_size
         channel = Channel.join(options.store, rank, size, options.timeout)
     backend = Backend(channel, options.timeout)
+    if not _internals.HAS_PYTHON_BACKENDS:
+        group = Group(options.store, backend)
+        group.bound_device_id = _internals.device_being_bound()
+        return group
     unfinished = options.process_group
     # A Group would take the other devices' tensors too.
     if unfinished is None or _internals.has_other_backends(unfinished):
