@@ -344,10 +344,11 @@ def test_training_matches_one_process(run_ranks, size, transport, topic):
     run_ranks(size, run_job, transport, topic)
 
 
-def test_the_example_learns_on_the_gpu(ddp_command):
+def test_the_example_learns_on_the_gpu():
     pytest.importorskip("sklearn", reason="the example reads scikit-learn's digits")
     example = Path(__file__).parents[2] / "examples" / "digits.py"
-    command = [ddp_command, "run", "-n", "2", sys.executable, example, "--precision", "fp16"]
+    ddp = Path(libddp.__file__).parent / "bin" / "ddp"
+    command = [ddp, "run", "-n", "2", sys.executable, example, "--precision", "fp16"]
     output = subprocess.check_output([*command, "--epochs", "4"], text=True, timeout=120)
     [accuracy] = re.findall(r"test accuracy: ([\d.]+)% \(ranks: 2, on cuda", output)
     assert float(accuracy) > 93
