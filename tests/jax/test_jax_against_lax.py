@@ -117,11 +117,9 @@ def with_libddp(names):
     for name in names:
         op = collectives(size)[name][0]
         found[name] = jax.jit(functools.partial(in_all_ways, name, op))(x)
-        found[name] |= {
-            eager: ways_of(name)[way](op, x)
-            for eager, way in EAGER.items()
-            if way == "jit" or name in IN_EVERY_WAY
-        }
+        found[name]["eager"] = op(x)
+        if name in IN_EVERY_WAY:
+            found[name]["eager grad"] = DERIVATIVES["grad"](op, x)
     return on_host(found)
 
 
