@@ -77,19 +77,25 @@ def contenders(peers: list[str], size: int, rank: int) -> dict[str, Program]:
     return found
 
 
-def seconds_each(comm: libddp.Communicator, program: Program, count: int) -> float:
+def seconds_for(comm: libddp.Communicator, program: Program, count: int) -> float:
     """The slower rank's."""
     comm.barrier()
     start = time.perf_counter()
     program(count)
-    seconds = np.array([(time.perf_counter() - start) / count])
+    seconds = np.array([time.perf_counter() - start])
     comm.allreduce(seconds, "max")
     return float(seconds[0])
 
 
-def count_for_a_turn(comm: libddp.Communicator, program: Program, least: int) -> int:
-    count = least
-    while min(seconds_each(comm, program, count) for _ in range(2)) * count < SECONDS_A_TURN:
+def seconds_each(comm: libddp.Communicator, program: Program, count: int) -> float:
+    """Without what a loop costs once: its dispatch, and the first touch of its buffers."""
+    return (seconds_for(comm, program, count + 2) - seconds_for(comm, program, 2)) / count
+
+
+def count_for_a_turn(comm: libddp.Communicator, program: Program) -> int:
+    enough = max(SECONDS_A_TURN, 2 * seconds_for(comm, program, 2))
+    count = 4
+    while seconds_for(comm, program, count) < enough:
         count *= 2
     return count
 
@@ -106,10 +112,7 @@ def main(address: str, rounds: int, peers: list[str], sizes: list[int]) -> None:
     jax.distributed.initialize(address, 2, comm.rank, coordinator_bind_address=address)
     for size in sizes:
         found = contenders(peers, size, comm.rank)
-        counts = {
-            name: count_for_a_turn(comm, program, 16 if name.startswith("loop") else 2)
-            for name, program in found.items()
-        }
+        counts = {name: count_for_a_turn(comm, program) for name, program in found.items()}
         times: dict[str, list[float]] = {name: [] for name in found}
         for _ in range(rounds):
             for name, program in found.items():
