@@ -30,10 +30,10 @@ def define(name: str, shapes: Callable[..., list[Any]], lowering: Callable[..., 
     """A primitive that runs in program order."""
     primitive = Primitive(name)
     primitive.multiple_results = True
-    primitive.def_effectful_abstract_eval(  # type: ignore[no-untyped-call]
+    primitive.def_effectful_abstract_eval(
         lambda *avals, **params: (shapes(*avals, **params), {_order.ORDER})
     )
-    primitive.def_impl(functools.partial(_run_eagerly, primitive))  # type: ignore[no-untyped-call]
+    primitive.def_impl(functools.partial(_run_eagerly, primitive))
     for platform in ("cpu", "cuda"):
         mlir.register_lowering(primitive, lowering, platform=platform)
     return primitive

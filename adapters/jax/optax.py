@@ -19,7 +19,7 @@ __all__ = ["DistributedState", "distributed"]
 class Accumulated(NamedTuple):
     """This rank's micro-batches since the last step."""
 
-    count: jax.Array
+    calls: jax.Array
     weight: jax.Array
     gradients: Any  # each times its weight, in float32 or wider
 
@@ -49,7 +49,7 @@ def _accumulate(so_far: Accumulated, gradients: Any, weight: jax.Array) -> Accum
         return total + jnp.where(weight == 0, 0, weight * gradient).astype(total.dtype)
 
     totals = jax.tree.map(add, so_far.gradients, gradients)
-    return Accumulated(so_far.count + 1, so_far.weight + weight, totals)
+    return Accumulated(so_far.calls + 1, so_far.weight + weight, totals)
 
 
 def _either(condition: jax.Array, act: Any, state_otherwise: Any) -> Any:
@@ -130,7 +130,7 @@ def distributed(
             return optimize(mean, step, may_skip=True)
 
         waiting = state._replace(applied=jnp.bool_(False), accumulated=totals)
-        result: tuple[Any, DistributedState] = _either(totals.count >= accumulate, finish, waiting)
+        result: tuple[Any, DistributedState] = _either(totals.calls >= accumulate, finish, waiting)
         return result
 
     return optax.GradientTransformationExtraArgs(init, update)
