@@ -106,8 +106,13 @@ def ways_of(name):
     return {key: way for key, way in ways.items() if name in IN_EVERY_WAY or key in few}
 
 
-def in_all_ways(name, op, x):
-    return {way: transform(op, x) for way, transform in ways_of(name).items()}
+def in_all_ways(ways, op, x):
+    return {way: transform(op, x) for way, transform in ways.items()}
+
+
+def one_by_one(op, x):
+    """What "vmap" must give. Not all of lax's collectives can batch along a later axis."""
+    return jax.tree.map(lambda *a: jnp.stack(a), op(x), op(jax.tree.map(jnp.square, x)))
 
 
 def with_libddp(names):
@@ -116,7 +121,7 @@ def with_libddp(names):
     found = {}
     for name in names:
         op = collectives(size)[name][0]
-        found[name] = jax.jit(functools.partial(in_all_ways, name, op))(x)
+        found[name] = jax.jit(functools.partial(in_all_ways, ways_of(name), op))(x)
         found[name]["eager"] = op(x)
         if name in IN_EVERY_WAY:
             found[name]["eager grad"] = DERIVATIVES["grad"](op, x)
@@ -128,7 +133,8 @@ def with_lax(names, size):
 
     def on_each_device(name, x):
         own = jax.tree.map(lambda a: a[0], x)
-        found = in_all_ways(name, collectives(size)[name][1], own)
+        ways = {key: one_by_one if key == "vmap" else way for key, way in ways_of(name).items()}
+        found = in_all_ways(ways, collectives(size)[name][1], own)
         return jax.tree.map(lambda a: jnp.asarray(a)[None], found)
 
     specs = {"in_specs": PartitionSpec(AXIS), "out_specs": PartitionSpec(AXIS), "check_vma": False}
