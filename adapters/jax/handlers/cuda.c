@@ -2,7 +2,6 @@
 
 #include <dlfcn.h>
 #include <pthread.h>
-#include <stdbool.h>
 #include <stdlib.h>
 
 static struct {
@@ -10,7 +9,6 @@ static struct {
     int (*current_device)(int *device);
     int (*copy)(void *to, const void *from, size_t bytes, void *stream);
     int (*await_stream)(void *stream);
-    bool is_loaded;
 } driver;
 
 typedef int (*find_fn)(const char *name, void **found, int version, uint64_t flags, int *detail);
@@ -25,14 +23,16 @@ static void *find(find_fn in_driver, const char *name, int version) {
 
 static void load(void) {
     const char *chosen = getenv("LIBDDP_CUDA_LIBRARY");
+    /* NOLINTNEXTLINE(clang-analyzer-optin.taint.GenericTaint): the library loads it too */
     void *library = dlopen(chosen && *chosen ? chosen : "libcuda.so.1", RTLD_LAZY | RTLD_LOCAL);
     find_fn in_driver = library ? (find_fn)dlsym(library, "cuGetProcAddress_v2") : NULL;
+    if (!in_driver) return;
 #define FIND(field, name, version)                                                                 \
-    (driver.field = (__typeof__(driver.field))find(in_driver, name, version))
-    driver.is_loaded = in_driver && FIND(error_name, "cuGetErrorName", 6000) &&
-                       FIND(current_device, "cuCtxGetDevice", 2000) &&
-                       FIND(copy, "cuMemcpyAsync", 4000) &&
-                       FIND(await_stream, "cuStreamSynchronize", 2000);
+    driver.field = (__typeof__(driver.field))find(in_driver, name, version)
+    FIND(error_name, "cuGetErrorName", 6000);
+    FIND(current_device, "cuCtxGetDevice", 2000);
+    FIND(copy, "cuMemcpyAsync", 4000);
+    FIND(await_stream, "cuStreamSynchronize", 2000);
 #undef FIND
 }
 
@@ -45,7 +45,8 @@ static const char *name_of(int error) {
 const char *cuda_current_device(int32_t *device_index) {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, load);
-    if (!driver.is_loaded) return "none for CUDA 12.0 or later can be loaded; see `ddp info`";
+    if (!driver.error_name || !driver.current_device || !driver.copy || !driver.await_stream)
+        return "none for CUDA 12.0 or later can be loaded; see `ddp info`";
     return name_of(driver.current_device(device_index));
 }
 
