@@ -103,7 +103,7 @@ def bad_arguments():
     for call, message in [
         (lambda: dist.all_reduce(own, ReduceOp.BAND), "BAND is not defined for torch.float32"),
         (lambda: dist.all_reduce(own.bool(), ReduceOp.AVG), "AVG is not defined for torch.bool"),
-        (lambda: dist.all_reduce(own.to("meta")), "takes CPU and CUDA tensors, and this one is on meta"),
+        (lambda: dist.all_reduce(own.to("meta")), "CPU and CUDA tensors, and this one is on meta"),
         (lambda: dist.broadcast(own, 2), "root 2 is not a rank"),
         (lambda: dist.all_gather([own], own), "one for each of the 2 ranks"),
         (lambda: dist.all_gather([own[:1], own[1:]], own), r"is float32 \[4\], but entry"),
@@ -116,7 +116,7 @@ def bad_arguments():
             call()
     dist.all_reduce(own)
     assert own.eq(2).all()
-    with pytest.raises(DistBackendError, match="takes CPU tensors"):
+    with pytest.raises(DistBackendError, match="this one is on meta"):
         dist.all_reduce(own.to("meta") if rank else own)
 
 

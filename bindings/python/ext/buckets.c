@@ -448,13 +448,32 @@ static PyObject *cancel(buckets *self, PyObject *const *arguments, Py_ssize_t co
     return end_step(self, &shape, lib.ddp_buckets_cancel, arguments, count, keywords);
 }
 
+/* Only a device's figures make the call wait, so on the host it keeps the GIL. */
+static bool is_on_host(const buckets *self) {
+    return self->set && self->set->place.device_type == DDP_DEVICE_HOST;
+}
+
+static bool read_step(buckets *self, __typeof__(ddp_buckets_result) *read, ddp_step_result *step) {
+    if (is_on_host(self))
+        return check_callable(self, EXCLUSIVE) && error_check(read(self->set->handle, step));
+    set_call call;
+    return call_begin(self, EXCLUSIVE, &call) &&
+           call_end(self, &call, read(call.set->handle, step)) && check_open(self);
+}
+
+static bool read_statistics(buckets *self, ddp_statistics *found) {
+    if (is_on_host(self)) {
+        return check_callable(self, EXCLUSIVE) &&
+               error_check(lib.ddp_buckets_statistics(self->set->handle, found));
+    }
+    set_call call;
+    return call_begin(self, EXCLUSIVE, &call) &&
+           call_end(self, &call, lib.ddp_buckets_statistics(call.set->handle, found));
+}
+
 static PyObject *describe_step(buckets *self, __typeof__(ddp_buckets_result) *read) {
     ddp_step_result step = {.struct_size = sizeof step};
-    set_call call;
-    if (!call_begin(self, EXCLUSIVE, &call) ||
-        !call_end(self, &call, read(call.set->handle, &step)) || !check_open(self)) {
-        return NULL;
-    }
+    if (!read_step(self, read, &step)) return NULL;
     /* Making the tuple may run finalizers, and so let another thread begin a step or close. */
     int collecting = PyGC_Disable();
     PyObject *indices = PyTuple_New(step.unused_count);
@@ -485,10 +504,7 @@ static PyObject *peek(buckets *self, PyObject *unused) {
 static PyObject *statistics(buckets *self, PyObject *unused) {
     (void)unused;
     ddp_statistics found = {.struct_size = sizeof found};
-    set_call call;
-    bool ok = call_begin(self, EXCLUSIVE, &call) &&
-              call_end(self, &call, lib.ddp_buckets_statistics(call.set->handle, &found));
-    return ok ? statistics_to_python(&found) : NULL;
+    return read_statistics(self, &found) ? statistics_to_python(&found) : NULL;
 }
 
 static PyObject *device_statistics(buckets *self, PyObject *unused) {

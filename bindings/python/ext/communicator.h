@@ -10,7 +10,7 @@ typedef struct communicator {
     ddp_comm *handle; /* null once destruction has begun */
     int32_t rank;
     int32_t size;
-    int calls; /* threads that use the handle with the GIL released */
+    int calls;   /* threads that use the handle with the GIL released */
     int awaited; /* pending operations that a stream waits for, and which closing must finish */
     bool closed;
     bool owes_stop; /* it has requested a stop of which the ranks have not learned */
