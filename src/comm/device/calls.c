@@ -138,11 +138,13 @@ static ddp_status depart_locked(journey *self, const launcher *caller, ddp_work 
     ddp_comm *comm = self->device->comm;
     const submission *first = &self->legs[0].asked;
     int32_t peer = collective_is_message(&first->call) ? first->peer : -1;
-    ddp_status status = flight_start_locked(caller, &first->call, peer, &self->flight);
+    flight *carrier = NULL;
+    ddp_status status = flight_start_locked(caller, &first->call, peer, &carrier);
     if (status != DDP_OK) return status;
+    self->flight = carrier;
     if (handle) status = comm_create_work_locked(comm, handle);
     if (status != DDP_OK) {
-        flight_let_go_locked(self->flight);
+        flight_let_go_locked(carrier);
         return status;
     }
     if (handle) {
@@ -150,7 +152,6 @@ static ddp_status depart_locked(journey *self, const launcher *caller, ddp_work 
         self->outcome->journey = self;
         self->outcome->awaits_callbacks = self->has_staged;
     }
-    flight *carrier = self->flight;
     carrier->holds++; /* one for the caller, and one until count_down_locked is through */
     carrier->is_awaited = !handle;
     carrier->on_landed_locked = end_locked;

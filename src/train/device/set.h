@@ -84,7 +84,7 @@ void device_step_end_turn(ddp_buckets *set);
 void device_step_follow_summary(ddp_work *share_summary);
 
 /* bucket.c */
-void device_bucket_close(bucket *filled, const char *function);
+void device_bucket_close(bucket *filled, const char *caller);
 /* For a bucket whose gate has just been submitted. */
 void device_bucket_follow_gate_locked(bucket *next, const char *what);
 /* With the turn, and the device entered: those that are weighed and not launched. */
