@@ -1,4 +1,4 @@
-"""Each test of the backend runs on the two newest releases of torch, with one installed libddp."""
+"""Most tests of the backend run on the two newest releases of torch, with one installed libddp."""
 
 import functools
 from pathlib import Path

@@ -288,7 +288,15 @@ def run_program(seeds):
     return compared
 
 
-@pytest.mark.parametrize(("ranks", "per_host"), [(2, None), (3, None), (4, None), (3, 2)])
+@pytest.mark.parametrize(
+    ("torch_folders", "ranks", "per_host"),
+    [
+        *(("newest", ranks, None) for ranks in (2, 3, 4)),
+        ("newest", 3, 2),
+        pytest.param("previous", 3, None, marks=pytest.mark.slow),
+    ],
+    indirect=["torch_folders"],
+)
 def test_random_programs_agree_with_gloo_and_the_oracle(run, ranks, per_host):
     first = 1000 * ranks + 500 * bool(per_host)
     seeds = range(first, first + 300)

@@ -55,11 +55,11 @@ def test_the_examples_match_one_process(run, name):
 
 
 @pytest.mark.slow
-def test_an_example_under_torchrun(torch_folders):
+def test_an_example_under_torchrun():
     path = str(ROOT / "examples" / "fsdp2.py")
     torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
     torchrun += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
-    output, _ = run_python(*torchrun, path, folders=torch_folders)
+    output, _ = run_python(*torchrun, path)
     assert_example_matches_one_process(path, output)
 
 

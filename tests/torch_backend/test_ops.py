@@ -97,8 +97,8 @@ def opcheck():
 
 
 @pytest.mark.slow
-def test_opcheck(run):
-    run(2, opcheck)
+def test_opcheck(run_on_newest):
+    run_on_newest(2, opcheck)
 
 
 def compiled():
