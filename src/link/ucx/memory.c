@@ -42,7 +42,9 @@ ucx_registration *ucx_registration_find(ucx_link *link, const void *data, size_t
     if (!block) return NULL;
     ucx_registration *self = link->registrations;
     while (self && self->block != block) self = self->next;
-    if (!self && (self = malloc(sizeof *self))) {
+    ucx_registration *added = self ? NULL : malloc(sizeof *added);
+    if (added) {
+        self = added;
         *self = (ucx_registration){.next = link->registrations, .block = block};
         link->registrations = self;
         register_block(self, link->node.context);
