@@ -3,8 +3,8 @@
 from typing import Any
 
 from jax._src import core, dispatch, distributed, effects
-from jax.extend.core import Effect
 
+Effect = effects.Effect  # public from JAX 0.10
 TOKEN_TYPE = core.abstract_token
 
 

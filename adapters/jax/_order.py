@@ -3,23 +3,15 @@
 import re
 
 import jax
-from jax.extend.core import Effect
 
 import libddp
 
 from . import _internals
 
 
-class _Order(Effect):
+class _Order(_internals.Effect):
     def __repr__(self) -> str:  # JAX prints it when it refuses a program for several devices
         return "libddp.jax (one device for each process; in a mesh, use jax.lax's collectives)"
-
-    # JAX sorts and serialises effects by value.
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Order)
-
-    def __hash__(self) -> int:
-        return hash(_Order)
 
 
 _internals.declare_ordered(_Order)

@@ -35,7 +35,11 @@ def collectives(size):
         "all_gather tiled": pair("all_gather", axis=1, tiled=True),
         "psum_scatter": pair("psum_scatter"),
         "psum_scatter tiled": pair("psum_scatter", scatter_dimension=1, tiled=True),
-        "all_to_all": pair("all_to_all", 0, 1),
+        # lax cannot differentiate this one if it is not tiled and the axes differ.
+        "all_to_all": (
+            lambda x: lj.all_to_all(x, 0, 1),
+            lambda x: jax.tree.map(lambda a: a.swapaxes(0, 1), lax.all_to_all(x, AXIS, 0, 0)),
+        ),
         "all_to_all tiled": pair("all_to_all", 1, 0, tiled=True),
         "ppermute": pair("ppermute", ring),
         "ppermute with gaps": pair("ppermute", [(size - 1, 0)]),
