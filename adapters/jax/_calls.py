@@ -31,7 +31,7 @@ def define(name: str, shapes: Callable[..., list[Any]], lowering: Callable[..., 
     primitive = Primitive(name)
     primitive.multiple_results = True
     primitive.def_effectful_abstract_eval(
-        lambda *avals, **params: (shapes(*avals, **params), {_order.ORDER})
+        lambda *avals, **params: (shapes(*avals, **params), _order.EFFECTS)
     )
     primitive.def_impl(functools.partial(_run_eagerly, primitive))
     for platform in ("cpu", "cuda"):

@@ -8,11 +8,12 @@ Effect = effects.Effect  # public from JAX 0.10
 TOKEN_TYPE = core.abstract_token
 
 
-def declare_ordered(effect_type: type[Effect]) -> None:
-    """Has JAX thread a token through all calls with this effect, under every transformation."""
+def declare(effect_type: type[Effect], is_ordered: bool) -> None:
+    """Allows the effect under every transformation. JAX threads a token through an ordered one."""
+    if is_ordered:
+        effects.ordered_effects.add_type(effect_type)
     for effect_types in (
         effects.lowerable_effects,
-        effects.ordered_effects,
         effects.control_flow_allowed_effects,
         effects.custom_derivatives_allowed_effects,
         effects.remat_allowed_effects,

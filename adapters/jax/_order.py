@@ -14,8 +14,15 @@ class _Order(_internals.Effect):
         return "libddp.jax (one device for each process; in a mesh, use jax.lax's collectives)"
 
 
-_internals.declare_ordered(_Order)
+class _NeedsToken(_internals.Effect):
+    """A program that was compiled ahead of time is called without its token from the second time
+    on, unless it also has an effect that is not ordered."""
+
+
+_internals.declare(_Order, is_ordered=True)
+_internals.declare(_NeedsToken, is_ordered=False)
 ORDER = _Order()
+EFFECTS = frozenset({ORDER, _NeedsToken()})
 
 _MESSAGE = re.compile(r"libddp: (.*) \[DDP_ERROR_(\w+)\]", re.DOTALL)
 _ERRORS = {kind.__name__.upper(): kind for kind in libddp.Error.__subclasses__()}

@@ -91,7 +91,13 @@ def programs_and_direct_calls():
     assert found[0] == 4
 
 
+def compiled_ahead_of_time():
+    program = jax.jit(lj.psum).lower(1.0).compile()
+    assert [program(1.0) for _ in range(3)] == [2, 2, 2]
+
+
 def order_holds():
+    compiled_ahead_of_time()
     independent_calls()
     equal_and_unused_calls()
     unused_under_grad()
