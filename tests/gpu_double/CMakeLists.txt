@@ -6,6 +6,5 @@ target_include_directories(cuda_double
 find_package(Threads REQUIRED)
 target_link_libraries(cuda_double PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 target_compile_options(cuda_double PRIVATE -O0)
-# The kernels view memory as packs, and leave those that a short tile does not reach unset.
-set_source_files_properties(host_kernels.cpp PROPERTIES
-  COMPILE_OPTIONS "-O1;-fno-strict-aliasing;$<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>")
+# The kernels view memory as packs.
+set_source_files_properties(host_kernels.cpp PROPERTIES COMPILE_OPTIONS "-O1;-fno-strict-aliasing")

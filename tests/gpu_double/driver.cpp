@@ -27,8 +27,10 @@ struct Call {
         all.call_counts[name]++;
         bool releases = needs == Needs::context_to_release || needs == Needs::nothing_to_release;
         auto &failure = all.failure;
-        if (!releases && failure.countdown > 0 && (failure.name.empty() || failure.name == name) &&
-            --failure.countdown == 0) {
+        bool counts =
+            !releases && failure.countdown > 0 && (failure.name.empty() || failure.name == name);
+        if (counts) failure.countdown--;
+        if (counts && failure.countdown == 0) {
             refusal = failure.result;
         } else if (needs != Needs::nothing && needs != Needs::nothing_to_release && device < 0) {
             fprintf(stderr, "CUDA double: %s was called with no current context\n", name);
