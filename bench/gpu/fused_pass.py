@@ -49,7 +49,8 @@ def check_results(tensors: list[Tensor]) -> None:
 
 def time_burst(call: Callable[[], object]) -> tuple[float, float]:
     """Microseconds a call on the device, which never waits for the host, and on the host."""
-    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    event: Callable[..., torch.cuda.Event] = torch.cuda.Event
+    start, end = event(enable_timing=True), event(enable_timing=True)
     torch.cuda._sleep(HEAD_START_CYCLES)  # type: ignore[no-untyped-call]
     start.record()
     began = time.perf_counter()
