@@ -7,7 +7,7 @@ from torch import Tensor
 from . import _planners
 from ._arena import Arena
 from ._group import channel_of
-from ._internals import GradBucket, swap_memory
+from ._internals import CAN_SWAP_MEMORY, GradBucket, swap_memory
 from ._work import PendingWork
 
 
@@ -28,7 +28,7 @@ def arena_hook(group: dist.ProcessGroup | None, bucket: GradBucket) -> torch.fut
     The group may have any backend, and None means the default group. On a GPU it only averages.
     """
     channel, gradients = channel_of(group), bucket.buffer()
-    if gradients.is_cpu and not gradients.is_sparse:
+    if CAN_SWAP_MEMORY and gradients.is_cpu and not gradients.is_sparse:
         _move(gradients, channel.arena)
     options = dist.AllreduceOptions()
     options.reduceOp = dist.ReduceOp.AVG

@@ -19,6 +19,7 @@ CUDA = torch.device("cuda")
 
 # Before this, only a ProcessGroup can be written in Python, and it stands in for its Backend.
 HAS_PYTHON_BACKENDS = torch.__version__ >= "2.14.0a0"
+CAN_SWAP_MEMORY = hasattr(torch.UntypedStorage, "_swap_data_ptr_")
 
 AllgatherOptions = c10d.AllgatherOptions
 CreationOptions = c10d._DistributedBackendOptions
