@@ -14,7 +14,6 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax._src.lib import _jax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import libddp
@@ -77,19 +76,25 @@ def contenders(peers: list[str], size: int, rank: int) -> dict[str, Program]:
     return found
 
 
-def seconds_each(comm: libddp.Communicator, program: Program, count: int) -> float:
+def seconds_for(comm: libddp.Communicator, program: Program, count: int) -> float:
     """The slower rank's."""
     comm.barrier()
     start = time.perf_counter()
     program(count)
-    seconds = np.array([(time.perf_counter() - start) / count])
+    seconds = np.array([time.perf_counter() - start])
     comm.allreduce(seconds, "max")
     return float(seconds[0])
 
 
-def count_for_a_turn(comm: libddp.Communicator, program: Program, least: int) -> int:
-    count = least
-    while min(seconds_each(comm, program, count) for _ in range(2)) * count < SECONDS_A_TURN:
+def seconds_each(comm: libddp.Communicator, program: Program, count: int) -> float:
+    """Without what a loop costs once: its dispatch, and the first touch of its buffers."""
+    return (seconds_for(comm, program, count + 2) - seconds_for(comm, program, 2)) / count
+
+
+def count_for_a_turn(comm: libddp.Communicator, program: Program) -> int:
+    enough = max(SECONDS_A_TURN, 2 * seconds_for(comm, program, 2))
+    count = 4
+    while seconds_for(comm, program, count) < enough:
         count *= 2
     return count
 
@@ -100,16 +105,14 @@ def main(address: str, rounds: int, peers: list[str], sizes: list[int]) -> None:
     if os.environ.get("BENCH_PIN"):
         for thread in os.listdir("/proc/self/task"):
             os.sched_setaffinity(int(thread), cpus[comm.rank :: 2])
-    _jax.make_gloo_tcp_collectives = functools.partial(
-        _jax.make_gloo_tcp_collectives, interface="lo"
-    )
+    # JAX has no setting for Gloo's interface.
+    native = vars(importlib.import_module("jaxlib._jax"))
+    name = "make_gloo_tcp_collectives"
+    native[name] = functools.partial(native[name], interface="lo")
     jax.distributed.initialize(address, 2, comm.rank, coordinator_bind_address=address)
     for size in sizes:
         found = contenders(peers, size, comm.rank)
-        counts = {
-            name: count_for_a_turn(comm, program, 16 if name.startswith("loop") else 2)
-            for name, program in found.items()
-        }
+        counts = {name: count_for_a_turn(comm, program) for name, program in found.items()}
         times: dict[str, list[float]] = {name: [] for name in found}
         for _ in range(rounds):
             for name, program in found.items():
