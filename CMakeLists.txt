@@ -4,7 +4,8 @@ cmake_minimum_required(VERSION 3.22)
 file(STRINGS include/ddp_abi.h version_line REGEX "DDP_VERSION_MAJOR =")
 string(REGEX MATCHALL "[0-9]+" version_parts "${version_line}")
 list(JOIN version_parts "." version)
-project(libddp VERSION ${version} LANGUAGES C)
+project(libddp VERSION ${version} LANGUAGES C
+  DESCRIPTION "Distributed training for any framework, through one stable C ABI")
 
 if(NOT CMAKE_SYSTEM_NAME STREQUAL "Linux")
   message(FATAL_ERROR "libddp needs Linux.")
@@ -26,6 +27,7 @@ include(GNUInstallDirs)
 include(cmake/CompilerFlags.cmake)
 
 add_subdirectory(src)
+include(cmake/Install.cmake)
 if(DDP_BUILD_PYTHON)
   add_subdirectory(bindings/python)
 endif()

@@ -38,12 +38,16 @@ add_subdirectory(kernels/cuda)
 add_subdirectory(control)
 add_subdirectory(link/ucx)
 
-add_library(ddp SHARED
+add_library(ddp_api OBJECT
   api/blocks.c api/buckets.c api/call.c api/checks.c api/collectives.c api/comm.c api/derive.c
   api/groups.c api/insight.c api/library.c api/recovery.c api/replicas.c api/scaler.c
   api/local_call.c api/tensor_list.c api/tensors.c api/work.c)
-target_include_directories(ddp INTERFACE ${PROJECT_SOURCE_DIR}/include)
-target_compile_definitions(ddp PRIVATE VERSION_TEXT="${PROJECT_VERSION}")
+target_compile_definitions(ddp_api PRIVATE VERSION_TEXT="${PROJECT_VERSION}")
+target_link_libraries(ddp_api PRIVATE ddp_core)
+
+add_library(ddp SHARED $<TARGET_OBJECTS:ddp_api>)
+add_library(ddp::ddp ALIAS ddp)
+target_include_directories(ddp INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
 target_link_libraries(ddp PRIVATE ddp_core)
 # nodelete: threads and fork handlers must not outlive their code after a dlclose.
 target_link_options(ddp PRIVATE
@@ -51,13 +55,10 @@ target_link_options(ddp PRIVATE
 set_target_properties(ddp PROPERTIES
   SOVERSION ${PROJECT_VERSION_MAJOR} LINK_DEPENDS ${PROJECT_SOURCE_DIR}/cmake/ddp.map)
 
-if(SKBUILD)
-  # A wheel cannot hold links.
-  install(TARGETS ddp LIBRARY DESTINATION ${CMAKE_INSTALL_LIBDIR} NAMELINK_SKIP)
-else()
+# A wheel cannot hold links, and has no use for a second copy of the library.
+if(NOT SKBUILD)
   set_target_properties(ddp PROPERTIES VERSION ${PROJECT_VERSION})
-  install(TARGETS ddp LIBRARY DESTINATION ${CMAKE_INSTALL_LIBDIR})
+  include(${PROJECT_SOURCE_DIR}/cmake/StaticLibrary.cmake)
 endif()
-install(FILES ${PROJECT_SOURCE_DIR}/include/ddp_abi.h DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
 
 add_subdirectory(cli)

@@ -11,7 +11,7 @@ ddp_add_test(campaign_test LIBRARIES layout_support SOURCES
 # that lets UCX hook libc, ThreadSanitizer crashes.
 if(NOT DDP_SANITIZE MATCHES thread)
   ddp_add_test(create_test LIBRARIES ddp_core SANITIZED "*/Alone:*/OneHost"
-    SOURCES create_test.cpp failing_calls.c $<TARGET_OBJECTS:ddp>)
+    SOURCES create_test.cpp failing_calls.c $<TARGET_OBJECTS:ddp_api>)
   set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS failing_calls.c)
   file(STRINGS failing_calls.c wrappers REGEX "^WRAP[A-Z_]*\\(")
   list(TRANSFORM wrappers REPLACE "^WRAP[A-Z_]*\\(([a-z0-9_]+).*" "LINKER:--wrap=\\1")
