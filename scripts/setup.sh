@@ -18,6 +18,7 @@ fail() {
 
 source scripts/setup-python.sh
 source scripts/setup-system.sh
+source scripts/setup-packages.sh
 source scripts/setup-fuzz.sh
 source scripts/setup-cuda.sh
 

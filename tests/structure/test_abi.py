@@ -58,7 +58,8 @@ def test_no_struct_has_implicit_padding():
 def test_every_struct_starts_with_its_size():
     assert "ddp_comm_options" in STRUCTS
     for name, fields in STRUCTS.items():
-        assert fields.split()[:2] == ["size_t", "struct_size;"], name
+        if name != "ddp_device_statistics":  # kernels write it, and it never grows
+            assert fields.split()[:2] == ["size_t", "struct_size;"], name
 
 
 def test_the_library_exports_exactly_the_headers_functions_each_with_a_version():
