@@ -90,12 +90,13 @@ def test_a_git_url_installs(git_url, install_and_train):
 
 
 @pytest.mark.parametrize("platform", ["darwin", "win32"])
-def test_another_system_is_refused_in_pips_first_step(run, platform):
+def test_another_system_is_refused_before_anything_is_built(run, platform, tmp_path):
     source = f"""if True:
         import sys, sysconfig
         import scikit_build_core.build as backend, scikit_build_core.builder.get_requires
         sysconfig.get_config_vars()
         sys.platform = {platform!r}
-        backend.get_requires_for_build_wheel()
+        assert backend.get_requires_for_build_wheel() == []
+        backend.prepare_metadata_for_build_wheel({str(tmp_path)!r})
     """
     assert "libddp needs Linux." in run(sys.executable, "-c", source, cwd=ROOT, fails=True)
