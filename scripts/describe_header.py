@@ -27,7 +27,7 @@ def prose_of(comment: str) -> str:
         return found[0] if found[0][0] in "` " else f"`{found[0]}`"
 
     # Formulas and quoted code stay; names and pointers become code.
-    names = r"^    .*|`.*?`|\b(?:ddp|DDP|LIBDDP)_\w+\*?|\*\w+"
+    names = r"^    .*|`.*?`|\b(?:ddp|DDP|LIBDDP)_\w+(?:\*|\(\))?|\*\w+"
     return re.sub(names, mark, text, flags=re.MULTILINE)
 
 

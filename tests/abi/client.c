@@ -81,10 +81,11 @@ static void use_larger_structs(ddp_comm *comm) {
         ddp_call_options known;
         uint64_t newer[64];
     } options = {.known.struct_size = sizeof options};
-    OK(ddp_barrier(comm, &options.known, NULL));
     options.newer[63] = 1;
     EXPECT(ddp_barrier(comm, &options.known, NULL) == DDP_ERROR_UNSUPPORTED);
     EXPECT(strstr(ddp_last_error(), "upgrade the library") != NULL);
+    options.newer[63] = 0;
+    OK(ddp_barrier(comm, &options.known, NULL));
 
     struct {
         ddp_counters known;

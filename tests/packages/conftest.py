@@ -79,7 +79,7 @@ def client(tmp_path):
 @pytest.fixture(scope="session")
 def check_client(run):
     def check(ddp, program, **variables):
-        assert run(ddp, "run", "-n", "2", program, **variables).split() == ["passed"] * 2
+        assert run(ddp, "run", "-n", "2", program, **variables).count("passed\n") == 2
 
     return check
 

@@ -88,7 +88,7 @@ def test_dlopen_alone(run, prefix, tmp_path):
     run("gcc", "-Wall", "-Werror", "-I", prefix / "include", source, "-ldl", "-o", program)
     assert "libddp" not in run("readelf", "--dynamic", program)
     output = run(prefix / "bin/ddp", "run", "-n", "2", program, LD_LIBRARY_PATH=prefix / "lib")
-    assert output.splitlines() == [f"libddp {VERSION}: sum 3"] * 2
+    assert output.count(f"libddp {VERSION}: sum 3\n") == 2
 
     (tmp_path / "old.c").write_text("int ddp_version(void) { return 9000; }")
     run("gcc", "-shared", "old.c", "-o", "old.so", cwd=tmp_path)

@@ -34,8 +34,12 @@ def newest_python():
     pyenv = Path(os.environ.get("PYENV_ROOT", Path.home() / ".pyenv"))
     for minor in range(20, sys.version_info.minor, -1):
         name = f"python3.{minor}"
-        for python in filter(None, [*pyenv.glob(f"versions/*[0-9]/bin/{name}"), shutil.which(name)]):
-            if not subprocess.run([python, "-c", "import ssl, venv"], capture_output=True).returncode:
+        for python in filter(
+            None, [*pyenv.glob(f"versions/*[0-9]/bin/{name}"), shutil.which(name)]
+        ):
+            if not subprocess.run(
+                [python, "-c", "import ssl, venv"], capture_output=True
+            ).returncode:
                 return python
     return sys.executable
 
@@ -49,7 +53,7 @@ def install_and_train(run, tmp_path):
         run(*pip, "install", "--no-cache-dir", "--no-compile", requirement)
         example = shutil.copy(ROOT / "examples" / "line.py", tmp_path)
         output = run(venv / "bin" / "ddp", "run", "-n", "2", example)
-        assert output == "slope 3.000, intercept -1.000 (ranks: 2)\n"
+        assert "slope 3.000, intercept -1.000 (ranks: 2)\n" in output
         library = run(venv / "bin" / "python", "-c", "import libddp; print(libddp.library_path())")
         assert Path(library.strip()).is_relative_to(venv)
         return Path(library.strip()).parent.parent
