@@ -27,7 +27,7 @@ need_package_checkers() {
 # copy of the source share their objects, since the cache then sees the same relative paths.
 use_quick_builds() {
     export CC=gcc CFLAGS="-O0 -g" CMAKE_GENERATOR=Ninja CMAKE_C_COMPILER_LAUNCHER=ccache
-    export CCACHE_DIR=$PWD/build/ccache CCACHE_BASEDIR=/ CCACHE_NOHASHDIR=1
+    export CCACHE_DIR=$PWD/build/ccache CCACHE_BASEDIR=$PWD CCACHE_NOHASHDIR=1
     # Fresh copies of the source would otherwise count as still being written.
     export CCACHE_SLOPPINESS=include_file_ctime,include_file_mtime
     export SKBUILD_BUILD_DIR=build/pip SKBUILD_CMAKE_BUILD_TYPE=None

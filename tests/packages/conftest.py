@@ -3,6 +3,7 @@
 import os
 import shutil
 import subprocess
+import tempfile
 from pathlib import Path
 
 import cmake
@@ -32,6 +33,7 @@ def run(tmp_path_factory, build):
         for name, value in os.environ.items()
         if name.startswith(KEPT) or name.upper().endswith("_PROXY")
     }
+    environment["CCACHE_BASEDIR"] = os.path.realpath(tempfile.gettempdir())
     environment["PATH"] = os.pathsep.join([str(tools), *path])
 
     def run(*command, cwd=home, fails=False, **variables):
