@@ -2,6 +2,7 @@
 
 import re
 import sys
+from xml.etree import ElementTree
 
 import pytest
 from source_tree import HEADER, ROOT
@@ -18,15 +19,36 @@ def describe_header(run, what):
 
 
 @pytest.fixture(scope="module")
-def current(run, build, tmp_path_factory):
-    path = tmp_path_factory.mktemp("abi") / "libddp.abi"
-    path.write_text(run(ABI / "dump", build / "lib" / "libddp.so"))
-    return path
+def current(run, build):
+    return run(ABI / "dump", build / "lib" / "libddp.so")
 
 
-def abidiff(run, old, new, **options):
-    allowed = ["--no-added-syms", "--suppressions", ABI / "allowed.abignore"]
-    return run("abidiff", "--no-default-suppression", *allowed, old, new, **options)
+def structs_of(dump):
+    return [each for each in dump.iter("class-decl") if "size-in-bits" in each.attrib]
+
+
+@pytest.fixture
+def abidiff(run, tmp_path):
+    """Compares two dumps, without the fields that the newer one has appended.
+
+    abidiff's own rule for appended fields would also hide other changes to those structs.
+    """
+
+    def compare(old, new, **options):
+        known = {each.get("name"): each for each in structs_of(ElementTree.fromstring(old))}
+        trimmed = ElementTree.fromstring(new)
+        for struct in structs_of(trimmed):
+            end = int(known.get(struct.get("name"), struct).get("size-in-bits"))
+            for field in struct.findall("data-member"):
+                if int(field.get("layout-offset-in-bits")) >= end:
+                    struct.remove(field)
+                    struct.set("size-in-bits", str(end))
+        (tmp_path / "old").write_text(old)
+        ElementTree.ElementTree(trimmed).write(tmp_path / "new")
+        command = ["abidiff", "--no-default-suppression", "--no-added-syms", "old", "new"]
+        return run(*command, cwd=tmp_path, **options)
+
+    return compare
 
 
 def test_the_headers_version_is_recorded(run):
@@ -48,8 +70,20 @@ def test_the_header_compiles_alone(run, compiler, language, standard):
 
 
 @each_version
-def test_abidiff_finds_only_additions(run, recorded, current):
-    abidiff(run, recorded / "libddp.abi", current)
+def test_abidiff_finds_only_additions(abidiff, recorded, current):
+    abidiff((recorded / "libddp.abi").read_text(), current)
+
+
+def test_abidiff_lets_a_struct_grow_but_not_shrink(abidiff, current):
+    dump = ElementTree.fromstring(current)
+    for struct in structs_of(dump):
+        if struct.get("name") == "ddp_call_options":
+            last = struct.findall("data-member")[-1]
+            struct.remove(last)
+            struct.set("size-in-bits", last.get("layout-offset-in-bits"))
+    shorter = ElementTree.tostring(dump, encoding="unicode")
+    abidiff(shorter, current)
+    assert "data member deletion" in abidiff(current, shorter, fails=True)
 
 
 @pytest.mark.parametrize(
@@ -61,9 +95,8 @@ def test_abidiff_finds_only_additions(run, recorded, current):
     ],
     ids=["a function is gone", "a type differs", "a field has moved"],
 )
-def test_abidiff_notices_a_break(run, current, tmp_path, now, before):
-    (tmp_path / "old.abi").write_text(current.read_text().replace(now, before))
-    assert "changes summary" in abidiff(run, tmp_path / "old.abi", current, fails=True)
+def test_abidiff_notices_a_break(abidiff, current, now, before):
+    assert "changes summary" in abidiff(current.replace(now, before), current, fails=True)
 
 
 @each_version
