@@ -1,6 +1,6 @@
 /* Uses libddp without linking to it, as a framework does for which it is optional.
  *
- *     ddp run -n 2 ./load_at_run_time [path of libddp.so.1]
+ *     ddp run -n 2 ./load_at_run_time
  */
 #include <dlfcn.h>
 #include <stdio.h>
@@ -26,8 +26,8 @@ static void check(ddp_status status) {
     exit(1);
 }
 
-int main(int argc, char **argv) {
-    library = dlopen(argc > 1 ? argv[1] : "libddp.so.1", RTLD_NOW | RTLD_LOCAL);
+int main(void) {
+    library = dlopen("libddp.so.1", RTLD_NOW | RTLD_LOCAL);
     if (!library) {
         fprintf(stderr, "%s\n", dlerror());
         return 1;

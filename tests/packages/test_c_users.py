@@ -91,8 +91,8 @@ def test_dlopen_alone(run, prefix, tmp_path):
     assert output.count(f"libddp {VERSION}: sum 3\n") == 2
 
     (tmp_path / "old.c").write_text("int ddp_version(void) { return 9000; }")
-    run("gcc", "-shared", "old.c", "-o", "old.so", cwd=tmp_path)
-    assert "Found libddp 0.9, but need 1." in run(program, tmp_path / "old.so", fails=True)
+    run("gcc", "-shared", "old.c", "-o", "libddp.so.1", cwd=tmp_path)
+    assert "Found libddp 0.9, but need 1." in run(program, LD_LIBRARY_PATH=tmp_path, fails=True)
 
 
 def pack(run, build, generator, folder):

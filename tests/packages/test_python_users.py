@@ -17,9 +17,7 @@ pytestmark = pytest.mark.timeout(900)
 @pytest.fixture(scope="module")
 def dist(run, tmp_path_factory):
     folder = tmp_path_factory.mktemp("dist")
-    # The script puts .venv first, whose `cmake` does not start in an isolated build.
-    cmake = run("sh", "-c", "command -v cmake").strip()
-    run(ROOT / "scripts" / "build-wheel", "--no-kernels", folder, CMAKE_EXECUTABLE=cmake)
+    run(ROOT / "scripts" / "build-wheel", "--no-kernels", folder)
     return folder
 
 
