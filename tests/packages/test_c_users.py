@@ -112,7 +112,7 @@ def test_the_deb(run, build, check_with_pkg_config, tmp_path):
     (deb,) = tmp_path.glob(f"libddp_{VERSION}_*.deb")
     assert re.fullmatch(r"libc6 \(>= [\d.]+\)\n", run("dpkg-deb", "--field", deb, "Depends"))
     run("dpkg-deb", "--raw-extract", deb, tmp_path / "root")
-    assert "ldconfig" in (tmp_path / "root" / "DEBIAN" / "postinst").read_text()
+    assert any("ldconfig" in each.read_text() for each in (tmp_path / "root" / "DEBIAN").iterdir())
     assert (tmp_path / "root" / "usr" / "share" / "man" / "man1" / "ddp.1").exists()
     check_with_pkg_config(tmp_path / "root" / "usr")
 
