@@ -28,8 +28,8 @@ need_package_checkers() {
 use_quick_builds() {
     export CC=gcc CFLAGS="-O0 -g" CMAKE_GENERATOR=Ninja CMAKE_C_COMPILER_LAUNCHER=ccache
     export CCACHE_DIR=$PWD/build/ccache CCACHE_BASEDIR=$PWD CCACHE_NOHASHDIR=1
-    # Fresh copies of the source would otherwise count as still being written.
-    export CCACHE_SLOPPINESS=include_file_ctime,include_file_mtime
+    # Fresh copies of the source would count as still being written, and Python sets a locale.
+    export CCACHE_SLOPPINESS=include_file_ctime,include_file_mtime,locale
     export SKBUILD_BUILD_DIR=build/pip SKBUILD_CMAKE_BUILD_TYPE=None
     export CMAKE_ARGS=-DDDP_CUDA_KERNELS=OFF
 }
