@@ -20,6 +20,7 @@ source scripts/setup-python.sh
 source scripts/setup-system.sh
 source scripts/setup-fuzz.sh
 source scripts/setup-cuda.sh
+source scripts/setup-rust.sh
 
 need_linters() {
     # mypy reads the types of the packages that the source imports.

@@ -2,7 +2,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use libddp::ErrorKind::{Aborted, Argument, Interrupted, Mismatch, PeerLost, State, Timeout};
-use libddp::{Communicator, Op, Terms};
+use libddp::{Op, Terms};
 
 use crate::job::{assert_fails, die, join};
 use crate::work::block_on;
@@ -107,7 +107,7 @@ on_ranks! {
 
     2, fn the_interrupt_flag_ends_waits(world) {
         static FLAG: AtomicBool = AtomicBool::new(false);
-        let side = join("side", Communicator::builder().interrupt_flag(&FLAG))?;
+        let side = join("side", |options| options.interrupt_flag(&FLAG))?;
         world.barrier()?;
         if world.rank() == 0 {
             FLAG.store(true, Ordering::Relaxed);

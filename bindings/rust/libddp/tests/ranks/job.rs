@@ -52,11 +52,18 @@ pub fn folder() -> PathBuf {
 }
 
 /// Collective: another communicator of all ranks.
-pub fn join(name: &str, options: CommunicatorBuilder) -> Result<Communicator> {
+pub fn join(
+    name: &str,
+    set: fn(CommunicatorBuilder) -> CommunicatorBuilder,
+) -> Result<Communicator> {
     let mut store = Folder(folder().join(name));
     fs::create_dir_all(&store.0).unwrap();
     let (rank, size) = (variable("TEST_RANK").unwrap(), variable("TEST_SIZE").unwrap());
-    options.rank(rank, size).store(&mut store).timeout(Duration::from_secs(120)).join()
+    set(Communicator::builder())
+        .rank(rank, size)
+        .store(&mut store)
+        .timeout(Duration::from_secs(120))
+        .join()
 }
 
 pub fn run(
@@ -66,7 +73,7 @@ pub fn run(
     body: fn(Communicator) -> Result<()>,
 ) {
     if let Some(rank) = variable("TEST_RANK") {
-        join("world", Communicator::builder()).and_then(body).unwrap();
+        join("world", |options| options).and_then(body).unwrap();
         return fs::write(mark(&folder(), rank), "passed").unwrap();
     }
     let test = path.split_once("::").unwrap().1;
