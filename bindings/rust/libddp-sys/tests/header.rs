@@ -79,9 +79,10 @@ fn check_values(name: &str, declarations: &str) -> Result<String, String> {
 
 /// Splits at the commas outside brackets, and gives each part's name and type.
 fn typed_names(list: &str) -> Vec<(&str, &str)> {
-    let mut depth = 0;
+    let (mut depth, mut last) = (0, ' ');
     let parts = list.split(|c| {
-        depth += i32::from(c == '(') - i32::from(c == ')');
+        depth += i32::from("(<".contains(c)) - i32::from(")>".contains(c) && last != '-');
+        last = c;
         c == ',' && depth == 0
     });
     parts.filter_map(|part| part.split_once(':')).collect()
