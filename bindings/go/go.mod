@@ -1,0 +1,3 @@
+module libddp/ddp
+
+go 1.24
