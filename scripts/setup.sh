@@ -19,6 +19,7 @@ fail() {
 source scripts/setup-python.sh
 source scripts/setup-system.sh
 source scripts/setup-fuzz.sh
+source scripts/setup-go.sh
 source scripts/setup-cuda.sh
 
 need_linters() {
