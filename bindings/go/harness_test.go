@@ -23,6 +23,11 @@ const patience = 2 * time.Minute
 
 var ctx = context.Background()
 
+func TestMain(m *testing.M) {
+	os.Setenv("LIBDDP_INTERFACE", "lo")
+	m.Run()
+}
+
 // A folderStore lets the ranks of a test meet.
 type folderStore string
 

@@ -41,11 +41,12 @@ func TestWarningsReachTheLogger(t *testing.T) {
 	ddp.SetLogger(slog.New(slog.NewTextHandler(log, nil)))
 	defer ddp.SetLogger(nil)
 	c := alone(t)
+	work := must(c.Start(ddp.Recv(make([]int8, 1), 0, 0)))
 	ok(t, c.Abort("the disk is full"))
-	fails(t, c.Run(ctx, ddp.Barrier()), ddp.ErrAborted, "the disk is full")
+	fails(t, work.Wait(ctx), ddp.ErrAborted, "the disk is full")
 	ok(t, c.Close())
 	logged := string(must(os.ReadFile(log.Name())))
-	equal(t, regexp.MustCompile("WARN.*the disk is full").MatchString(logged), true)
+	equal(t, regexp.MustCompile("WARN.*rank 0 has failed").MatchString(logged), true)
 }
 
 func TestALibraryThatIsTooOld(t *testing.T) {
