@@ -11,6 +11,7 @@ import (
 	"strconv"
 	"strings"
 	"testing"
+	"time"
 
 	"libddp/ddp"
 )
@@ -41,12 +42,13 @@ func TestWarningsReachTheLogger(t *testing.T) {
 	ddp.SetLogger(slog.New(slog.NewTextHandler(log, nil)))
 	defer ddp.SetLogger(nil)
 	c := alone(t)
-	work := must(c.Start(ddp.Recv(make([]int8, 1), 0, 0)))
-	ok(t, c.Abort("the disk is full"))
-	fails(t, work.Wait(ctx), ddp.ErrAborted, "the disk is full")
+	ok(t, c.Run(ctx, ddp.Barrier()))
+	fails(t, c.Run(ctx, ddp.Recv(make([]int8, 1), 0, 0).Timeout(time.Millisecond)), ddp.ErrTimeout)
 	ok(t, c.Close())
-	logged := string(must(os.ReadFile(log.Name())))
-	equal(t, regexp.MustCompile("WARN.*rank 0 has failed").MatchString(logged), true)
+	logged := must(os.ReadFile(log.Name()))
+	if !regexp.MustCompile("WARN.*rank 0 has failed").Match(logged) {
+		t.Fatalf("the log holds %q", logged)
+	}
 }
 
 func TestALibraryThatIsTooOld(t *testing.T) {
