@@ -11,9 +11,7 @@ void ddpGoLog(ddp_log_level level, char *message);
 
 static _Thread_local uintptr_t current_waiter;
 
-static void *as_pointer(uintptr_t value) {
-    return (void *)value; /* NOLINT(performance-no-int-to-ptr) */
-}
+static void *as_pointer(uintptr_t value) { return (void *)value; }
 
 uintptr_t bridge_swap_waiter(uintptr_t waiter) {
     uintptr_t before = current_waiter;
