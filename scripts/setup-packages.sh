@@ -20,7 +20,7 @@ need_package_checkers() {
     need_program ccache ccache
     need_program file file
     need_program groff groff-base
-    need_program pkg-config pkg-config
+    need_pkg_config
 }
 
 # Quick to compile, and with the types that abidw reads. Builds that lie two folders below their
