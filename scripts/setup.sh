@@ -21,6 +21,7 @@ source scripts/setup-system.sh
 source scripts/setup-fuzz.sh
 source scripts/setup-go.sh
 source scripts/setup-cuda.sh
+source scripts/setup-rust.sh
 source scripts/setup-jax.sh
 
 need_linters() {
