@@ -10,7 +10,6 @@ need_rust() {
     ((minor >= rust_minor)) && cargo clippy --version >/dev/null && cargo fmt --version >/dev/null ||
         fail "this needs Rust 1.$rust_minor or later, with clippy and rustfmt. Install it with" \
             "rustup (https://rustup.rs), then run this again."
-    have pkg-config || fail "this needs pkg-config (Debian: pkgconf). Install it, then run this again."
     have make || fail "this needs make. Install it, then run this again."
 }
 
