@@ -35,7 +35,11 @@ def collectives(size):
         "all_gather tiled": pair("all_gather", axis=1, tiled=True),
         "psum_scatter": pair("psum_scatter"),
         "psum_scatter tiled": pair("psum_scatter", scatter_dimension=1, tiled=True),
-        "all_to_all": pair("all_to_all", 0, 1),
+        # lax cannot differentiate this one if it is not tiled and the axes differ.
+        "all_to_all": (
+            lambda x: lj.all_to_all(x, 0, 1),
+            lambda x: jax.tree.map(lambda a: a.swapaxes(0, 1), lax.all_to_all(x, AXIS, 0, 0)),
+        ),
         "all_to_all tiled": pair("all_to_all", 1, 0, tiled=True),
         "ppermute": pair("ppermute", ring),
         "ppermute with gaps": pair("ppermute", [(size - 1, 0)]),
@@ -106,8 +110,13 @@ def ways_of(name):
     return {key: way for key, way in ways.items() if name in IN_EVERY_WAY or key in few}
 
 
-def in_all_ways(name, op, x):
-    return {way: transform(op, x) for way, transform in ways_of(name).items()}
+def in_all_ways(ways, op, x):
+    return {way: transform(op, x) for way, transform in ways.items()}
+
+
+def one_by_one(op, x):
+    """What "vmap" must give. Not all of lax's collectives can batch along a later axis."""
+    return jax.tree.map(lambda *a: jnp.stack(a), op(x), op(jax.tree.map(jnp.square, x)))
 
 
 def with_libddp(names):
@@ -116,7 +125,7 @@ def with_libddp(names):
     found = {}
     for name in names:
         op = collectives(size)[name][0]
-        found[name] = jax.jit(functools.partial(in_all_ways, name, op))(x)
+        found[name] = jax.jit(functools.partial(in_all_ways, ways_of(name), op))(x)
         found[name]["eager"] = op(x)
         if name in IN_EVERY_WAY:
             found[name]["eager grad"] = DERIVATIVES["grad"](op, x)
@@ -128,7 +137,8 @@ def with_lax(names, size):
 
     def on_each_device(name, x):
         own = jax.tree.map(lambda a: a[0], x)
-        found = in_all_ways(name, collectives(size)[name][1], own)
+        ways = {key: one_by_one if key == "vmap" else way for key, way in ways_of(name).items()}
+        found = in_all_ways(ways, collectives(size)[name][1], own)
         return jax.tree.map(lambda a: jnp.asarray(a)[None], found)
 
     specs = {"in_specs": PartitionSpec(AXIS), "out_specs": PartitionSpec(AXIS), "check_vma": False}
