@@ -83,7 +83,7 @@ static double step(ddp_comm *comm, ddp_buckets *buckets) {
         for (int e = 0; e < counts[t]; e++) parameters[t][e] -= 0.25 * gradients[t][e];
     }
     check(ddp_allreduce(comm, &loss, &loss, 1, DDP_FLOAT64, DDP_SUM, NULL, NULL));
-    return loss / SAMPLES;
+    return loss / (double)SAMPLES;
 }
 
 static void print_bits(double value) {
