@@ -18,8 +18,11 @@ fail() {
 
 source scripts/setup-python.sh
 source scripts/setup-system.sh
+source scripts/setup-packages.sh
 source scripts/setup-fuzz.sh
+source scripts/setup-go.sh
 source scripts/setup-cuda.sh
+source scripts/setup-rust.sh
 source scripts/setup-jax.sh
 
 need_linters() {
