@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from bench.report import Section, Target, number, size_name, table
-from bench.workshop import ROOT, figures, run
+from bench.workshop import ROOT, Command, figures, run
 
 MANNERS = {"stream": "in the stream", "handle": "with a handle", "row": "20 in a row"}
 # NCCL's two modes. libddp chooses the first, in which a connection can be aborted.
@@ -15,7 +15,7 @@ def measure() -> Section:
     programs = Path(os.environ.get("DDP_BENCH_BUILD", ROOT / "build" / "gpu-check")) / "bin"
     rows, targets, data = [], [], {}
     for ranks, mode in ((1, "non-blocking"), (2, "non-blocking"), (2, "blocking")):
-        command = [programs / "ddp", "run", "-n", str(ranks), programs / "gpu_allreduce"]
+        command: Command = [programs / "ddp", "run", "-n", str(ranks), programs / "gpu_allreduce"]
         times = figures(run(command, {"NCCL_COMM_BLOCKING": MODES[mode]}, timeout=120))
         data[f"{ranks} {mode}"] = times
         for name, ours in times.items():

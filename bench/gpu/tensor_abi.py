@@ -55,7 +55,7 @@ class FusedPass:
         self.factor = c_double(factor)
         self.list = (AbiTensor * len(tensors))(
             *(
-                (sizeof(AbiTensor), None, t.numel(), DTYPES[t.dtype], CUDA, t.data_ptr())
+                AbiTensor(sizeof(AbiTensor), None, t.numel(), DTYPES[t.dtype], CUDA, t.data_ptr())
                 for t in tensors
             )
         )
