@@ -5,6 +5,7 @@
 #   install_NAME   downloads and installs the rest; one at a time, since they share .venv
 #   build_NAME     compiles; one at a time, in the CPU time that the tests leave
 #   test_NAME      tests; one at a time, and in the foreground
+# Once all is built, the tests of $side_stages take the CPU time that the others leave.
 # The output is shown as if they had run one after the other.
 
 # run_step PHASE STAGE: leaves its status in $notes/PHASE.STAGE, and its time in $notes/times.
@@ -51,9 +52,21 @@ stop_lanes() {
     rm -rf "$notes"
 }
 
+is_among() { [[ " ${*:2} " == *" $1 "* ]]; }
+
+# run_side_lane LAST_BUILT STAGE...
+run_side_lane() {
+    await_step build "$1"
+    run_lane build test "${@:2}"
+}
+
 # run_stages STAGE...: all of them, whichever fail.
 run_stages() {
-    local stage failed=()
+    local stage failed=() aside=()
+    for stage; do
+        if is_among "$stage" "${side_stages[@]}"; then aside+=("$stage"); fi
+    done
+    ((${#aside[@]} < $#)) || aside=()
     notes=$(mktemp -d) lanes=()
     trap stop_lanes EXIT
     for stage; do run_step packages "$stage"; done
@@ -62,12 +75,20 @@ run_stages() {
     lanes+=($!)
     run_lane install build "$@" </dev/null &
     lanes+=($!)
+    run_side_lane "${@: -1}" "${aside[@]}" </dev/null &
+    lanes+=($!)
     set +m
     for stage; do
         step "Stage: $stage"
         show_step install "$stage"
         show_step build "$stage"
-        if has_passed build "$stage"; then run_step test "$stage"; else end_step test "$stage" 1; fi
+        if is_among "$stage" "${aside[@]}"; then
+            show_step test "$stage"
+        elif has_passed build "$stage"; then
+            run_step test "$stage"
+        else
+            end_step test "$stage" 1
+        fi
         has_passed test "$stage" || failed+=("$stage")
     done
     wait "${lanes[@]}"

@@ -125,6 +125,11 @@ static PyObject *add(PyObject *module, PyObject *const *arguments, Py_ssize_t co
     return transfer("add_tensors", lib.ddp_tensors_add, arguments, count, keywords);
 }
 
+static bool could_lie_on_a_device(PyObject *given) {
+    return PyCapsule_CheckExact(given) || PyObject_HasAttrString(given, "__dlpack__") ||
+           PyObject_HasAttrString(given, "__cuda_array_interface__");
+}
+
 static PyObject *clip(PyObject *module, PyObject *const *arguments, Py_ssize_t count,
                       PyObject *keywords) {
     enum { ARRAYS, LIMIT, STATISTICS, BY, DTYPE, STREAM, DEVICE };
@@ -134,7 +139,7 @@ static PyObject *clip(PyObject *module, PyObject *const *arguments, Py_ssize_t c
     PyObject *values[MOST_PARAMETERS] = {0};
     if (!arguments_sort(&shape, arguments, count, keywords, values)) return NULL;
     PyObject *given = values[STATISTICS];
-    bool is_array = given != Py_None && !PyTuple_Check(given);
+    bool is_array = !PyTuple_Check(given) && could_lie_on_a_device(given);
     double limit = 0;
     ddp_clip kind = 0;
     ddp_dtype dtype = 0;
