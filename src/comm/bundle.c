@@ -3,6 +3,7 @@
 #include <errno.h>
 
 #include "comm/comm.h"
+#include "comm/group.h"
 #include "comm/work.h"
 
 /* Of a rank's larger buffer. Beyond these the two copies cost more than an operation of its own. */
@@ -152,20 +153,14 @@ static void add_call(bundle *self, const submission *asked, member *spare) {
 }
 
 void bundle_submit_locked(bundle *self, const submission *calls, size_t count, ddp_work *outcome) {
-    /* Every operation is signed with all the collectives, so the first shows any difference. */
-    uint64_t all = HASH_START;
-    for (size_t i = 0; i < count; i++) {
-        const collective *call = &calls[i].call;
-        if (!collective_is_message(call))
-            all = hash_bytes(all, &call->signature, sizeof call->signature);
-        add_call(self, &calls[i], &self->members[i]);
-    }
+    uint32_t all = group_hash(calls, count);
+    for (size_t i = 0; i < count; i++) add_call(self, &calls[i], &self->members[i]);
     self->outcome = outcome;
     self->unfinished = self->part_count + 1;
     for (size_t i = 0; i < self->part_count; i++) {
         collective *call = &self->parts[i].work.submitted.call;
         call->signature.flags |= SIGNATURE_GROUP;
-        call->signature.parts_hash = hash_fold(all);
+        call->signature.parts_hash = all;
         comm_submit_locked(&self->parts[i].work);
     }
     count_down(self);

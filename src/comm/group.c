@@ -109,6 +109,17 @@ static ddp_status run_on_device(ddp_group *self, ddp_work **handle) {
     return device_run(self->comm, self->calls, count, true, function, handle);
 }
 
+/* Every operation is signed with all the collectives, so the first shows any difference. */
+uint32_t group_hash(const submission *calls, size_t count) {
+    uint64_t all = HASH_START;
+    for (size_t i = 0; i < count; i++) {
+        const collective *call = &calls[i].call;
+        if (!collective_is_message(call))
+            all = hash_bytes(all, &call->signature, sizeof call->signature);
+    }
+    return hash_fold(all);
+}
+
 ddp_status group_submit(ddp_group *self, ddp_work **handle) {
     if (self->count > 0 && self->calls->device && self->refusal == DDP_OK)
         return run_on_device(self, handle);

@@ -23,6 +23,9 @@ ddp_status group_add(ddp_group *self, const submission *asked);
 /* For a call that is refused with the thread's message. */
 void group_spoil(ddp_group *self, ddp_status status, bool is_collective);
 
+/* For the parts_hash of each operation that the calls become, on the host or on a device. */
+uint32_t group_hash(const submission *calls, size_t count);
+
 ddp_status group_submit(ddp_group *self, ddp_work **handle);
 
 #endif

@@ -7,6 +7,7 @@
 #include "comm/context.h"
 #include "comm/device/launch.h"
 #include "comm/device/leg.h"
+#include "comm/group.h"
 #include "comm/work.h"
 
 /* CU_STREAM_PER_THREAD, which would mean another stream on NCCL's thread. */
@@ -102,18 +103,11 @@ static void end_on_host(ddp_work *work, ddp_status status) {
     count_down_locked(self);
 }
 
-/* As in a group on the host, the first signature shows any difference between the groups. */
-static void sign_group(journey *self) {
-    uint64_t all = HASH_START;
-    for (size_t i = 0; i < self->leg_count; i++) {
-        const collective *call = &self->legs[i].asked.call;
-        if (!collective_is_message(call))
-            all = hash_bytes(all, &call->signature, sizeof call->signature);
-    }
+static void sign_group(journey *self, uint32_t all) {
     for (size_t i = 0; i < self->leg_count; i++) {
         signature *agreed = &self->legs[i].work[0].submitted.call.signature;
         agreed->flags |= SIGNATURE_GROUP;
-        agreed->parts_hash = hash_fold(all);
+        agreed->parts_hash = all;
     }
 }
 
@@ -275,7 +269,7 @@ static ddp_status run_entered(ddp_comm *comm, const submission *calls, size_t co
     }
     if (status == DDP_OK) status = prepare(self, calls, count);
     if (status == DDP_OK) {
-        if (is_group) sign_group(self);
+        if (is_group) sign_group(self, group_hash(calls, count));
         return fly(self, &caller, handle);
     }
     context_lock(comm->context);
