@@ -14,9 +14,6 @@
 #include "comm/runner.h"
 #include "comm/work.h"
 
-/* A rank that exits because of a failure is not its cause, but may be the first that is missed. */
-#define SECONDS_FOR_NEWS 0.2
-
 static bool is_receive(const ddp_work *work) {
     return work->submitted.call.signature.kind == COLLECTIVE_RECEIVE;
 }
@@ -121,7 +118,7 @@ static bool find_casualty(const ddp_work *work, failure *cause) {
     ddp_comm *comm = work->comm;
     casualty lost = line_find_casualty(comm->mail.line);
     if (lost.fate == FATE_ALIVE || lost.fate == FATE_ENDED) return false;
-    if (clock_now() - lost.since < SECONDS_FOR_NEWS) return false;
+    if (clock_now() - lost.since < SECONDS_FOR_NEWS_OF_A_LOSS) return false;
     if (!mailbag_find_told_cause(comm, cause))
         failure_describe_casualty(cause, &comm->team, &work->submitted.call, 0, &lost);
     return true;
@@ -213,7 +210,7 @@ static void conclude(ddp_comm *comm, ddp_work *work) {
             queue_fail_all_locked(comm, &cause);
         } else {
             self->bereft = work;
-            self->news_due = clock_now() + SECONDS_FOR_NEWS;
+            self->news_due = clock_now() + SECONDS_FOR_NEWS_OF_A_LOSS;
         }
     } else if (is_receive(work) && find_misfit(work, &cause)) {
         queue_fail_all_locked(comm, &cause);

@@ -7,6 +7,9 @@
 #include "engine/collective.h"
 #include "link/post/post.h"
 
+/* A rank that exits because of a failure is not its cause, but may be the first that is missed. */
+#define SECONDS_FOR_NEWS_OF_A_LOSS 0.2
+
 typedef struct failure {
     ddp_status status;
     int32_t rank; /* that caused it, or -1 */

@@ -14,7 +14,6 @@
 /* It sleeps only after so long without a flight: waking it would cost a launch microseconds. */
 #define SECONDS_AWAKE 1.0
 
-#define SECONDS_FOR_NEWS 0.2
 #define SECONDS_FOR_A_BETTER_CAUSE 1.0
 
 void watch_complain_locked(const flight *about, ddp_status status) {
@@ -31,7 +30,7 @@ static bool find_casualty(const flight *oldest, double now, failure *cause) {
     casualty lost = line_find_casualty(device->comm->mail.line);
     bool is_missed = device->complaint.status != DDP_OK || !device->transport;
     if (lost.fate == FATE_ALIVE || (lost.fate == FATE_ENDED && !is_missed)) return false;
-    if (now - lost.since < SECONDS_FOR_NEWS) return false;
+    if (now - lost.since < SECONDS_FOR_NEWS_OF_A_LOSS) return false;
     failure_describe_casualty(cause, &device->comm->team, &oldest->call, oldest->call_number,
                               &lost);
     return true;

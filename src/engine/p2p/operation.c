@@ -2,9 +2,6 @@
 #include "base/clock.h"
 #include "engine/p2p/channel.h"
 
-/* A rank that exits because of a failure is not its cause, but may be the first that is missed. */
-#define SECONDS_FOR_NEWS_OF_A_LOSS 0.2
-
 /* The rank that finds the wrong count tells at once, unless it dies first. */
 #define SECONDS_FOR_NEWS_OF_COUNTS 5.0
 
