@@ -597,7 +597,17 @@ typedef struct ddp_region {
  * on every rank. It may block and communicate, but not through the set or its communicator. */
 typedef ddp_status (*ddp_reduce_fn)(void *user, const ddp_region *bucket);
 
-/* All ranks give the same size and compression, and all or none a `reduce`. */
+/* Who sums the gradients, and who updates the parameters: see "Sets that hold parameters". */
+typedef int32_t ddp_strategy;
+enum {
+    DDP_STRATEGY_ALLREDUCE = 0,
+    DDP_STRATEGY_SHARDED = 1,           /* ZeRO stage 1: each rank updates its share */
+    DDP_STRATEGY_SHARDED_GRADIENTS = 2, /* stage 2: and keeps only its share of the gradients */
+    DDP_STRATEGY_PARAMETER_SERVER = 3,  /* servers sum and update */
+    DDP_STRATEGY_BYTEPS = 4             /* servers sum; otherwise as DDP_STRATEGY_ALLREDUCE */
+};
+
+/* All ranks give the same size, compression and strategy, and all or none a `reduce`. */
 typedef struct ddp_buckets_options {
     size_t struct_size;
     size_t bucket_bytes; /* a bucket's size, unless one tensor is larger; LIBDDP_BUCKET_BYTES */
@@ -615,6 +625,10 @@ typedef struct ddp_buckets_options {
     ddp_comm *reduce_comm;
     ddp_device_type device_type; /* of the buckets, and of every tensor */
     int32_t device_index;
+    ddp_strategy strategy; /* any but the default excludes `reduce` */
+    /* For a parameter server: by how many updates a worker may be ahead of the slowest. 0 is
+     * synchronous training, and -1 sets no bound. */
+    int32_t staleness;
 } ddp_buckets_options;
 
 ddp_status ddp_buckets_create(ddp_comm *comm, const ddp_buckets_options *options,
@@ -793,6 +807,91 @@ ddp_status ddp_buckets_clip(ddp_buckets *buckets, ddp_clip kind, double limit,
 /* Collective; blocks. For ranks that hold different tensors, such as shards: replaces each rank's
  * statistics with those of all together, so that all clip and skip alike. */
 ddp_status ddp_combine_statistics(ddp_comm *comm, ddp_statistics *statistics);
+
+/* ---- Sets that hold parameters ---------------------------------------------------------------
+ *
+ * A set with a sharded strategy or a parameter server also holds the parameters, and the optimizer's
+ * state is spread over the ranks or servers. After commit, every rank writes the same parameters to
+ * their places. A step is begin, ready and finish as ever; then, unless it is to be skipped,
+ * ddp_buckets_clip if wanted, and ddp_buckets_update.
+ *
+ * Finish gives the result and statistics of the whole gradient, but leaves a rank only its share of
+ * it: see ddp_buckets_shard. Such a set has no hook, and its tensors' `data` is only read. */
+
+/* Where a tensor's parameter lies. It has the gradient's count and dtype. */
+ddp_status ddp_buckets_parameter(const ddp_buckets *buckets, int32_t index, ddp_region *region);
+
+/* With the arithmetic of torch.optim, in float32, or float64 for float64. */
+typedef int32_t ddp_optimizer_kind;
+enum { DDP_SGD = 1, DDP_ADAM = 2, DDP_ADAMW = 3 };
+
+enum {
+    DDP_OPTIMIZER_SET_BETA1 = 1,
+    DDP_OPTIMIZER_SET_BETA2 = 2,
+    DDP_OPTIMIZER_SET_EPSILON = 4
+};
+
+/* The settings of a group of tensors, for one update. */
+typedef struct ddp_optimizer {
+    size_t struct_size;
+    uint64_t set; /* DDP_OPTIMIZER_SET_* bits: the fields in which zero is meant as zero */
+    ddp_optimizer_kind kind;
+    int32_t nesterov;     /* 1: SGD with Nesterov's momentum */
+    double learning_rate; /* has no default: zero is zero */
+    double weight_decay;  /* AdamW's is decoupled; the others add it to the gradient */
+    double momentum;      /* of SGD */
+    double dampening;     /* of SGD */
+    double beta1;         /* of Adam; default 0.9 */
+    double beta2;         /* default 0.999 */
+    double epsilon;       /* default 1e-8 */
+} ddp_optimizer;
+
+/* Collective, at most once after each finish. Updates the parameters by the step's gradient, and
+ * gives all ranks the new ones; until it completes they belong to the library. It leaves alone the
+ * tensors that no rank used. A 16-bit parameter has a float32 master, which is taken from the
+ * parameter whenever it does not round to that.
+ *
+ * Tensor i has the settings groups[group_of[i]], or none if that is -1; a null `group_of` puts all
+ * in the first group. All ranks give the same, and all groups have the struct_size of the first. A
+ * tensor keeps one kind of optimizer. With no groups, the caller has updated its shards itself. */
+ddp_status ddp_buckets_update(ddp_buckets *buckets, const ddp_optimizer *groups, size_t group_count,
+                              const int32_t *group_of, ddp_work **work);
+
+/* This rank's part of a tensor. The places never move. */
+typedef struct ddp_shard {
+    size_t struct_size;
+    size_t offset, count; /* in elements of the tensor; the count may be 0 */
+    void *gradient;       /* the step's result, from finish until the next begin */
+    void *parameter;      /* within the whole one */
+} ddp_shard;
+
+/* For a sharded set whose caller runs an optimizer of its own, between finish and update. */
+ddp_status ddp_buckets_shard(ddp_buckets *buckets, int32_t index, ddp_shard *shard);
+
+/* A tensor's whole state in the built-in optimizers, which depends on neither the strategy nor the
+ * number of ranks. The arrays are in host memory, have the tensor's count, and are float64 for a
+ * float64 tensor and otherwise float32. */
+typedef struct ddp_optimizer_state {
+    size_t struct_size;
+    int64_t updates;     /* that the tensor has had */
+    void *master;        /* the parameter, before it is rounded to 16 bits */
+    void *first_moment;  /* Adam's, or SGD's momentum */
+    void *second_moment; /* Adam's */
+} ddp_optimizer_state;
+
+/* Collective, between steps; blocks. Sets `updates`, and fills the arrays that are not null on this
+ * rank. What the optimizer does not keep is zero. */
+ddp_status ddp_buckets_gather_state(ddp_buckets *buckets, int32_t index,
+                                    ddp_optimizer_state *state);
+
+/* Collective, between steps; blocks. All ranks give the same state, and each keeps its share. A null
+ * moment is zero. A master also replaces the parameter. Without one the parameter is taken as it
+ * lies, which is how a server learns that it was changed. */
+ddp_status ddp_buckets_load_state(ddp_buckets *buckets, int32_t index,
+                                  const ddp_optimizer_state *state);
+
+/* This rank's memory for the built-in optimizers' state so far, or 0 for null. */
+size_t ddp_buckets_state_bytes(const ddp_buckets *buckets);
 
 /* ---- Loss scaling ----------------------------------------------------------------------------
  *
