@@ -1,0 +1,32 @@
+"""Training without a distributed loop: `init()`, `get_loader(...)` and `Trainer(...).train(...)`.
+
+Each name is imported on first use, so that JAX programs and Ray drivers do not load torch.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from ._metrics import Mean as Mean
+    from ._metrics import Sum as Sum
+    from ._operator import Operator as Operator
+
+_MODULES = {
+    "Mean": "_metrics",
+    "Operator": "_operator",
+    "Sum": "_metrics",
+}
+
+__all__ = sorted(_MODULES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    found = getattr(importlib.import_module(f".{_MODULES[name]}", __name__), name)
+    globals()[name] = found
+    return found
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_MODULES})
