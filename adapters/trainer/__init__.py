@@ -7,11 +7,17 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from ._config import Config as Config
+    from ._config import ConfigError as ConfigError
+    from ._config import ConfigSection as ConfigSection
     from ._metrics import Mean as Mean
     from ._metrics import Sum as Sum
     from ._operator import Operator as Operator
 
 _MODULES = {
+    "Config": "_config",
+    "ConfigError": "_config",
+    "ConfigSection": "_config",
     "Mean": "_metrics",
     "Operator": "_operator",
     "Sum": "_metrics",
