@@ -8,7 +8,9 @@ from libddp.trainer import Config, ConfigError
 
 def test_a_named_schedule_drives_a_named_optimizer():
     ramp = {"init_value": "2e0", "end_value": 0, "transition_steps": 2}
-    config = Config(optimizer="optax.sgd", scheduler={"name": "optax.linear_schedule", "params": ramp})
+    config = Config(
+        optimizer="optax.sgd", scheduler={"name": "optax.linear_schedule", "params": ramp}
+    )
     optimizer = config.optimizer.build(learning_rate=config.scheduler.build())
     state, updates = optimizer.init(np.zeros(())), []
     for _ in range(3):

@@ -94,6 +94,8 @@ def _keys_under(model: type[pydantic.BaseModel], table: str) -> str:
 
 def _other_key(model: type[pydantic.BaseModel], key: str) -> str:
     keys = all_fields(model)
+    if key in keys:
+        return " Write it as a table: dots in a key count only in TOML and on the command line."
     table, _, name = key.rpartition(".")
     misplaced = [other for other in keys if other.rpartition(".")[2] == name]
     if f"{table}.params" in keys and not difflib.get_close_matches(name, ["name", "params"]):
@@ -102,6 +104,4 @@ def _other_key(model: type[pydantic.BaseModel], key: str) -> str:
         misplaced.append(_SYNONYMS[name])
     if misplaced:
         return f" Did you mean {misplaced[0]!r}?"
-    if key in keys:
-        return " Write it as a table: dots in a key count only in TOML and on the command line."
     return suggest(key, keys) or _keys_under(model, table)

@@ -21,7 +21,9 @@ def parse_yaml(text: str) -> Any:
     except MarkedYAMLError as error:
         mark = error.problem_mark
         place = f" (at line {mark.line + 1}, column {mark.column + 1})" if mark else ""
-        raise ValueError(f"{', '.join(filter(None, [error.context, error.problem]))}{place}") from None
+        raise ValueError(
+            f"{', '.join(filter(None, [error.context, error.problem]))}{place}"
+        ) from None
     except (YAMLError, TypeError) as error:
         raise ValueError(str(error)) from None
 
@@ -33,12 +35,16 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return dict(pairs)
 
 
+def _parse_toml(text: str) -> Any:
+    return tomllib.loads(text + "\n")  # so that an error in the last line has a line number
+
+
 def _parse_json(text: str) -> Any:
     return json.loads(text, object_pairs_hook=_without_repeats)
 
 
 _FORMATS: dict[str, tuple[str, Callable[[str], Any]]] = {
-    ".toml": ("TOML", tomllib.loads),
+    ".toml": ("TOML", _parse_toml),
     ".yaml": ("YAML", parse_yaml),
     ".yml": ("YAML", parse_yaml),
     ".json": ("JSON", _parse_json),

@@ -23,7 +23,11 @@ def _pairs(words: Iterable[str], fields: dict[str, FieldInfo]) -> Iterator[tuple
             raise ConfigError(f"{word!r} sets no key. Write KEY=VALUE or --KEY VALUE.")
         if not equals:
             is_switch = key in fields and bool in alternatives(fields[key].annotation)
-            if waiting and not waiting[0].startswith("--") and not (is_switch and "=" in waiting[0]):
+            if (
+                waiting
+                and not waiting[0].startswith("--")
+                and not (is_switch and "=" in waiting[0])
+            ):
                 text = waiting.popleft()
             elif is_switch or key not in fields:
                 text = "true"
