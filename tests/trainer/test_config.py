@@ -84,6 +84,8 @@ def test_files_as_editors_save_them_load_the_same(tmp_path, suffix):
         ("a.yaml", b"epochs = 3", "holds a str.*`epochs: 3`"),
         ("a.yaml", b"checkpoint.keep: 3", "Write it as a table"),
         ("a.yaml", b"output_dir: 2024", "output_dir = 2024: .*in quotes"),
+        ("a.toml", "seed =\xa01".encode(), r"That line is 'seed =\\xa01'"),
+        ("a.yaml", b"\xef\xbb\xbf\r\n", "is empty"),
         ("a.ini", b"", r"must end in one of \.toml"),
         ("a.toml", None, "No such file"),
     ],

@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 import tomllib
 from collections import Counter
 from collections.abc import Callable
@@ -66,15 +67,24 @@ def _read_text(path: Path) -> str:
         ) from None
 
 
+def _quote(text: str, error: Exception) -> str:
+    """The line that a parser blames, with its invisible characters shown."""
+    numbers = re.findall(r"\bline (\d+),? column", str(error))
+    lines = text.split("\n")[int(numbers[-1]) - 1 :] if numbers else []
+    return f" That line is {lines[0][:200]!r}." if lines else ""
+
+
 def read_file(path: Path) -> dict[str, Any]:
     if path.suffix.lower() not in _FORMATS:
         raise ConfigError(f"{path}: a config's name must end in one of {', '.join(_FORMATS)}.")
     name, parse = _FORMATS[path.suffix.lower()]
     text = _read_text(path)
+    if not text.strip():
+        raise ConfigError(f"{path} is empty. Put keys in it, or name no file to get the defaults.")
     try:
         tables = parse(text)
     except (ValueError, RecursionError) as error:
-        raise ConfigError(f"{path} is not valid {name}: {error}.") from None
+        raise ConfigError(f"{path} is not valid {name}: {error}.{_quote(text, error)}") from None
     if tables is None:
         return {}
     if not isinstance(tables, dict):

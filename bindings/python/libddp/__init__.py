@@ -34,6 +34,7 @@ from libddp._ext import (
     scale_tensors,
     settings,
 )
+from libddp._launch import launch
 from libddp._records import (
     Counters,
     DeviceInfo,
@@ -91,6 +92,7 @@ __all__ = [
     "device_info",
     "header_path",
     "info",
+    "launch",
     "library_path",
     "scale_tensors",
     "settings",
