@@ -8,15 +8,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from libddp._errors import Error, PeerLostError
+from libddp._blame import Raised
+from libddp._errors import PeerLostError
 from libddp._launch.job import run_job
-from libddp._launch.parcels import Raised, read_outcome, write_call
-
-
-class RankTraceback(Exception):
-    """The cause of an exception that a rank raised, which shows where."""
-
-    __module__ = "libddp"
+from libddp._launch.parcels import read_outcome, write_call
 
 
 def call_on_ranks(
@@ -47,10 +42,7 @@ def _exception(folder: Path, raised: Raised, classes: list[type]) -> Exception:
     error = None
     with contextlib.suppress(Exception):
         error = read_outcome(folder / f"{raised.rank}.exception", classes)
-    if not isinstance(error, Exception):  # also SystemExit, which must not end the caller
-        error = Error(f"rank {raised.rank} raised {raised.summary}")
-    error.__cause__ = RankTraceback(f"rank {raised.rank} failed first.\n{raised.traceback}")
-    return error
+    return raised.as_exception(error)
 
 
 def _describe_crash(code: int, silent: list[int]) -> str:

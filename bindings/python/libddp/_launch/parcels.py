@@ -1,11 +1,13 @@
 """The files in which a call goes to the ranks and its outcomes come back."""
 
 import linecache
+import marshal
 import pickle
 import sys
+import types
 from collections.abc import Callable
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import IO, Any
 
 from libddp._errors import ArgumentError, StateError
 
@@ -17,22 +19,14 @@ except ImportError:
 _is_loading = False
 
 
-class Raised(NamedTuple):
-    """What a rank raised."""
-
-    is_consequence: bool
-    time: float
-    rank: int
-    summary: str
-    traceback: str
-
-
 class _CallPickler(cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(self, file: IO[bytes]) -> None:
         super().__init__(file)
         self.classes: list[type] = []
 
     def reducer_override(self, value: object) -> Any:
+        if isinstance(value, types.CodeType):  # cloudpickle would drop the name of its file
+            return marshal.loads, (marshal.dumps(value),)
         how = super().reducer_override(value)
         if isinstance(value, type) and how is not NotImplemented:
             self.classes.append(value)
@@ -42,7 +36,7 @@ class _CallPickler(cloudpickle.Pickler):  # type: ignore[misc]
 def write_call(folder: Path, function: Callable[..., Any], args: tuple[Any, ...]) -> list[type]:
     """Returns the classes that went by value, which the outcomes name by their place in the list.
 
-    Sent back by value, they would overwrite the caller's methods with copies that have stale globals.
+    Sent back by value, they would replace the caller's methods with copies of stale globals.
     """
     if _is_loading:
         raise StateError(

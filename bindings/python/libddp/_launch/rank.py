@@ -4,12 +4,10 @@ import contextlib
 import os
 import sys
 import threading
-import time
-import traceback
 from pathlib import Path
 
-from libddp._blame import is_consequence
-from libddp._launch.parcels import Raised, read_call, write_outcome
+from libddp._blame import Raised
+from libddp._launch.parcels import read_call, write_outcome
 
 _SECONDS_TO_EXIT = 5
 
@@ -30,11 +28,9 @@ def main(folder: Path) -> int:
     except BaseException as error:
         if os.getpid() != pid:
             raise
-        now, text = time.monotonic(), traceback.format_exc()
-        summary = traceback.format_exception_only(error)[0].strip()
+        raised = Raised.of(error, rank)
         with contextlib.suppress(Exception):  # not every exception can be pickled
             write_outcome(folder / f"{rank}.exception", error, classes)
-        raised = Raised(is_consequence(error), now, rank, summary, text)
         write_outcome(folder / f"{rank}.raised", raised, [])
     # The job ends only when this process does, and a thread of the function's could prevent that.
     deadline = threading.Timer(_SECONDS_TO_EXIT, os._exit, [1])
