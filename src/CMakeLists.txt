@@ -28,8 +28,12 @@ add_library(ddp_core STATIC
   train/agreement.c train/arithmetic.c train/buckets.c train/drift.c train/layout.c
   train/outcome.c train/residuals.c train/scaler.c train/scaler_format.c train/statistics.c
   train/step.c train/substitute.c train/tensors.c)
-# Then a square root is one instruction, and the library needs no libm.
-set_source_files_properties(train/tensors.c PROPERTIES COMPILE_OPTIONS -fno-math-errno)
+target_sources(ddp_core PRIVATE
+  train/piece.c train/strategy.c train/update.c
+  train/sharded/publish.c train/sharded/sharded.c train/sharded/state.c)
+# The first makes a square root one instruction, so that the library needs no libm. The second only
+# has the optimizers' loops vectorised, and brings in no OpenMP.
+target_compile_options(ddp_core PRIVATE -fno-math-errno -fopenmp-simd)
 target_include_directories(ddp_core PUBLIC ${PROJECT_SOURCE_DIR}/include ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_libraries(ddp_core PUBLIC Threads::Threads)
 target_sources(ddp_core PRIVATE train/device_scaler.c train/tensors_on_device.c)
@@ -41,7 +45,7 @@ add_subdirectory(link/ucx)
 add_library(ddp_api OBJECT
   api/blocks.c api/buckets.c api/call.c api/checks.c api/collectives.c api/comm.c api/derive.c
   api/groups.c api/insight.c api/library.c api/recovery.c api/replicas.c api/scaler.c
-  api/local_call.c api/tensor_list.c api/tensors.c api/work.c)
+  api/local_call.c api/tensor_list.c api/tensors.c api/update.c api/work.c)
 target_compile_definitions(ddp_api PRIVATE VERSION_TEXT="${PROJECT_VERSION}")
 target_link_libraries(ddp_api PRIVATE ddp_core)
 

@@ -4,31 +4,14 @@
 #include <math.h>
 #include <string.h>
 
-#include "api/checks.h"
+#include "api/set_checks.h"
 #include "api/tensor_list.h"
 #include "base/dtype.h"
 #include "base/limits.h"
 #include "train/device/set.h"
 #include "train/device_scaler.h"
 #include "train/drift.h"
-
-static ddp_status check_set(const ddp_buckets *set, const char *function) {
-    return set ? check_comm(set->comm, function) : check_not_null(set, function, "buckets");
-}
-
-static ddp_status check_committed(const ddp_buckets *set, const char *function) {
-    ddp_status status = check_set(set, function);
-    if (status != DDP_OK || set->is_committed) return status;
-    return status_fail(DDP_ERROR_STATE,
-                       "%s: the set is not committed. Call ddp_buckets_commit first.", function);
-}
-
-static ddp_status check_index(int32_t index, int32_t count, const char *function,
-                              const char *things) {
-    if (index >= 0 && index < count) return DDP_OK;
-    return status_fail(DDP_ERROR_ARGUMENT, "%s: index %d is out of range: the set has %d %s.",
-                       function, index, count, things);
-}
+#include "train/strategy.h"
 
 static ddp_status check_method(const ddp_comm *comm, const ddp_buckets_options *options) {
     const char *problem = NULL;
@@ -52,6 +35,27 @@ static ddp_status check_method(const ddp_comm *comm, const ddp_buckets_options *
     return options->reduce_comm ? check_comm(options->reduce_comm, "ddp_buckets_create") : DDP_OK;
 }
 
+static ddp_status check_strategy(const ddp_buckets_options *options) {
+    const strategy_functions *chosen = strategy_find(options->strategy);
+    const char *problem = NULL;
+    if (!chosen) {
+        problem = "strategy is unknown. Pass a constant such as DDP_STRATEGY_SHARDED.";
+    } else if (options->strategy != DDP_STRATEGY_ALLREDUCE && options->reduce) {
+        problem = "reduce takes the place of the strategy's reduction. Give one of them.";
+    } else if (chosen->holds_parameters && options->on_bucket) {
+        problem = "with this strategy no rank gets a whole bucket. Leave on_bucket null.";
+    } else if (options->staleness && options->strategy != DDP_STRATEGY_PARAMETER_SERVER) {
+        problem = "staleness is only for a parameter server. Leave it 0.";
+    } else if (options->staleness < -1) {
+        problem = "staleness must be 0 or more, or -1 for no bound.";
+    }
+    if (problem) return status_fail(DDP_ERROR_ARGUMENT, "ddp_buckets_create: %s", problem);
+    if (options->strategy != DDP_STRATEGY_SHARDED_GRADIENTS || !options->device_type) return DDP_OK;
+    return status_fail(DDP_ERROR_UNSUPPORTED,
+                       "ddp_buckets_create: a device keeps whole gradients. Use "
+                       "DDP_STRATEGY_SHARDED there.");
+}
+
 ddp_status ddp_buckets_create(ddp_comm *comm, const ddp_buckets_options *options,
                               ddp_buckets **buckets) {
     ddp_status status = check_not_null((const void *)buckets, __func__, "buckets");
@@ -63,6 +67,7 @@ ddp_status ddp_buckets_create(ddp_comm *comm, const ddp_buckets_options *options
         status = read_struct(&chosen, sizeof chosen, options, __func__, "options");
     if (status == DDP_OK) status = check_method(comm, &chosen);
     if (status == DDP_OK) status = check_known_device(chosen.device_type, __func__);
+    if (status == DDP_OK) status = check_strategy(&chosen);
     return status == DDP_OK ? buckets_create(comm, &chosen, buckets) : status;
 }
 

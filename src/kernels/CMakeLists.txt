@@ -1,4 +1,4 @@
-target_sources(ddp_core PRIVATE select.c cpu/tasks.c cpu/scalar.c)
+target_sources(ddp_core PRIVATE select.c cpu/tasks.c cpu/scalar.c cpu/update.c)
 
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
   target_sources(ddp_core PRIVATE

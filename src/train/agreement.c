@@ -9,7 +9,7 @@
 #include "base/text.h"
 #include "comm/comm.h"
 #include "comm/queue.h"
-#include "train/buckets.h"
+#include "train/strategy.h"
 
 typedef struct {
     uint64_t digest, bucket_bytes, method;
@@ -82,7 +82,8 @@ static description describe_tensor(const ddp_buckets *set, uint64_t index) {
 }
 
 static uint64_t method_of(const ddp_buckets_options *options) {
-    return (uint64_t)options->device_type << 32 | (uint64_t)options->compression << 2 |
+    return (uint64_t)(uint32_t)options->staleness << 32 | (uint64_t)options->strategy << 24 |
+           (uint64_t)options->device_type << 16 | (uint64_t)options->compression << 2 |
            (uint64_t)options->error_feedback << 1 | (options->reduce != NULL);
 }
 
@@ -94,6 +95,14 @@ static description describe_method(const ddp_buckets_options *options) {
     } else {
         text_append(out.text, sizeof out.text, options->reduce ? "the user's own" : "plain");
     }
+    if (options->strategy != DDP_STRATEGY_ALLREDUCE) {
+        text_append(out.text, sizeof out.text, ", with the %s strategy%s,",
+                    strategy_find(options->strategy)->name,
+                    options->strategy == DDP_STRATEGY_SHARDED_GRADIENTS ? " for gradients too"
+                                                                        : "");
+    }
+    if (options->staleness)
+        text_append(out.text, sizeof out.text, " at staleness %" PRId32 ",", options->staleness);
     if (options->device_type == DDP_DEVICE_CUDA)
         text_append(out.text, sizeof out.text, ", by GPU,");
     return out;

@@ -7,6 +7,7 @@
 #include "comm/queue.h"
 #include "comm/stop.h"
 #include "train/drift.h"
+#include "train/strategy.h"
 
 static void fail_for_loss_scale(ddp_buckets *set, const ddp_work *work, int odd, int usual) {
     context *shared = set->comm->context;
@@ -80,12 +81,15 @@ void arithmetic_summarise(ddp_work *share_votes) {
         double scale = set->buckets[i].dtype == DDP_FLOAT16 ? set->step.loss_scale : 1;
         stats_add_unscaled(&total, &set->buckets[i].fused.stats, scale);
     }
+    bool searches = total.not_finite && set->strategy->find_not_finite;
     set->step.summary = (step_summary){.sum_of_squares = total.sum_of_squares,
                                        .max_abs = total.max_abs,
                                        .not_finite = total.not_finite,
                                        .has_cancelled = set->step.has_cancelled,
                                        .requests_stop = stop_take_request(set->comm),
-                                       .first_not_finite = set->step.first_not_finite};
+                                       .first_not_finite = set->step.first_not_finite,
+                                       .first_not_finite_result =
+                                           searches ? set->strategy->find_not_finite(set) : -1};
     float_mode_restore(callers);
 }
 
@@ -107,11 +111,16 @@ static void learn_launch_order(ddp_buckets *set) {
 /* The first tensor that was not finite on any rank, and the first such rank. */
 static void find_origin(const ddp_buckets *set, ddp_statistics *statistics) {
     for (int rank = 0; rank < set->comm->size; rank++) {
-        int64_t index = set->step.all_summaries[rank].first_not_finite;
+        int32_t index = set->step.all_summaries[rank].first_not_finite;
         if (index < 0 || index >= set->tensor_count) continue;
         if (statistics->tensor >= 0 && index >= statistics->tensor) continue;
-        statistics->tensor = (int32_t)index;
+        statistics->tensor = index;
         statistics->rank = rank;
+    }
+    for (int rank = 0; statistics->rank < 0 && rank < set->comm->size; rank++) {
+        int32_t index = set->step.all_summaries[rank].first_not_finite_result;
+        if (index < 0 || index >= set->tensor_count) continue;
+        if (statistics->tensor < 0 || index < statistics->tensor) statistics->tensor = index;
     }
 }
 

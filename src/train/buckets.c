@@ -9,6 +9,7 @@
 #include "comm/comm.h"
 #include "comm/queue.h"
 #include "train/device/set.h"
+#include "train/strategy.h"
 
 ddp_status buckets_create(ddp_comm *comm, const ddp_buckets_options *options,
                           ddp_buckets **created) {
@@ -19,7 +20,9 @@ ddp_status buckets_create(ddp_comm *comm, const ddp_buckets_options *options,
     if (!set) return status_fail_errno(ENOMEM, "Cannot create a bucket set");
     set->comm = comm;
     set->options = *options;
+    set->strategy = strategy_find(options->strategy);
     set->kernels = kernels;
+    set->update.treatment = UNTREATED;
     if (!options->bucket_bytes) set->options.bucket_bytes = comm->context->settings.bucket_bytes;
     comm_retain(comm);
     if (options->reduce_comm) comm_retain(options->reduce_comm);
@@ -31,12 +34,15 @@ ddp_status buckets_create(ddp_comm *comm, const ddp_buckets_options *options,
 
 static void free_storage(ddp_buckets *set) {
     substitute_stop(set);
+    if (set->strategy->release) set->strategy->release(set);
     if (set->device) device_set_free_storage(set);
     residuals_free(&set->residuals);
     step_free(&set->step);
     if (set->memory) arena_block_release(set->memory);
+    if (set->parameter_memory) arena_block_release(set->parameter_memory);
     free(set->buckets);
-    set->memory = NULL;
+    set->strategy_state = NULL;
+    set->memory = set->parameter_memory = NULL;
     set->buckets = NULL;
 }
 
@@ -48,6 +54,7 @@ void buckets_destroy(ddp_buckets *set) {
     free_storage(set);
     for (int32_t i = 0; i < set->tensor_count; i++) free(set->tensors[i].name);
     free(set->tensors);
+    free(set->update.groups);
     free(set->device);
     if (set->options.reduce_comm) comm_release(set->options.reduce_comm);
     comm_release(set->comm);
@@ -89,6 +96,11 @@ static ddp_status allocate_on_host(ddp_buckets *set, size_t bytes) {
     ddp_status status = arena_allocate(set->comm->context->arena, bytes, &set->memory);
     if (status != DDP_OK) return status;
     set->data = set->memory->data;
+    if (set->strategy->holds_parameters) {
+        status = arena_allocate(set->comm->context->arena, bytes, &set->parameter_memory);
+        if (status != DDP_OK) return status;
+        set->parameters = set->parameter_memory->data;
+    }
     return residuals_allocate(set, bytes);
 }
 
@@ -108,6 +120,7 @@ static ddp_status prepare(ddp_buckets *set, channel **own_end, channel_address *
     if (status == DDP_OK) status = step_allocate(set);
     if (status == DDP_OK)
         status = set->device ? device_set_allocate(set, bytes) : allocate_on_host(set, bytes);
+    if (status == DDP_OK && set->strategy->prepare) status = set->strategy->prepare(set);
     if (status == DDP_OK) status = substitute_start(set);
     if (status == DDP_OK) {
         engine *chosen = set->comm->engine;

@@ -4,9 +4,14 @@
 #define DDP_TRAIN_BUCKETS_H
 
 #include "comm/types.h"
+#include "kernels/optimizer.h"
 #include "train/tensors.h"
 
 typedef struct device_set device_set;
+typedef struct strategy_functions strategy_functions;
+
+/* Whose state a tensor's moments are. */
+typedef enum { MOMENTS_UNCLAIMED, MOMENTS_OF_SGD, MOMENTS_OF_ADAM } moment_kind;
 
 typedef struct gradient {
     char *name;
@@ -18,6 +23,8 @@ typedef struct gradient {
     int32_t bucket;
     int32_t next_in_bucket; /* -1 after the last */
     size_t offset;          /* in the set's memory */
+    int32_t group;          /* in the running update; -1 if that leaves it alone */
+    moment_kind moments;
 } gradient;
 
 typedef struct bucket {
@@ -46,7 +53,8 @@ typedef struct step_summary {
     double sum_of_squares, max_abs;
     int16_t not_finite, has_cancelled;
     int32_t requests_stop;
-    int64_t first_not_finite; /* of its own gradients, in a step that is traced; or -1 */
+    int32_t first_not_finite;        /* of its own gradients, in a step that is traced; or -1 */
+    int32_t first_not_finite_result; /* in its share, if it has only that; or -1 */
 } step_summary;
 
 typedef enum { STEP_NONE, STEP_OPEN, STEP_ENDING, STEP_ENDED } step_state;
@@ -104,9 +112,19 @@ typedef struct residuals {
     char *kept, *next;
 } residuals;
 
+/* What follows a step in a set that holds parameters. */
+typedef struct update {
+    gradient_treatment treatment; /* the clipping, which the update's own pass applies */
+    uint64_t clipping_hash;       /* of all that was asked in this step, applied or not */
+    bool is_spent;                /* the step's update has been launched */
+    ddp_optimizer *groups;
+    size_t group_count, group_capacity;
+} update;
+
 struct ddp_buckets {
     ddp_comm *comm;
     ddp_buckets_options options;
+    const strategy_functions *strategy;
     const kernel_set *kernels;
     gradient *tensors;
     int32_t tensor_count, tensor_capacity;
@@ -123,7 +141,19 @@ struct ddp_buckets {
     step step;
     substitute substitute;
     residuals residuals;
+    void *strategy_state;
+    char *parameters;              /* if the strategy holds them; else NULL */
+    arena_block *parameter_memory; /* apart from the buckets', which other ranks may write */
+    update update;
 };
+
+static inline char *parameter_data(const ddp_buckets *set, const gradient *tensor) {
+    return set->parameters + tensor->offset;
+}
+
+static inline bucket *bucket_of_reduction(ddp_work *reduction) {
+    return (bucket *)((char *)reduction - offsetof(bucket, reduction));
+}
 
 static inline char *tensor_data(const ddp_buckets *set, const gradient *tensor) {
     return set->data + tensor->offset;

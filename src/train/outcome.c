@@ -3,6 +3,7 @@
 #include <math.h>
 
 #include "train/device/set.h"
+#include "train/update.h"
 
 /* For a step that was not traced, or whose sum alone overflowed. */
 static int32_t find_first_not_finite(const ddp_buckets *set) {
@@ -29,7 +30,8 @@ ddp_status outcome_statistics(ddp_buckets *set, const char *function, ddp_statis
     if (status != DDP_OK) return status;
     if (set->device) return device_outcome_read_statistics(set, function, statistics);
     ddp_statistics *own = &set->step.statistics;
-    if (own->not_finite && own->tensor < 0) own->tensor = find_first_not_finite(set);
+    if (own->not_finite && own->tensor < 0 && !set->strategy->holds_parameters)
+        own->tensor = find_first_not_finite(set);
     if (own->tensor >= 0) statistics_blame(own, own->tensor, set->tensors[own->tensor].name);
     *statistics = *own;
     return DDP_OK;
@@ -51,9 +53,20 @@ ddp_status outcome_clip(ddp_buckets *set, ddp_clip kind, double limit,
     ddp_statistics own;
     tensor_pass pass;
     ddp_status status = outcome_statistics(set, "ddp_buckets_clip", &own);
+    if (status == DDP_OK && set->strategy->holds_parameters)
+        status = update_require_result(set, "ddp_buckets_clip");
+    if (status == DDP_OK && !given && kind == DDP_CLIP_NORM_2 && isnan(own.sum_of_squares)) {
+        return status_fail(DDP_ERROR_STATE,
+                           "ddp_buckets_clip: no rank has the whole gradient, so its norm is not "
+                           "known after clipping by value. Clip by the norm first.");
+    }
     if (status != DDP_OK || own.not_finite ||
         !tensors_plan_clip(kind, limit, given ? given : &own, &pass))
         return status;
+    if (set->strategy->holds_parameters) {
+        update_defer_clipping(set, pass);
+        return DDP_OK;
+    }
     reduce_stats total = {0};
     float_mode callers = float_mode_set_default();
     for (int32_t i = 0; i < set->tensor_count; i++)

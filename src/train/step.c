@@ -17,6 +17,7 @@
 #include "comm/work.h"
 #include "train/device/set.h"
 #include "train/drift.h"
+#include "train/strategy.h"
 
 ddp_status step_allocate(ddp_buckets *set) {
     step *self = &set->step;
@@ -59,7 +60,8 @@ static void complete_step(ddp_buckets *set) {
     self->outcome = NULL;
     self->state = STEP_ENDED;
     self->has_result = !has_failed && self->cancelled_by < 0;
-    if (self->has_result && self->result.total_weight > 0 && !set->device) {
+    if (self->has_result && self->result.total_weight > 0 && !set->device &&
+        !set->update.is_spent) {
         self->is_traced = self->result.not_finite;
         if (!self->result.not_finite) residuals_keep_next(&set->residuals);
     }
@@ -110,10 +112,6 @@ static signature gather_of(size_t bytes) {
     return (signature){.kind = COLLECTIVE_ALLGATHER, .dtype = DDP_UINT8, .count = bytes};
 }
 
-static bucket *bucket_of(ddp_work *reduction) {
-    return (bucket *)((char *)reduction - offsetof(bucket, reduction));
-}
-
 void step_copy_back_registered(const bucket *reduced) {
     const ddp_buckets *set = reduced->set;
     for (int32_t i = reduced->first_tensor; i >= 0; i = set->tensors[i].next_in_bucket) {
@@ -124,7 +122,8 @@ void step_copy_back_registered(const bucket *reduced) {
 }
 
 static void copy_back_registered(ddp_work *reduction) {
-    if (!reduction->submitted.call.is_withdrawn) step_copy_back_registered(bucket_of(reduction));
+    if (!reduction->submitted.call.is_withdrawn)
+        step_copy_back_registered(bucket_of_reduction(reduction));
 }
 
 static void run_hook(void *owner) {
@@ -149,7 +148,7 @@ void step_end_bucket_locked(bucket *reduced, bool has_result) {
 }
 
 static void end_reduction(ddp_work *reduction, ddp_status status) {
-    step_end_bucket_locked(bucket_of(reduction),
+    step_end_bucket_locked(bucket_of_reduction(reduction),
                            status == DDP_OK && !reduction->submitted.call.is_withdrawn);
 }
 
@@ -201,7 +200,11 @@ static void launch_next(ddp_buckets *set) {
     next->reduction.submitted.call.is_withdrawn = self->has_cancelled;
     next->reduction.on_success = copy_back_registered;
     next->reduction.on_end_locked = end_reduction;
-    queue_submit_locked(&set->queue, &next->reduction);
+    if (set->strategy->launch_locked) {
+        set->strategy->launch_locked(next);
+    } else {
+        queue_submit_locked(&set->queue, &next->reduction);
+    }
 }
 
 static ddp_status require_state(const ddp_buckets *set, bool needs_open, const char *function) {
@@ -231,6 +234,9 @@ static void open_step(ddp_buckets *set, step_terms terms) {
     set->substitute.released = set->substitute.done = 0;
     self->first_not_finite = -1;
     self->unfinished_parts = 1;
+    set->update.treatment = UNTREATED;
+    set->update.clipping_hash = HASH_START;
+    set->update.is_spent = false;
     memset(self->votes, 0, (size_t)set->tensor_count * sizeof *self->votes);
     for (int32_t i = 0; i < set->bucket_count; i++) {
         set->buckets[i].missing = set->buckets[i].tensor_count + (set->device != NULL);

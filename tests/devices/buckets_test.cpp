@@ -100,6 +100,40 @@ float mean_of_ranks(int size) { return static_cast<float>(size + 1) / 2; }
 class DeviceSteps : public WayTest {};
 INSTANTIATE_WAYS(DeviceSteps, "nccl", "staged", "alone", "three", "hosts");
 
+TEST_P(DeviceSteps, AShardedSetPublishesWhatEachRankMakesOfItsShard) {
+    run([](OwnedComm &comm, Lane &lane, int rank) {
+        ddp_buckets_options options = on_device();
+        options.strategy = DDP_STRATEGY_SHARDED;
+        const std::vector<Tensor> tensors = {{300}, {7}, {1001}};
+        DeviceSet set(comm, lane, tensors, options);
+        for (int step = 1; step <= 2; step++) {
+            set.step(static_cast<float>(step * (rank + 1)));
+            auto built_in = sized<ddp_optimizer>();
+            built_in.kind = DDP_SGD;
+            EXPECT_TRUE(fails_with(ddp_buckets_update(set, &built_in, 1, nullptr, nullptr),
+                                   DDP_ERROR_UNSUPPORTED, {"ddp_buckets_shard"}));
+            for (int index = 0; index < 3; index++) {
+                auto own = sized<ddp_shard>();
+                REQUIRE_OK(ddp_buckets_shard(set, index, &own));
+                if (own.count == 0) continue;
+                Floats values = lane.get<float>(own.gradient, own.count);
+                for (size_t i = 0; i < own.count; i++) values[i] += own.offset + i;
+                lane.put(own.parameter, values);
+            }
+            ddp_work *work = nullptr;
+            REQUIRE_OK(ddp_buckets_update(set, nullptr, 0, nullptr, step == 2 ? &work : nullptr));
+            if (work) REQUIRE_OK(wait_and_release(work));
+            for (int index = 0; index < 3; index++) {
+                auto whole = sized<ddp_region>();
+                REQUIRE_OK(ddp_buckets_parameter(set, index, &whole));
+                const Floats got = lane.get<float>(whole.data, whole.count);
+                for (size_t i = 0; i < got.size(); i++)
+                    ASSERT_NEAR(got[i], step * mean_of_ranks(size()) + i, 1e-3) << index;
+            }
+        }
+    });
+}
+
 TEST_P(DeviceSteps, GiveTheWeightedMeanAndItsStatistics) {
     const std::vector<Tensor> tensors = {{300},
                                          {7, DDP_FLOAT32, true},

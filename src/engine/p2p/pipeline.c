@@ -292,7 +292,8 @@ static void spread_to_all(channel *self, task *running, const char *result) {
 static void spread(channel *self, task *running) {
     const piece *part = &running->piece;
     bool is_source = part->source == self->team->rank;
-    if (collective_is_compressed(self->call) && is_carrier(self, part) && !is_owner(self, part))
+    if (collective_is_compressed(self->call) && part->out && is_carrier(self, part) &&
+        !is_owner(self, part))
         compression_unpack(self, part, packed_slot(self, running, PACKED_INWARD), NULL);
     if (part->target == EVERY_RANK) {
         spread_to_all(self, running, is_source ? part->in : part->out);

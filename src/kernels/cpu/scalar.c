@@ -1,6 +1,7 @@
 /* The reference: one element at a time. It also finishes what a vector set leaves over. */
 #include "kernels/cpu/scalar_elements.h"
 #include "kernels/cpu/specialise_transform.h"
+#include "kernels/cpu/update_loops.h"
 
 /* ---- Floats */
 
@@ -109,3 +110,5 @@ SPECIALISED size_t transform_as(transform_kind kind, const transform_task *task,
 void scalar_transform(const transform_task *task, size_t first, lane_stats *lanes) {
     transform_specialised(task, first, lanes);
 }
+
+void scalar_update(const update_run *run) { update_specialised(run); }

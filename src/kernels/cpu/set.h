@@ -18,6 +18,20 @@ typedef struct lane_stats {
 #define FLOAT64_NAN UINT64_C(0x7ff8000000000000)
 enum { FLOAT32_NAN = 0x7fc00000, FLOAT16_NAN = 0x7e00 };
 
+/* An optimizer's pass over float32 or float64 values. With g the gradient times `factor`, plus
+ * `decay` times the value, each value becomes shrink * value - step * direction. The direction is
+ * g without moments, SGD's with the first alone, and Adam's with both. */
+typedef struct update_run {
+    bool is_float64;
+    size_t count;
+    const void *gradient;
+    void *values, *first_moment, *second_moment;
+    double factor, decay, shrink, step;
+    double first_kept, first_new, second_kept, second_new; /* of a moment, and of g or its square */
+    double of_gradient, of_first;                          /* in SGD's direction */
+    double unbias, epsilon;                                /* of the second moment's root */
+} update_run;
+
 struct kernel_set {
     const char *name;
     bool (*is_supported)(void); /* null: on every CPU of the architecture */
@@ -26,6 +40,7 @@ struct kernel_set {
      */
     size_t (*reduce_vectors)(const reduce_task *task, lane_stats *lanes);
     size_t (*transform_vectors)(const transform_task *task, lane_stats *lanes); /* likewise */
+    void (*update)(const update_run *run);
 };
 
 /* This architecture's sets, from the slowest to the fastest, ended by one without a name. */
@@ -37,6 +52,10 @@ size_t neon_reduce(const reduce_task *task, lane_stats *lanes);
 size_t avx2_transform(const transform_task *task, lane_stats *lanes);
 size_t avx512_transform(const transform_task *task, lane_stats *lanes);
 size_t neon_transform(const transform_task *task, lane_stats *lanes);
+void scalar_update(const update_run *run);
+void avx2_update(const update_run *run);
+void avx512_update(const update_run *run);
+void neon_update(const update_run *run);
 
 /* These do the elements from `first` on. */
 void scalar_reduce(const reduce_task *task, size_t first, lane_stats *lanes);

@@ -5,6 +5,7 @@
 #include <stdlib.h>
 
 #include "comm/comm.h"
+#include "train/strategy.h"
 
 ddp_status device_set_create(ddp_buckets *set) {
     set->device = calloc(1, sizeof *set->device);
@@ -135,6 +136,8 @@ static ddp_status allocate_entered(ddp_buckets *set, size_t bytes) {
     size_t buckets = (size_t)set->bucket_count;
     ddp_status status = gpu_load_kernels(self->gpu, "ddp_buckets_commit");
     if (status == DDP_OK) status = allocate_buckets(set, bytes);
+    if (status == DDP_OK && set->strategy->holds_parameters)
+        status = allocate_zeroed(self, size_max(bytes, CACHE_LINE), (void **)&set->parameters);
     if (status == DDP_OK) {
         status =
             allocate_zeroed(self, sizeof(device_figures) + buckets * sizeof(ddp_device_statistics),
@@ -175,6 +178,7 @@ void device_set_free_storage(ddp_buckets *set) {
     if (self->memory.data && gpu_enter(device) == DDP_OK) {
         nccl_memory_free(self->attachment->nccl, device, &self->memory);
         gpu_free(device, self->residuals);
+        gpu_free(device, set->parameters);
         gpu_free(device, self->figures);
         gpu_free_pinned(device, self->mirror);
         gpu_free_pinned(device, self->on_host);
@@ -187,5 +191,6 @@ void device_set_free_storage(ddp_buckets *set) {
     }
     free(self->buckets);
     free(self->packs);
+    set->parameters = NULL;
     *self = (device_set){.gpu = device, .stream = self->stream};
 }

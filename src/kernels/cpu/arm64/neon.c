@@ -3,6 +3,7 @@
 
 enum { VECTOR_BYTES = 16, GROUP_VECTORS = 8 };
 
+#include "kernels/cpu/update_loops.h"
 #include "kernels/cpu/vector_loops.h"
 #include "kernels/cpu/vector_transform.h"
 
@@ -39,3 +40,5 @@ size_t neon_reduce(const reduce_task *task, lane_stats *lanes) {
 size_t neon_transform(const transform_task *task, lane_stats *lanes) {
     return transform_specialised(task, 0, lanes);
 }
+
+void neon_update(const update_run *run) { update_specialised(run); }

@@ -3,6 +3,7 @@
 
 enum { VECTOR_BYTES = 32, GROUP_VECTORS = 4 };
 
+#include "kernels/cpu/update_loops.h"
 #include "kernels/cpu/vector_loops.h"
 #include "kernels/cpu/vector_transform.h"
 
@@ -48,3 +49,5 @@ size_t avx2_reduce(const reduce_task *task, lane_stats *lanes) {
 size_t avx2_transform(const transform_task *task, lane_stats *lanes) {
     return transform_specialised(task, 0, lanes);
 }
+
+void avx2_update(const update_run *run) { update_specialised(run); }

@@ -3,6 +3,7 @@
 
 enum { VECTOR_BYTES = 64, GROUP_VECTORS = 4 };
 
+#include "kernels/cpu/update_loops.h"
 #include "kernels/cpu/vector_loops.h"
 #include "kernels/cpu/vector_transform.h"
 
@@ -49,3 +50,5 @@ size_t avx512_reduce(const reduce_task *task, lane_stats *lanes) {
 size_t avx512_transform(const transform_task *task, lane_stats *lanes) {
     return transform_specialised(task, 0, lanes);
 }
+
+void avx512_update(const update_run *run) { update_specialised(run); }

@@ -21,14 +21,16 @@ static bool has_avx512(void) {
 }
 
 const kernel_set kernel_sets[] = {
-    {.name = "scalar"},
+    {.name = "scalar", .update = scalar_update},
     {.name = "avx2",
      .is_supported = has_avx2,
      .reduce_vectors = avx2_reduce,
-     .transform_vectors = avx2_transform},
+     .transform_vectors = avx2_transform,
+     .update = avx2_update},
     {.name = "avx512",
      .is_supported = has_avx512,
      .reduce_vectors = avx512_reduce,
-     .transform_vectors = avx512_transform},
+     .transform_vectors = avx512_transform,
+     .update = avx512_update},
     {.name = NULL},
 };

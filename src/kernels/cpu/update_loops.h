@@ -1,0 +1,73 @@
+/* The optimizers' loops. They are plain enough for the compiler to vectorise, so each kernel set
+ * compiles this one text with its own instructions. */
+#ifndef DDP_KERNELS_CPU_UPDATE_LOOPS_H
+#define DDP_KERNELS_CPU_UPDATE_LOOPS_H
+
+#include "kernels/cpu/specialise.h"
+
+/* NOLINTBEGIN(bugprone-macro-parentheses): `real` is a type */
+#define DEFINE_UPDATE_LOOP(name, real, root)                                                       \
+    SPECIALISED void name(const update_run *run, int moments, bool adds_decay) {                   \
+        const real *restrict gradients = run->gradient;                                            \
+        real *restrict values = run->values;                                                       \
+        real *restrict firsts = run->first_moment;                                                 \
+        real *restrict seconds = run->second_moment;                                               \
+        const real factor = (real)run->factor, decay = (real)run->decay;                           \
+        const real shrink = (real)run->shrink, step = (real)run->step;                             \
+        const real first_kept = (real)run->first_kept, first_new = (real)run->first_new;           \
+        const real second_kept = (real)run->second_kept, second_new = (real)run->second_new;       \
+        const real of_gradient = (real)run->of_gradient, of_first = (real)run->of_first;           \
+        const real unbias = (real)run->unbias, epsilon = (real)run->epsilon;                       \
+        const size_t count = run->count;                                                           \
+        _Pragma("omp simd") for (size_t i = 0; i < count; i++) {                                   \
+            real value = values[i];                                                                \
+            real gradient = gradients[i] * factor;                                                 \
+            if (adds_decay) gradient += decay * value;                                             \
+            real direction = gradient;                                                             \
+            if (moments == 1) {                                                                    \
+                real first = first_kept * firsts[i] + first_new * gradient;                        \
+                firsts[i] = first;                                                                 \
+                direction = of_gradient * gradient + of_first * first;                             \
+            } else if (moments == 2) {                                                             \
+                real first = firsts[i] + first_new * (gradient - firsts[i]);                       \
+                real second = second_kept * seconds[i] + second_new * gradient * gradient;         \
+                firsts[i] = first;                                                                 \
+                seconds[i] = second;                                                               \
+                direction = first / (root(second) * unbias + epsilon);                             \
+            }                                                                                      \
+            values[i] = value * shrink - step * direction;                                         \
+        }                                                                                          \
+    }
+/* NOLINTEND(bugprone-macro-parentheses) */
+
+DEFINE_UPDATE_LOOP(update_floats, float, __builtin_sqrtf)
+DEFINE_UPDATE_LOOP(update_doubles, double, __builtin_sqrt)
+
+SPECIALISED void update_as(const update_run *run, int moments, bool adds_decay) {
+    if (run->is_float64) {
+        update_doubles(run, moments, adds_decay);
+    } else {
+        update_floats(run, moments, adds_decay);
+    }
+}
+
+/* No decay is no term at all, since 0 times an infinite parameter would be NaN. */
+SPECIALISED void update_with(const update_run *run, int moments) {
+    if (run->decay != 0) {
+        update_as(run, moments, true);
+    } else {
+        update_as(run, moments, false);
+    }
+}
+
+SPECIALISED void update_specialised(const update_run *run) {
+    if (run->second_moment) {
+        update_with(run, 2);
+    } else if (run->first_moment) {
+        update_with(run, 1);
+    } else {
+        update_with(run, 0);
+    }
+}
+
+#endif

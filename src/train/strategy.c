@@ -1,0 +1,17 @@
+#include "train/strategy.h"
+
+#include "train/sharded/sharded.h"
+
+static const strategy_functions allreduce_strategy = {.name = "allreduce"};
+
+const strategy_functions *strategy_find(ddp_strategy strategy) {
+    switch (strategy) {
+    case DDP_STRATEGY_ALLREDUCE:
+        return &allreduce_strategy;
+    case DDP_STRATEGY_SHARDED:
+    case DDP_STRATEGY_SHARDED_GRADIENTS:
+        return &sharded_strategy;
+    default:
+        return NULL;
+    }
+}

@@ -1,0 +1,44 @@
+/* The second phase of a step in a set that holds parameters, as far as all strategies share it. */
+#ifndef DDP_TRAIN_UPDATE_H
+#define DDP_TRAIN_UPDATE_H
+
+#include "train/strategy.h"
+
+/* DDP_OK if the last step has a result that no update has used yet. */
+ddp_status update_require_result(ddp_buckets *set, const char *function);
+ddp_status update_require_no_step(ddp_buckets *set, const char *function);
+
+/* Makes room for that many groups in set->update, which the caller then fills. */
+ddp_status update_reserve_groups(ddp_buckets *set, size_t count);
+
+/* As ddp_buckets_update, with checked groups in set->update. */
+ddp_status update_apply(ddp_buckets *set, const int32_t *group_of, ddp_work **handle);
+
+/* Leaves a clipping pass to the update, and gives the statistics that it will lead to. */
+void update_defer_clipping(ddp_buckets *set, tensor_pass pass);
+
+/* Collective, as ddp_buckets_load_state. */
+ddp_status update_load_state(ddp_buckets *set, int32_t index, ddp_optimizer_state state);
+
+/* Of the groups, who is in them, and the clipping. */
+uint64_t update_hash(const ddp_buckets *set);
+
+/* After an exchange in the communicator's order: poisons it unless all ranks' hashes are equal.
+ * `what` continues "rank 1 and rank 0 differ in". */
+void update_compare_hashes(ddp_buckets *set, const ddp_work *exchange, const uint64_t *all,
+                           const char *what);
+
+/* NULL for a tensor that this update leaves alone. */
+static inline const ddp_optimizer *update_settings_of(const ddp_buckets *set, int32_t index) {
+    int32_t group = set->tensors[index].group;
+    return group < 0 ? NULL : &set->update.groups[group];
+}
+
+/* With the loss scale, which float16 gradients still carry. */
+static inline gradient_treatment update_treatment_of(const ddp_buckets *set, ddp_dtype dtype) {
+    gradient_treatment treatment = set->update.treatment;
+    if (dtype == DDP_FLOAT16) treatment.factor /= set->step.loss_scale;
+    return treatment;
+}
+
+#endif
