@@ -23,6 +23,7 @@ type Buckets struct {
 	options       BucketOptions
 	self          cgo.Handle // for the callbacks; it also keeps the pins until Close
 	callbackError atomic.Pointer[error]
+	declared      atomic.Int64
 
 	turn       sync.RWMutex // guards the library's side of the set, and what follows
 	registered loan
@@ -43,6 +44,10 @@ type BucketOptions struct {
 	ReduceComm *Comm
 	OnDevice   bool // the gradients lie on the GPU with the index Device
 	Device     int
+	Strategy   Strategy
+	// Staleness is by how many updates a parameter server's worker may be ahead of the slowest.
+	// 0 is synchronous training, and -1 sets no bound.
+	Staleness int
 }
 
 // NewBuckets makes an empty set, which must be closed. Options may be nil.
@@ -58,7 +63,8 @@ func NewBuckets(c *Comm, options *BucketOptions) (*Buckets, error) {
 	chosen := C.ddp_buckets_options{struct_size: C.sizeof_ddp_buckets_options,
 		bucket_bytes: C.size_t(o.BucketBytes), compression: C.ddp_dtype(o.Compression),
 		error_feedback: flag(o.ErrorFeedback), device_type: b.deviceType(),
-		device_index: narrow(o.Device)}
+		device_index: narrow(o.Device), strategy: C.ddp_strategy(o.Strategy),
+		staleness: narrow(o.Staleness)}
 	if o.ReduceComm != nil {
 		if err := o.ReduceComm.enter(); err != nil {
 			return nil, err
@@ -168,7 +174,11 @@ func (b *Buckets) Register(gradient Tensor) (int, error) {
 		if gradient.data == nil {
 			gradient.device = b.deviceType()
 		}
-		return C.ddp_buckets_declare(b.handle, b.registered.tensors(gradient), &index)
+		status := C.ddp_buckets_declare(b.handle, b.registered.tensors(gradient), &index)
+		if status == C.DDP_OK {
+			b.declared.Add(1)
+		}
+		return status
 	})
 	return int(index), err
 }

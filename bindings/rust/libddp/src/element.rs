@@ -40,7 +40,13 @@ pub unsafe trait Element: Copy + Send + Sync + 'static {
 }
 
 /// A type that a gradient can have.
-pub trait Float: Element {}
+///
+/// # Safety
+/// `Wide` is `f64` for the dtype float64, and otherwise `f32`.
+pub unsafe trait Float: Element {
+    /// The type of its state in the built-in optimizers.
+    type Wide: Float + Default;
+}
 
 /// The bits of an IEEE 754 half-precision number. [`tensors::copy`](crate::tensors::copy) converts.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -64,10 +70,16 @@ macro_rules! elements {
 elements!(f32 = DDP_FLOAT32, f64 = DDP_FLOAT64, F16 = DDP_FLOAT16, Bf16 = DDP_BFLOAT16);
 elements!(i8 = DDP_INT8, u8 = DDP_UINT8, i32 = DDP_INT32, i64 = DDP_INT64);
 
-impl Float for f32 {}
-impl Float for f64 {}
-impl Float for F16 {}
-impl Float for Bf16 {}
+macro_rules! floats {
+    ($($type:ty => $wide:ty),*) => {$(
+        // SAFETY: as the trait asks.
+        unsafe impl Float for $type {
+            type Wide = $wide;
+        }
+    )*};
+}
+
+floats!(f32 => f32, f64 => f64, F16 => f32, Bf16 => f32);
 
 /// Values whose type is known only at run time, such as a bucket's.
 #[derive(Debug)]

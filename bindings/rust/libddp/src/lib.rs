@@ -28,11 +28,12 @@ mod insight;
 mod join;
 mod library;
 mod memory;
+mod optimizer;
 mod scaler;
 pub mod tensors;
 mod work;
 
-pub use buckets::{Buckets, BucketsBuilder, Gradient, StepResult, Terms};
+pub use buckets::{Buckets, BucketsBuilder, Gradient, Shard, StepResult, Terms};
 pub use communicator::{Communicator, Configured, Message};
 pub use element::{Bf16, Dtype, Element, F16, Float, FloatSlice, Op};
 pub use error::{Error, ErrorKind, Result};
@@ -42,6 +43,7 @@ pub use join::{CommunicatorBuilder, Store};
 pub use libddp_sys as sys;
 pub use library::{Info, LogLevel, Setting, Version, info, reset_log, set_log, settings, version};
 pub use memory::{Buffer, Shared};
+pub use optimizer::{Optimizer, OptimizerState, Strategy};
 pub use scaler::{Scaler, ScalerState};
 pub use work::Work;
 

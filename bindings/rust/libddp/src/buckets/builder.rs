@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use super::{Buckets, Gradient, elements};
 use crate::boundary::{c_index, c_remark, contain};
 use crate::error::check;
-use crate::{Communicator, Dtype, Error, ErrorKind, Float, FloatSlice, Result, sys};
+use crate::{Communicator, Dtype, Error, ErrorKind, Float, FloatSlice, Result, Strategy, sys};
 
 type Reduce = dyn FnMut(&Communicator, FloatSlice) -> Result<()> + Send;
 
@@ -58,6 +58,12 @@ impl BucketsBuilder<'_> {
     pub fn compression<T: Float>(mut self, error_feedback: bool) -> Self {
         self.options.compression = T::DTYPE.0;
         self.options.error_feedback = error_feedback.into();
+        self
+    }
+
+    /// Chooses who sums the gradients, and who updates the parameters.
+    pub fn strategy(mut self, strategy: Strategy) -> Self {
+        (self.options.strategy, self.options.staleness) = strategy.parts();
         self
     }
 

@@ -1,6 +1,7 @@
 //! The steps of a bucket set.
 
 mod builder;
+mod parameters;
 
 use std::marker::PhantomData;
 use std::sync::atomic::Ordering;
@@ -8,6 +9,7 @@ use std::sync::{Arc, PoisonError};
 use std::{fmt, ptr, slice};
 
 pub use builder::BucketsBuilder;
+pub use parameters::Shard;
 
 use crate::boundary::{c_index, index};
 use crate::error::check;

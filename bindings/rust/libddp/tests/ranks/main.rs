@@ -8,4 +8,5 @@ mod collectives;
 mod devices;
 mod failures;
 mod library;
+mod sharded;
 mod work;
