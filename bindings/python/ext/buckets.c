@@ -3,42 +3,22 @@
 #include <structmember.h>
 
 #include "arguments.h"
-#include "bucket_set.h"
+#include "buckets_object.h"
 #include "courier.h"
 #include "errors.h"
 #include "fork.h"
+#include "held_parameters.h"
 #include "library.h"
 #include "records.h"
 #include "scaler.h"
 #include "statistics.h"
-#include "waiting.h"
 #include "work.h"
-
-/* The GIL guards every field. */
-typedef struct buckets {
-    PyObject base;
-    bucket_set *set; /* null once closed */
-    communicator *comm;
-    int calls;        /* threads that use the handle with the GIL released */
-    bool exclusive;   /* that is one thread, in a function other than ready */
-    bool in_step;     /* between begin and finish or cancel */
-    ddp_work *ending; /* of an asynchronous finish or cancel, until that concludes */
-    PyObject *weak_references;
-} buckets;
-
-typedef enum sharing { SHARED, EXCLUSIVE } sharing;
-
-/* One call into the library. It holds the set, which another thread may close meanwhile. */
-typedef struct set_call {
-    bucket_set *set;
-    waiting wait;
-} set_call;
 
 static bool check_open(const buckets *self) {
     return self->set || error_fail(DDP_ERROR_STATE, "These buckets are closed. Create new ones.");
 }
 
-static bool check_callable(const buckets *self, sharing mode) {
+bool buckets_check_callable(const buckets *self, sharing mode) {
     if (!check_open(self) || !communicator_check(self->comm)) return false;
     if (self->calls == 0 || (mode == SHARED && !self->exclusive)) return true;
     return error_fail(DDP_ERROR_STATE, "Another thread is in a call on these buckets. Only ready() "
@@ -46,8 +26,8 @@ static bool check_callable(const buckets *self, sharing mode) {
 }
 
 /* Releases the GIL if it succeeds. */
-static bool call_begin(buckets *self, sharing mode, set_call *call) {
-    if (!check_callable(self, mode)) return false;
+bool buckets_call_begin(buckets *self, sharing mode, set_call *call) {
+    if (!buckets_check_callable(self, mode)) return false;
     call->set = self->set;
     call->set->references++;
     self->calls++;
@@ -56,7 +36,7 @@ static bool call_begin(buckets *self, sharing mode, set_call *call) {
     return true;
 }
 
-static bool call_end(buckets *self, set_call *call, ddp_status status) {
+bool buckets_call_end(buckets *self, set_call *call, ddp_status status) {
     bool ok = waiting_end(&call->wait, status);
     self->calls--;
     bucket_set_release(call->set);
@@ -129,8 +109,9 @@ static bool read_reduce_comm(PyObject *argument, ddp_comm **handle) {
 }
 
 static PyObject *create(PyTypeObject *type, PyObject *arguments, PyObject *keywords) {
-    static char *names[] = {"comm",   "bucket_bytes", "on_bucket", "compression", "error_feedback",
-                            "reduce", "reduce_comm",  "device",    NULL};
+    static char *names[] = {"comm",           "bucket_bytes", "on_bucket",   "compression",
+                            "error_feedback", "reduce",       "reduce_comm", "device",
+                            "strategy",       "staleness",    NULL};
     PyObject *comm = NULL;
     PyObject *bytes = Py_None;
     PyObject *on_bucket = Py_None;
@@ -138,11 +119,15 @@ static PyObject *create(PyTypeObject *type, PyObject *arguments, PyObject *keywo
     PyObject *reduce = Py_None;
     PyObject *reduce_comm = Py_None;
     PyObject *device = Py_None;
+    PyObject *strategy = NULL;
+    PyObject *staleness = NULL;
     placement place = {0};
     ddp_buckets_options options = {.struct_size = sizeof options};
-    if (!PyArg_ParseTupleAndKeywords(arguments, keywords, "O!|$OOzpOOO:Buckets", names,
+    if (!PyArg_ParseTupleAndKeywords(arguments, keywords, "O!|$OOzpOOOOO:Buckets", names,
                                      communicator_type, &comm, &bytes, &on_bucket, &compression,
-                                     &options.error_feedback, &reduce, &reduce_comm, &device) ||
+                                     &options.error_feedback, &reduce, &reduce_comm, &device,
+                                     &strategy, &staleness) ||
+        !held_read_strategy(strategy, staleness, &options) ||
         !placement_read(&place, absent_if_none(device), NULL) ||
         !argument_size(absent_if_none(bytes), "bucket_bytes", 1, &options.bucket_bytes) ||
         !argument_callable(absent_if_none(on_bucket), "on_bucket") ||
@@ -169,7 +154,7 @@ static PyObject *create(PyTypeObject *type, PyObject *arguments, PyObject *keywo
 /* Takes `registered`, which may be null, only if it returns an index. Otherwise returns -1. */
 static int32_t add_tensor(buckets *self, ddp_tensor *tensor, registered_array *registered) {
     int32_t index = -1;
-    if (!check_callable(self, EXCLUSIVE)) return -1;
+    if (!buckets_check_callable(self, EXCLUSIVE)) return -1;
     bucket_set *set = self->set;
     tensor->device_type = set->place.device_type;
     if (!error_check(lib.ddp_buckets_declare(set->handle, tensor, &index))) return -1;
@@ -235,9 +220,9 @@ static PyObject *register_array(buckets *self, PyObject *const *arguments, Py_ss
 static PyObject *commit(buckets *self, PyObject *unused) {
     (void)unused;
     set_call call;
-    if (!call_begin(self, EXCLUSIVE, &call) ||
-        !call_end(self, &call, lib.ddp_buckets_commit(call.set->handle)) || !check_open(self) ||
-        !bucket_set_read_regions(self->set)) {
+    if (!buckets_call_begin(self, EXCLUSIVE, &call) ||
+        !buckets_call_end(self, &call, lib.ddp_buckets_commit(call.set->handle)) ||
+        !check_open(self) || !bucket_set_read_regions(self->set)) {
         return NULL;
     }
     Py_RETURN_NONE;
@@ -263,6 +248,12 @@ static const ddp_region *find_region(buckets *self, region_kind kind, PyObject *
     error_fail(DDP_ERROR_ARGUMENT, "There is no %s %d: the set has %d, counted from 0.", name,
                index, count);
     return NULL;
+}
+
+const ddp_region *buckets_find_tensor(buckets *self, PyObject *argument, int32_t *index) {
+    const ddp_region *region = find_region(self, TENSOR, argument);
+    if (region) *index = (int32_t)(region - self->set->regions);
+    return region;
 }
 
 static PyObject *tensor_memory(buckets *self, PyObject *index) {
@@ -297,7 +288,7 @@ static PyObject *watch(buckets *self, PyObject *const *arguments, Py_ssize_t cou
     array *held = values[1] == Py_None ? NULL : calloc(1, sizeof *held);
     if (values[1] != Py_None && !held) return PyErr_NoMemory();
     if ((!held || hold_for_set(self, held, values[1], "parameter", ARRAY_READ, DDP_UINT8)) &&
-        check_callable(self, EXCLUSIVE) && check_committed(self)) {
+        buckets_check_callable(self, EXCLUSIVE) && check_committed(self)) {
         return bucket_set_watch(self->set, index, held) ? Py_NewRef(Py_None) : NULL;
     }
     if (held) array_release(held);
@@ -307,14 +298,14 @@ static PyObject *watch(buckets *self, PyObject *const *arguments, Py_ssize_t cou
 
 static PyObject *next_watched(buckets *self, PyObject *unused) {
     (void)unused;
-    if (!check_callable(self, EXCLUSIVE)) return NULL;
+    if (!buckets_check_callable(self, EXCLUSIVE)) return NULL;
     int32_t index = lib.ddp_buckets_next_watched(self->set->handle);
     return index < 0 ? Py_NewRef(Py_None) : PyLong_FromLong(index);
 }
 
 static PyObject *set_stream(buckets *self, PyObject *stream) {
     placement place = {0};
-    if (!placement_read(&place, NULL, stream) || !check_callable(self, EXCLUSIVE) ||
+    if (!placement_read(&place, NULL, stream) || !buckets_check_callable(self, EXCLUSIVE) ||
         !error_check(lib.ddp_buckets_set_stream(self->set->handle, place.stream))) {
         return NULL;
     }
@@ -325,11 +316,12 @@ static PyObject *set_stream(buckets *self, PyObject *stream) {
 static bool begin_step(buckets *self, double weight, double multiplier, double loss_scale,
                        const ddp_scaler *scaler) {
     set_call call;
-    if (!call_begin(self, EXCLUSIVE, &call)) return false;
+    if (!buckets_call_begin(self, EXCLUSIVE, &call)) return false;
     ddp_buckets *handle = call.set->handle;
-    return call_end(self, &call,
-                    scaler ? lib.ddp_buckets_begin_scaled(handle, weight, multiplier, scaler)
-                           : lib.ddp_buckets_begin(handle, weight, multiplier, loss_scale));
+    return buckets_call_end(self, &call,
+                            scaler
+                                ? lib.ddp_buckets_begin_scaled(handle, weight, multiplier, scaler)
+                                : lib.ddp_buckets_begin(handle, weight, multiplier, loss_scale));
 }
 
 static PyObject *begin(buckets *self, PyObject *const *arguments, Py_ssize_t count,
@@ -370,8 +362,8 @@ static PyObject *begin(buckets *self, PyObject *const *arguments, Py_ssize_t cou
 static PyObject *ready(buckets *self, PyObject *argument) {
     int32_t index = 0;
     set_call call;
-    if (!argument_index(argument, "index", &index) || !call_begin(self, SHARED, &call) ||
-        !call_end(self, &call, lib.ddp_buckets_ready(call.set->handle, index))) {
+    if (!argument_index(argument, "index", &index) || !buckets_call_begin(self, SHARED, &call) ||
+        !buckets_call_end(self, &call, lib.ddp_buckets_ready(call.set->handle, index))) {
         return NULL;
     }
     Py_RETURN_NONE;
@@ -390,15 +382,13 @@ static PyObject *conclude_step(const operation *op) {
     return take_hook_error(self);
 }
 
-typedef ddp_status (*step_end_fn)(ddp_buckets *handle, ddp_work **work);
-
-static PyObject *end_step_async(buckets *self, step_end_fn end) {
+PyObject *buckets_submit_async(buckets *self, set_submit_fn submit, const void *arguments) {
     operation *op = NULL;
     PyObject *work = work_new(&self->base, &op);
     if (!work) return NULL;
     set_call call;
-    if (!call_begin(self, EXCLUSIVE, &call) ||
-        !call_end(self, &call, end(call.set->handle, &op->handle))) {
+    if (!buckets_call_begin(self, EXCLUSIVE, &call) ||
+        !buckets_call_end(self, &call, submit(call.set->handle, arguments, &op->handle))) {
         Py_DECREF(work);
         return NULL;
     }
@@ -410,11 +400,17 @@ static PyObject *end_step_async(buckets *self, step_end_fn end) {
     return work;
 }
 
+typedef ddp_status (*step_end_fn)(ddp_buckets *handle, ddp_work **work);
+
+static ddp_status submit_end(ddp_buckets *handle, const void *end, ddp_work **work) {
+    return (*(const step_end_fn *)end)(handle, work);
+}
+
 static PyObject *end_step_blocking(buckets *self, step_end_fn end) {
     set_call call;
-    if (!call_begin(self, EXCLUSIVE, &call)) return NULL;
+    if (!buckets_call_begin(self, EXCLUSIVE, &call)) return NULL;
     ddp_status status = end(call.set->handle, NULL);
-    call_end(self, &call, status);
+    buckets_call_end(self, &call, status);
     if (status == DDP_ERROR_STATE) return NULL;
     self->in_step = false;
     PyObject *error = error_take();
@@ -433,7 +429,8 @@ static PyObject *end_step(buckets *self, const signature *shape, step_end_fn end
         !argument_flag(argument, &async_op)) {
         return NULL;
     }
-    return async_op ? end_step_async(self, end) : end_step_blocking(self, end);
+    return async_op ? buckets_submit_async(self, submit_end, (const void *)&end)
+                    : end_step_blocking(self, end);
 }
 
 static PyObject *finish(buckets *self, PyObject *const *arguments, Py_ssize_t count,
@@ -455,20 +452,21 @@ static bool is_on_host(const buckets *self) {
 
 static bool read_step(buckets *self, __typeof__(ddp_buckets_result) *read, ddp_step_result *step) {
     if (is_on_host(self))
-        return check_callable(self, EXCLUSIVE) && error_check(read(self->set->handle, step));
+        return buckets_check_callable(self, EXCLUSIVE) &&
+               error_check(read(self->set->handle, step));
     set_call call;
-    return call_begin(self, EXCLUSIVE, &call) &&
-           call_end(self, &call, read(call.set->handle, step)) && check_open(self);
+    return buckets_call_begin(self, EXCLUSIVE, &call) &&
+           buckets_call_end(self, &call, read(call.set->handle, step)) && check_open(self);
 }
 
 static bool read_statistics(buckets *self, ddp_statistics *found) {
     if (is_on_host(self)) {
-        return check_callable(self, EXCLUSIVE) &&
+        return buckets_check_callable(self, EXCLUSIVE) &&
                error_check(lib.ddp_buckets_statistics(self->set->handle, found));
     }
     set_call call;
-    return call_begin(self, EXCLUSIVE, &call) &&
-           call_end(self, &call, lib.ddp_buckets_statistics(call.set->handle, found));
+    return buckets_call_begin(self, EXCLUSIVE, &call) &&
+           buckets_call_end(self, &call, lib.ddp_buckets_statistics(call.set->handle, found));
 }
 
 static PyObject *describe_step(buckets *self, __typeof__(ddp_buckets_result) *read) {
@@ -510,7 +508,7 @@ static PyObject *statistics(buckets *self, PyObject *unused) {
 static PyObject *device_statistics(buckets *self, PyObject *unused) {
     (void)unused;
     ddp_device_statistics *place = NULL;
-    if (!check_callable(self, EXCLUSIVE) ||
+    if (!buckets_check_callable(self, EXCLUSIVE) ||
         !error_check(lib.ddp_buckets_device_statistics(self->set->handle, &place))) {
         return NULL;
     }
@@ -531,10 +529,10 @@ static PyObject *clip(buckets *self, PyObject *const *arguments, Py_ssize_t coun
     if (!arguments_sort(&shape, arguments, count, keywords, values) ||
         !argument_number(values[LIMIT], "limit", &limit) ||
         (values[STATISTICS] && !statistics_from_python(values[STATISTICS], &given)) ||
-        !statistics_read_clip(values[BY], &kind) || !call_begin(self, EXCLUSIVE, &call) ||
-        !call_end(self, &call,
-                  lib.ddp_buckets_clip(call.set->handle, kind, limit,
-                                       values[STATISTICS] ? &given : NULL))) {
+        !statistics_read_clip(values[BY], &kind) || !buckets_call_begin(self, EXCLUSIVE, &call) ||
+        !buckets_call_end(self, &call,
+                          lib.ddp_buckets_clip(call.set->handle, kind, limit,
+                                               values[STATISTICS] ? &given : NULL))) {
         return NULL;
     }
     Py_RETURN_NONE;
@@ -543,7 +541,7 @@ static PyObject *clip(buckets *self, PyObject *const *arguments, Py_ssize_t coun
 static PyObject *residual(buckets *self, PyObject *argument) {
     int32_t index = 0;
     ddp_region region = {.struct_size = sizeof region};
-    if (!argument_index(argument, "index", &index) || !check_callable(self, EXCLUSIVE) ||
+    if (!argument_index(argument, "index", &index) || !buckets_check_callable(self, EXCLUSIVE) ||
         !error_check(lib.ddp_buckets_residual(self->set->handle, index, &region))) {
         return NULL;
     }
@@ -615,6 +613,24 @@ static PyMethodDef methods[] = {
     {"residual", AS_METHOD(residual), METH_O,
      "residual($self, index, /)\n--\n\nWhat error feedback will add to a gradient on this rank, as "
      "bfloat16 memory that is valid until begin(); None if it is not compressed."},
+    {"parameter", AS_METHOD(held_parameter), METH_O,
+     "parameter($self, index, /)\n--\n\nA parameter's place, in a set that holds parameters."},
+    {"update", AS_METHOD(held_update), FAST,
+     "update($self, /, groups=None, group_of=None, *, async_op=False)\n--\n\nAfter finish(): "
+     "updates the parameters by an Optimizer or a list of them, and gives all ranks the new ones. "
+     "group_of has a place in that list, or None, for each tensor. Without groups, the caller has "
+     "updated its shards. Collective."},
+    {"shard", AS_METHOD(held_shard), METH_O,
+     "shard($self, index, /)\n--\n\nThis rank's part of a tensor, for an optimizer of the caller's "
+     "own."},
+    {"gather_state", AS_METHOD(held_gather_state), FAST,
+     "gather_state($self, /, index, *, master=None, first_moment=None, "
+     "second_moment=None)\n--\n\nFills the arrays with a tensor's whole state in the built-in "
+     "optimizers, and returns its number of updates. Collective."},
+    {"load_state", AS_METHOD(held_load_state), FAST,
+     "load_state($self, /, index, updates=0, *, master=None, first_moment=None, "
+     "second_moment=None)\n--\n\nSets what gather_state() gives. A missing moment is zero; without "
+     "a master, the parameter is taken as it lies. Collective."},
     {"close", AS_METHOD(close_buckets), METH_NOARGS,
      "close($self, /)\n--\n\nFrees the set once no view of it is left. In mid-step it "
      "aborts the communicator."},
@@ -624,6 +640,8 @@ static PyMethodDef methods[] = {
 
 static PyGetSetDef properties[] = {
     {"bucket_count", (getter)get_bucket_count, NULL, "The number of buckets, after commit.", NULL},
+    {"state_bytes", (getter)held_state_bytes, NULL,
+     "This rank's memory for the built-in optimizers' state so far.", NULL},
     {0}};
 
 static PyMemberDef members[] = {
@@ -631,8 +649,8 @@ static PyMemberDef members[] = {
 
 static PyType_Slot slots[] = {
     {Py_tp_doc, "Buckets(comm, *, bucket_bytes=None, on_bucket=None, compression=None, "
-                "error_feedback=False, reduce=None, reduce_comm=None, device=None)\n--\n\nA "
-                "model's gradients, "
+                "error_feedback=False, reduce=None, reduce_comm=None, device=None, "
+                "strategy='allreduce', staleness=0)\n--\n\nA model's gradients, "
                 "averaged in the background as they become ready. on_bucket(bucket) runs on the "
                 "library's callback thread when a bucket holds its result. reduce(bucket, memory) "
                 "replaces the memory with its sum over the ranks, through reduce_comm."},

@@ -82,6 +82,12 @@
     X(ddp_buckets_device_statistics)                                                               \
     X(ddp_buckets_peek)                                                                            \
     X(ddp_buckets_clip)                                                                            \
+    X(ddp_buckets_parameter)                                                                       \
+    X(ddp_buckets_update)                                                                          \
+    X(ddp_buckets_shard)                                                                           \
+    X(ddp_buckets_gather_state)                                                                    \
+    X(ddp_buckets_load_state)                                                                      \
+    X(ddp_buckets_state_bytes)                                                                     \
     X(ddp_tensors_scale)                                                                           \
     X(ddp_tensors_copy)                                                                            \
     X(ddp_tensors_add)                                                                             \

@@ -1,4 +1,4 @@
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Literal, Protocol, Self, TypeAlias, TypedDict, Unpack, final, overload
 
@@ -11,7 +11,9 @@ from libddp._records import (
     Info,
     Message,
     Operation,
+    Optimizer,
     Setting,
+    Shard,
     Shrunk,
     Statistics,
     StepResult,
@@ -542,6 +544,12 @@ class Group:
     def __enter__(self) -> Self: ...
     def __exit__(self, *exception: object) -> None: ...
 
+_Strategy: TypeAlias = Literal[
+    "allreduce", "sharded", "sharded_gradients", "parameter_server", "byteps"
+]
+_Groups: TypeAlias = Optimizer | list[Optimizer] | tuple[Optimizer, ...] | None
+_GroupOf: TypeAlias = Sequence[int | None] | None
+
 @final
 class Buckets:
     def __new__(
@@ -555,6 +563,8 @@ class Buckets:
         reduce: Callable[[int, Memory], object] | None = None,
         reduce_comm: Communicator | None = None,
         device: int | None = None,
+        strategy: _Strategy = "allreduce",
+        staleness: int | None = 0,
     ) -> Self: ...
     def declare(self, name: str, count: int, dtype: str) -> int: ...
     def register(self, name: str, array: _Array, *, dtype: str | None = None) -> int: ...
@@ -594,6 +604,39 @@ class Buckets:
     def statistics(self) -> Statistics: ...
     def clip(self, limit: float, statistics: Statistics | None = None, *, by: _By = 2) -> None: ...
     def residual(self, index: int, /) -> Memory | None: ...
+    def parameter(self, index: int, /) -> Memory: ...
+    def shard(self, index: int, /) -> Shard: ...
+    @overload
+    def update(
+        self, groups: _Groups = None, group_of: _GroupOf = None, *, async_op: Literal[False] = False
+    ) -> None: ...
+    @overload
+    def update(
+        self, groups: _Groups = None, group_of: _GroupOf = None, *, async_op: Literal[True]
+    ) -> Work: ...
+    @overload
+    def update(
+        self, groups: _Groups = None, group_of: _GroupOf = None, *, async_op: bool
+    ) -> Work | None: ...
+    def gather_state(
+        self,
+        index: int,
+        *,
+        master: _Array | None = None,
+        first_moment: _Array | None = None,
+        second_moment: _Array | None = None,
+    ) -> int: ...
+    def load_state(
+        self,
+        index: int,
+        updates: int = 0,
+        *,
+        master: _Array | None = None,
+        first_moment: _Array | None = None,
+        second_moment: _Array | None = None,
+    ) -> None: ...
+    @property
+    def state_bytes(self) -> int: ...
     def close(self) -> None: ...
     def __enter__(self) -> Self: ...
     def __exit__(self, *exception: object) -> None: ...

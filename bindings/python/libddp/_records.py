@@ -1,10 +1,10 @@
-"""What the library reports, as named tuples."""
+"""What the library reports and takes, as named tuples."""
 
 import math
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 if TYPE_CHECKING:
-    from libddp._ext import Communicator
+    from libddp._ext import Communicator, Memory
 
 
 class Info(NamedTuple):
@@ -119,6 +119,31 @@ class StepResult(NamedTuple):
     unused: tuple[int, ...]
     should_stop: bool
     stop_rank: int | None
+
+
+class Optimizer(NamedTuple):
+    """The settings of a group of tensors for one update, with the arithmetic of torch.optim."""
+
+    kind: Literal["sgd", "adam", "adamw"]
+    learning_rate: float
+    weight_decay: float = 0.0
+    """AdamW's is decoupled; the others add it to the gradient."""
+    momentum: float = 0.0
+    dampening: float = 0.0
+    nesterov: bool = False
+    beta1: float = 0.9
+    beta2: float = 0.999
+    epsilon: float = 1e-8
+
+
+class Shard(NamedTuple):
+    """A rank's part of a tensor: `size` elements from `offset` on, perhaps none."""
+
+    offset: int
+    size: int
+    gradient: "Memory"
+    """The step's result, from finish() until the next begin()."""
+    parameter: "Memory"
 
 
 class Statistics(NamedTuple):
