@@ -165,7 +165,7 @@ func moveState[T float32 | float64](ctx context.Context, b *Buckets, whole Regio
 			return b.refuse(failf(ErrArgument, "The state has %d values for a tensor of %d.",
 				len(array), whole.count))
 		}
-		starts[i] = unsafe.Pointer(lent.pin(unsafe.Pointer(&array[0])))
+		starts[i] = unsafe.Pointer(lent.pin((*C.char)(unsafe.Pointer(&array[0]))))
 	}
 	raw := (*C.ddp_optimizer_state)(lent.allocate(C.sizeof_ddp_optimizer_state))
 	*raw = C.ddp_optimizer_state{struct_size: C.sizeof_ddp_optimizer_state,

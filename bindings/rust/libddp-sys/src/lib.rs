@@ -620,7 +620,6 @@ pub const DDP_STRATEGY_SHARDED_GRADIENTS: ddp_strategy = 2;
 pub const DDP_STRATEGY_PARAMETER_SERVER: ddp_strategy = 3;
 pub const DDP_STRATEGY_BYTEPS: ddp_strategy = 4;
 
-
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
 pub struct ddp_buckets_options {
@@ -810,7 +809,6 @@ unsafe extern "C" {
 
 // ---- Sets that hold parameters
 
-
 pub type ddp_optimizer_kind = i32;
 pub const DDP_SGD: ddp_optimizer_kind = 1;
 pub const DDP_ADAM: ddp_optimizer_kind = 2;
@@ -820,59 +818,77 @@ pub const DDP_OPTIMIZER_SET_BETA1: u64 = 1;
 pub const DDP_OPTIMIZER_SET_BETA2: u64 = 2;
 pub const DDP_OPTIMIZER_SET_EPSILON: u64 = 4;
 
-
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
 pub struct ddp_optimizer {
-pub struct_size: usize,
-pub set: u64,
-pub kind: ddp_optimizer_kind,
-pub nesterov: i32,
-pub learning_rate: f64,
-pub weight_decay: f64,
-pub momentum: f64,
-pub dampening: f64,
-pub beta1: f64,
-pub beta2: f64,
-pub epsilon: f64,
+    pub struct_size: usize,
+    pub set: u64,
+    pub kind: ddp_optimizer_kind,
+    pub nesterov: i32,
+    pub learning_rate: f64,
+    pub weight_decay: f64,
+    pub momentum: f64,
+    pub dampening: f64,
+    pub beta1: f64,
+    pub beta2: f64,
+    pub epsilon: f64,
 }
 
 sized_default!(ddp_optimizer);
 
-
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
 pub struct ddp_shard {
-pub struct_size: usize,
-pub offset: usize,
-pub count: usize,
-pub gradient: *mut c_void,
-pub parameter: *mut c_void,
+    pub struct_size: usize,
+    pub offset: usize,
+    pub count: usize,
+    pub gradient: *mut c_void,
+    pub parameter: *mut c_void,
 }
 
 sized_default!(ddp_shard);
 
-
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
 pub struct ddp_optimizer_state {
-pub struct_size: usize,
-pub updates: i64,
-pub master: *mut c_void,
-pub first_moment: *mut c_void,
-pub second_moment: *mut c_void,
+    pub struct_size: usize,
+    pub updates: i64,
+    pub master: *mut c_void,
+    pub first_moment: *mut c_void,
+    pub second_moment: *mut c_void,
 }
 
 sized_default!(ddp_optimizer_state);
 
-
 unsafe extern "C" {
-pub fn ddp_buckets_parameter(buckets: *const ddp_buckets, index: i32, region: *mut ddp_region) -> ddp_status;
-pub fn ddp_buckets_update(buckets: *mut ddp_buckets, groups: *const ddp_optimizer, group_count: usize, group_of: *const i32, work: *mut *mut ddp_work) -> ddp_status;
-pub fn ddp_buckets_shard(buckets: *mut ddp_buckets, index: i32, shard: *mut ddp_shard) -> ddp_status;
-pub fn ddp_buckets_gather_state(buckets: *mut ddp_buckets, index: i32, state: *mut ddp_optimizer_state) -> ddp_status;
-pub fn ddp_buckets_load_state(buckets: *mut ddp_buckets, index: i32, state: *const ddp_optimizer_state) -> ddp_status;
-pub fn ddp_buckets_state_bytes(buckets: *const ddp_buckets) -> usize;
+    pub fn ddp_buckets_parameter(
+        buckets: *const ddp_buckets,
+        index: i32,
+        region: *mut ddp_region,
+    ) -> ddp_status;
+    pub fn ddp_buckets_update(
+        buckets: *mut ddp_buckets,
+        groups: *const ddp_optimizer,
+        group_count: usize,
+        group_of: *const i32,
+        work: *mut *mut ddp_work,
+    ) -> ddp_status;
+    pub fn ddp_buckets_shard(
+        buckets: *mut ddp_buckets,
+        index: i32,
+        shard: *mut ddp_shard,
+    ) -> ddp_status;
+    pub fn ddp_buckets_gather_state(
+        buckets: *mut ddp_buckets,
+        index: i32,
+        state: *mut ddp_optimizer_state,
+    ) -> ddp_status;
+    pub fn ddp_buckets_load_state(
+        buckets: *mut ddp_buckets,
+        index: i32,
+        state: *const ddp_optimizer_state,
+    ) -> ddp_status;
+    pub fn ddp_buckets_state_bytes(buckets: *const ddp_buckets) -> usize;
 }
 
 // ---- Loss scaling
