@@ -1,5 +1,5 @@
-"""The primitive that takes gradients through libddp's buckets. handlers/gradients.c is its other
-half."""
+"""The primitive that takes gradients through libddp's buckets. handlers/gradients.c and step.c
+are its other half."""
 
 import dataclasses
 import math
@@ -16,13 +16,14 @@ import libddp
 
 from . import _calls, _handlers
 from ._loss_scale import LossScale
+from ._strategy import Strategy
 from ._teams import Team
 
 ClipBy: TypeAlias = float | Literal["value"]
 
 _CLIP_KINDS = {2: 1, math.inf: 2, "value": 3}
 _NAME_CHARACTERS = 120
-_REPORT_WORDS = 6
+REPORT = jax.core.ShapedArray((6,), np.int32)
 
 
 class Step(NamedTuple):
@@ -53,11 +54,8 @@ def clipping(limit: float | None, by: ClipBy) -> Clipping:
 class _Average:
     team: Team
     names: str = dataclasses.field(repr=False)
-    has_terms: bool
-    reports: bool
-    is_summed: bool
-    clip: Clipping
-    rules: libddp.ScalerState | None
+    strategy: Strategy
+    settings: _calls.Attributes
 
 
 def as_weight(weight: ArrayLike | None) -> jax.Array:
@@ -67,7 +65,7 @@ def as_weight(weight: ArrayLike | None) -> jax.Array:
     return jax.lax.stop_gradient(found)
 
 
-def _name(path: Any) -> str:
+def leaf_name(path: Any) -> str:
     name = jax.tree_util.keystr(path, simple=True, separator=".") or "gradient"
     return name.encode("unicode_escape").decode()[-_NAME_CHARACTERS:]
 
@@ -77,12 +75,12 @@ def check_gradients(gradients: Any, scale: LossScale | None) -> None:
         dtype = jax.typeof(gradient).dtype
         if dtype.name not in _calls.FLOATS | _calls.COMPLEX and dtype != jax.dtypes.float0:
             raise TypeError(
-                f"Gradient {_name(path)} is {dtype.name}, but libddp averages "
+                f"Gradient {leaf_name(path)} is {dtype.name}, but libddp averages "
                 f"{', '.join(_calls.FLOATS)} and complex ones. Cast it, or use psum for integers."
             )
         if scale and dtype.name == "float16":
             raise TypeError(
-                f"Gradient {_name(path)} is float16, which would underflow when unscaled. Keep the "
+                f"Gradient {leaf_name(path)} is float16, which would underflow when unscaled. Keep the "
                 "parameters in float32, and cast them inside the loss."
             )
 
@@ -91,59 +89,67 @@ def _word(value: ArrayLike) -> jax.Array:
     return jax.lax.bitcast_convert_type(jnp.asarray(value, jnp.float32), jnp.int32)
 
 
-def _terms(weight: ArrayLike | None, scale: LossScale | None) -> jax.Array:
-    counters = [scale.good_steps, scale.overflows] if scale else [0, 0]
-    words = [_word(as_weight(weight)), _word(scale.scale if scale else 1), *counters]
-    return jnp.stack([jnp.asarray(word, jnp.int32) for word in words])
+class Terms(NamedTuple):
+    """How one step's gradients are to be averaged."""
 
+    weight: ArrayLike | None
+    scale: LossScale | None
+    clip: Clipping
+    is_summed: bool = False  # the gradients are already multiplied by the weight
 
-def _step(report: jax.Array, scale: LossScale | None) -> Step:
-    norm, total_weight, next_scale = jax.lax.bitcast_convert_type(report[:3], jnp.float32)
-    good_steps, overflows, is_finite = report[3:]
-    scale = scale and LossScale(next_scale, good_steps, overflows, scale.rules)
-    return Step(norm, is_finite != 0, total_weight, scale)
+    @property
+    def may_skip(self) -> bool:
+        return self.weight is not None or self.scale is not None
+
+    def operand(self) -> jax.Array:
+        scale = self.scale
+        counters = [scale.good_steps, scale.overflows] if scale else [0, 0]
+        words = [_word(as_weight(self.weight)), _word(scale.scale if scale else 1), *counters]
+        return jnp.stack([jnp.asarray(word, jnp.int32) for word in words])
+
+    def attributes(self, reports: bool = True) -> _calls.Attributes:
+        settings = _calls.floats("settings", [self.may_skip, reports, self.is_summed, *self.clip])
+        if self.scale is None:
+            return (settings,)
+        rules = self.scale.rules
+        factors = [rules.growth_factor, rules.backoff_factor, rules.min_scale, rules.max_scale]
+        counts = [rules.growth_interval, rules.hysteresis, rules.is_static]
+        return settings, _calls.floats("scaler", [*factors, *counts])
+
+    def step(self, report: jax.Array) -> Step:
+        norm, total_weight, next_scale = jax.lax.bitcast_convert_type(report[:3], jnp.float32)
+        good_steps, overflows, is_finite = report[3:]
+        scale = self.scale and LossScale(next_scale, good_steps, overflows, self.scale.rules)
+        return Step(norm, is_finite != 0, total_weight, scale)
 
 
 def average(
-    gradients: Any,
-    team: Team,
-    weight: ArrayLike | None,
-    scale: LossScale | None,
-    clip: Clipping,
-    *,
-    reports: bool = True,
-    is_summed: bool = False,
+    gradients: Any, team: Team, terms: Terms, strategy: Strategy, *, reports: bool = True
 ) -> tuple[Any, Any]:
     """The mean gradients, and with `reports` the Step. Leaves of float0 pass through."""
-    if not isinstance(scale, LossScale | None):
-        raise libddp.ArgumentError(f"loss_scale is {scale!r}. Pass a libddp.jax.LossScale.")
-    check_gradients(gradients, scale)
+    if not isinstance(terms.scale, LossScale | None):
+        raise libddp.ArgumentError(f"loss_scale is {terms.scale!r}. Pass a libddp.jax.LossScale.")
+    check_gradients(gradients, terms.scale)
     with_paths, structure = jax.tree_util.tree_flatten_with_path(gradients)
     leaves = [leaf for _, leaf in with_paths]
     chosen = [i for i, x in enumerate(leaves) if getattr(x, "dtype", None) != jax.dtypes.float0]
     arrays = [jnp.asarray(leaves[i]) for i in chosen]
-    names = [_name(with_paths[i][0]) for i in chosen]
-    has_terms = weight is not None or scale is not None
-    rules = scale.rules if scale else None
-    call = _Average(team, "\n".join(names), has_terms, reports, is_summed, clip, rules)
-    *results, report = _PRIMITIVE.bind(*arrays, _terms(weight, scale), call=call)
+    names = [leaf_name(with_paths[i][0]) for i in chosen]
+    call = _Average(team, "\n".join(names), strategy, terms.attributes(reports))
+    *results, report = _PRIMITIVE.bind(*arrays, terms.operand(), call=call)
     for i, result in zip(chosen, results, strict=True):
         leaves[i] = result
-    return jax.tree.unflatten(structure, leaves), _step(report, scale) if reports else None
+    return jax.tree.unflatten(structure, leaves), terms.step(report) if reports else None
 
 
 def _shapes(*avals: Any, call: _Average) -> list[Any]:
-    return [*avals[:-1], jax.core.ShapedArray((_REPORT_WORDS,), np.int32)]
+    return [*avals[:-1], REPORT]
 
 
 def _lower(ctx: mlir.LoweringRuleContext, *operands: Any, call: _Average) -> Sequence[Any]:
     avals: Sequence[Any] = ctx.avals_in[:-1]
-    settings = [call.has_terms, call.reports, call.is_summed, *call.clip]
-    attributes = {"names": call.names + "\n", "settings": np.array(settings, np.float64)}
-    if rules := call.rules:
-        factors = [rules.growth_factor, rules.backoff_factor, rules.min_scale, rules.max_scale]
-        counts = [rules.growth_interval, rules.hysteresis, rules.is_static]
-        attributes["scaler"] = np.array([*factors, *counts], np.float64)
+    attributes = _calls.for_xla((call.strategy.attribute(), *call.settings))
+    attributes["names"] = call.names + "\n"
     leaves = [_calls.elements(aval.dtype, aval.size) for aval in avals]
     # In place, so that the buckets are the only other copy. XLA copies what is still needed.
     return _calls.custom_call(ctx, _TARGET, call.team, operands, leaves, attributes, in_place=True)

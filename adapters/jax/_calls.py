@@ -1,8 +1,8 @@
 """What the primitives share: dtypes, eager calls, and the call that handlers/call.h reads."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import numpy as np
@@ -15,6 +15,29 @@ from ._teams import Team, wait_for
 FLOATS = {"float32": 1, "float64": 2, "float16": 3, "bfloat16": 4}
 NUMBERS = FLOATS | {"int8": 5, "uint8": 6, "int32": 7, "int64": 8}
 COMPLEX = {"complex64": "float32", "complex128": "float64"}
+
+
+class Attribute(NamedTuple):
+    """Numbers for a handler, in a form that JAX can hash."""
+
+    name: str
+    dtype: str
+    values: tuple[float, ...]
+
+
+Attributes: TypeAlias = tuple[Attribute, ...]
+
+
+def integers(name: str, values: Iterable[int]) -> Attribute:
+    return Attribute(name, "int64", tuple(map(int, values)))
+
+
+def floats(name: str, values: Iterable[float]) -> Attribute:
+    return Attribute(name, "float64", tuple(map(float, values)))
+
+
+def for_xla(attributes: Attributes) -> dict[str, Any]:
+    return {name: np.array(values, dtype) for name, dtype, values in attributes if values}
 
 
 def elements(dtype: np.dtype[Any], count: int) -> tuple[int, int]:

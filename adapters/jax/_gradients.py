@@ -12,10 +12,11 @@ from jax.typing import ArrayLike
 import libddp
 from libddp import Communicator
 
-from ._average import ClipBy, Step, as_weight, average, clipping
+from ._average import ClipBy, Step, Terms, as_weight, average, clipping
 from ._collectives import broadcast, pmean, psum
 from ._loss_scale import LossScale
 from ._primitive import digest
+from ._strategy import Summing, summing
 from ._teams import team_of
 
 Tree = TypeVar("Tree")
@@ -45,13 +46,15 @@ def average_gradients(
     loss_scale: LossScale | None = None,
     clip: float | None = None,
     clip_by: ClipBy = 2,
+    strategy: Summing = "allreduce",
     comm: Communicator | None = None,
 ) -> tuple[Tree, Step]:
     """The mean of the ranks' gradients by their weights, unscaled and clipped.
 
     `weight` is this rank's number of samples or tokens; a rank of weight 0 is left out.
     """
-    return average(gradients, team_of(comm), weight, loss_scale, clipping(clip, clip_by))
+    terms = Terms(weight, loss_scale, clipping(clip, clip_by))
+    return average(gradients, team_of(comm), terms, summing(strategy))
 
 
 def _mean_loss(loss: jax.Array, weight: ArrayLike | None, comm: Communicator) -> jax.Array:
@@ -73,6 +76,7 @@ def value_and_grad(
     loss_scale: LossScale | None = None,
     clip: float | None = None,
     clip_by: ClipBy = 2,
+    strategy: Summing = "allreduce",
     return_step: bool = False,
     comm: Communicator | None = None,
 ) -> Callable[..., tuple[Any, ...]]:
@@ -81,7 +85,7 @@ def value_and_grad(
     Auxiliary data stays this rank's own. `return_step` adds a Step to the pair. The other keywords
     are those of average_gradients; with `loss_scale`, the loss is scaled here.
     """
-    limits = clipping(clip, clip_by)
+    terms, way = Terms(weight, loss_scale, clipping(clip, clip_by)), summing(strategy)
     if loss_scale is not None and not (return_step and isinstance(loss_scale, LossScale)):
         raise libddp.ArgumentError(
             "loss_scale must be a libddp.jax.LossScale, and needs return_step=True: the Step says "
@@ -101,7 +105,7 @@ def value_and_grad(
     def averaged(*args: Any, **kwargs: Any) -> tuple[Any, ...]:
         team = team_of(comm)
         gradients, (loss, aux) = jax.grad(scaled, argnums, has_aux=True)(*args, **kwargs)
-        gradients, step = average(gradients, team, weight, loss_scale, limits, reports=return_step)
+        gradients, step = average(gradients, team, terms, way, reports=return_step)
         loss = _mean_loss(jnp.asarray(loss), weight, team.comm)
         value = (loss, aux) if has_aux else loss
         return (value, gradients, step) if return_step else (value, gradients)

@@ -1,5 +1,6 @@
 """Every private name of JAX that the adapter uses."""
 
+from contextlib import AbstractContextManager
 from typing import Any
 
 from jax._src import core, dispatch, distributed, effects
@@ -48,6 +49,12 @@ def current_trace() -> object | None:
     """What is tracing the caller, or None if it runs eagerly."""
     trace = core.trace_ctx.trace
     return None if isinstance(trace, core.EvalTrace) else trace
+
+
+def outside_any_trace() -> AbstractContextManager[None]:
+    """Calls in this block run at once, also while a function is being traced."""
+    context: AbstractContextManager[None] = core.eval_context()
+    return context
 
 
 def distributed_job() -> tuple[int, int, Any] | None:

@@ -1,5 +1,6 @@
-"""An Optax transformation that averages gradients over the ranks."""
+"""Optax optimizers that train on all ranks, by any strategy."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -9,11 +10,26 @@ from jax.typing import ArrayLike
 
 import libddp
 
-from ._average import ClipBy, Step, as_weight, average, check_gradients, clipping
+from ._average import ClipBy, Step, Terms, as_weight, check_gradients, clipping
+from ._built_in import BuiltIn, BuiltInState, adam, adamw, partition, sgd
+from ._held import HeldUpdater
 from ._loss_scale import LossScale
-from ._teams import team_of
+from ._sharded import ShardedUpdater
+from ._strategy import Strategy, StrategyName, strategy_of
+from ._teams import Team, team_of
+from ._updater import Updater, applies, either
 
-__all__ = ["DistributedState", "distributed"]
+__all__ = [
+    "BuiltIn",
+    "BuiltInState",
+    "Distributed",
+    "DistributedState",
+    "adam",
+    "adamw",
+    "distributed",
+    "partition",
+    "sgd",
+]
 
 
 class Accumulated(NamedTuple):
@@ -52,33 +68,65 @@ def _accumulate(so_far: Accumulated, gradients: Any, weight: jax.Array) -> Accum
     return Accumulated(so_far.calls + 1, so_far.weight + weight, totals)
 
 
-def _either(condition: jax.Array, act: Any, state_otherwise: Any) -> Any:
-    """The updates and state that `act` gives, or else updates of zero.
+class Distributed(optax.GradientTransformationExtraArgs):  # type: ignore[misc]
+    """What `distributed` gives. All ranks call its methods, which also work inside `jit`."""
 
-    Optimizers may widen their state in the first update, so the branch that skips does so too.
-    """
-    traced = jax.jit(act)
-    shapes, state_shapes = jax.eval_shape(traced)
+    _updater: Updater
+    _team: Callable[[], Team]
 
-    def skip() -> tuple[Any, Any]:
-        zeros = jax.tree.map(lambda shape: jnp.zeros(shape.shape, shape.dtype), shapes)
-        return zeros, jax.tree.map(
-            lambda array, shape: jnp.asarray(array, shape.dtype), state_otherwise, state_shapes
+    def gather_state(self, state: DistributedState, params: Any) -> DistributedState:
+        """The whole state, on every rank. It is the same for any strategy and number of ranks."""
+        return state._replace(inner=self._updater.gather(self._team(), state.inner, params))
+
+    def load_state(self, whole: DistributedState, params: Any) -> DistributedState:
+        """The state with which to train on from these parameters and what `gather_state` gave."""
+        if not isinstance(whole, DistributedState):
+            raise libddp.ArgumentError(
+                f"The state is a {type(whole).__name__}. Pass what gather_state gave."
+            )
+        rest: DistributedState = jax.tree.map(jnp.asarray, whole._replace(inner=None))
+        return rest._replace(inner=self._updater.load(self._team(), whole.inner, params))
+
+    def settle(self, state: DistributedState, params: Any) -> tuple[Any, DistributedState]:
+        """With staleness, waits for all living workers, and gives them the same parameters and a
+        state to go with those. Otherwise it gives back what it got."""
+        params, inner = self._updater.settle(self._team(), state.inner, params)
+        return params, state._replace(inner=inner)
+
+
+def _updater_for(optimizer: optax.GradientTransformation | None, strategy: Strategy) -> Updater:
+    if strategy.gives_whole_gradients:
+        return Updater(optimizer or optax.identity(), strategy)
+    if isinstance(optimizer, BuiltIn):
+        return HeldUpdater(optimizer, strategy)
+    if not strategy.is_sharded:
+        raise libddp.ArgumentError(
+            "A parameter server runs the optimizer itself, and so cannot take one of Optax's. Pass "
+            "libddp.jax.optax's sgd, adam, adamw or partition, with nothing chained to it, or use "
+            "the strategy 'byteps'."
         )
-
-    return jax.lax.cond(condition, traced, skip)
+    if optimizer is None:
+        raise libddp.ArgumentError(
+            f"The strategy {strategy.name!r} shards an optimizer. Pass it as the first argument."
+        )
+    return ShardedUpdater(optimizer, strategy)
 
 
 def distributed(
     optimizer: optax.GradientTransformation | None = None,
     *,
+    strategy: StrategyName = "allreduce",
+    staleness: int | None = 0,
     accumulate: int = 1,
     scaler: libddp.LossScaler | None = None,
     clip: float | None = None,
     clip_by: ClipBy = 2,
     comm: libddp.Communicator | None = None,
-) -> optax.GradientTransformationExtraArgs:
+) -> Distributed:
     """Gives the optimizer the mean of all ranks' gradients; without one, that is the update.
+
+    `strategy` says who sums and who updates. With a parameter server, a worker may be `staleness`
+    updates ahead of the slowest, or with None any number.
 
     `update` takes this rank's number of samples or tokens as `weight`. With `accumulate`, only
     every so many calls communicate and update. With `scaler`, multiply the loss by the state's
@@ -87,14 +135,17 @@ def distributed(
     """
     if not isinstance(accumulate, int) or accumulate < 1:
         raise libddp.ArgumentError(f"accumulate is {accumulate!r}. Give a whole number from 1.")
-    inner = optax.with_extra_args_support(optimizer or optax.identity())
+    updater = _updater_for(optimizer, strategy_of(strategy, staleness))
     limits = clipping(clip, clip_by)
+
+    def team() -> Team:
+        return team_of(comm)
 
     def init(params: Any) -> DistributedState:
         scale = None if scaler is None else LossScale.of(scaler)
         step = Step(jnp.float32(0), jnp.bool_(True), jnp.float32(0), scale)
         accumulated = _nothing_accumulated(params) if accumulate > 1 else None
-        return DistributedState(inner.init(params), step, jnp.bool_(False), accumulated)
+        return DistributedState(updater.init(team, params), step, jnp.bool_(False), accumulated)
 
     def update(
         updates: Any,
@@ -104,33 +155,28 @@ def distributed(
         weight: ArrayLike | None = None,
         **extra: Any,
     ) -> tuple[Any, DistributedState]:
-        team, scale = team_of(comm), state.step.loss_scale
+        scale = state.step.loss_scale
 
-        def optimize(mean: Any, step: Step, may_skip: bool) -> tuple[Any, DistributedState]:
-            def act() -> Any:
-                return inner.update(mean, state.inner, params, **extra)
-
-            applies = (step.total_weight > 0) & (step.is_finite | (scale is None))
-            changes, inner_state = _either(applies, act, state.inner) if may_skip else act()
+        def optimize(gradients: Any, terms: Terms) -> tuple[Any, DistributedState]:
+            changes, inner, step = updater.update(
+                team(), gradients, state.inner, params, terms, updates, extra
+            )
             accumulated = state.accumulated and _nothing_accumulated(updates)
-            return changes, DistributedState(inner_state, step, applies, accumulated)
+            return changes, DistributedState(inner, step, applies(step), accumulated)
 
         if state.accumulated is None:
-            mean, step = average(updates, team, weight, scale, limits)
-            return optimize(mean, step, may_skip=weight is not None or scale is not None)
+            return optimize(updates, Terms(weight, scale, limits))
 
         check_gradients(updates, scale)
         totals = _accumulate(state.accumulated, updates, as_weight(weight))
 
         def finish() -> tuple[Any, DistributedState]:
-            mean, step = average(
-                totals.gradients, team, totals.weight, scale, limits, is_summed=True
-            )
-            mean = jax.tree.map(lambda m, like: m.astype(jnp.result_type(like)), mean, updates)
-            return optimize(mean, step, may_skip=True)
+            return optimize(totals.gradients, Terms(totals.weight, scale, limits, is_summed=True))
 
         waiting = state._replace(applied=jnp.bool_(False), accumulated=totals)
-        result: tuple[Any, DistributedState] = _either(totals.calls >= accumulate, finish, waiting)
+        result: tuple[Any, DistributedState] = either(totals.calls >= accumulate, finish, waiting)
         return result
 
-    return optax.GradientTransformationExtraArgs(init, update)
+    made = Distributed(init, update)
+    made._updater, made._team = updater, team
+    return made

@@ -29,6 +29,14 @@ const void *call_struct(const call *self, const char *name, int xla_dtype, size_
     return fits ? found->data : NULL;
 }
 
+const void *call_table(const call *self, const char *name, int xla_dtype, size_t row_bytes,
+                       size_t *rows) {
+    const xla_array *found = find_attribute(self, name, XLA_ATTRIBUTE_ARRAY);
+    bool fits = found && found->dtype == xla_dtype;
+    *rows = fits ? found->count * sizeof(int64_t) / row_bytes : 0;
+    return fits ? found->data : NULL;
+}
+
 const xla_text *call_text(const call *self, const char *name) {
     return find_attribute(self, name, XLA_ATTRIBUTE_STRING);
 }
@@ -104,13 +112,9 @@ static xla_error *make_error(call *self, ddp_status status) {
 }
 
 static bool read_leaves(call *self) {
-    const xla_array *found = find_attribute(self, "leaves", XLA_ATTRIBUTE_ARRAY);
-    if (found && found->dtype == XLA_INT64) {
-        self->leaves = found->data;
-        self->leaf_count = found->count * sizeof(int64_t) / sizeof(leaf);
-    }
+    self->leaves = call_table(self, "leaves", XLA_INT64, sizeof(leaf), &self->leaf_count);
     int64_t count = (int64_t)self->leaf_count;
-    return self->frame->operands.count > count && self->frame->results.count > count;
+    return self->frame->operands.count > count || self->frame->results.count > count;
 }
 
 static xla_error *run(call *self, call_body body) {

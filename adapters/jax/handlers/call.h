@@ -1,6 +1,6 @@
 /* One custom call from XLA. _calls.py writes what this reads.
  *
- * The leaves come first among the operands and the results, and the token last. */
+ * The leaves come first among the operands, the results or both, and the token last. */
 #ifndef DDP_JAX_CALL_H
 #define DDP_JAX_CALL_H
 
@@ -25,6 +25,15 @@ typedef ddp_status (*call_body)(call *self);
 /* Answers XLA's question about versions, or runs the body and turns its failure into XLA's. */
 xla_error *call_handle(const xla_frame *frame, ddp_device_type device_type, call_body body);
 
+/* Defines the two functions that _handlers.py registers under one name. */
+#define CALL_HANDLERS(on_cpu, on_cuda, body)                                                       \
+    EXPORTED xla_error *on_cpu(const xla_frame *frame);                                            \
+    EXPORTED xla_error *on_cuda(const xla_frame *frame);                                           \
+    xla_error *on_cpu(const xla_frame *frame) {                                                    \
+        return call_handle(frame, DDP_DEVICE_HOST, body);                                          \
+    }                                                                                              \
+    xla_error *on_cuda(const xla_frame *frame) { return call_handle(frame, DDP_DEVICE_CUDA, body); }
+
 static inline void *call_operand(const call *self, size_t index) {
     return self->frame->operands.buffers[index]->data;
 }
@@ -35,6 +44,8 @@ static inline void *call_result(const call *self, size_t index) {
 
 /* Attributes by name. Null if there is none of that type and size. */
 const void *call_struct(const call *self, const char *name, int xla_dtype, size_t bytes);
+const void *call_table(const call *self, const char *name, int xla_dtype, size_t row_bytes,
+                       size_t *rows);
 const xla_text *call_text(const call *self, const char *name);
 
 /* Copy a few bytes from an operand and to a result, wherever those lie. */

@@ -91,13 +91,4 @@ static ddp_status run(call *self) {
     return status;
 }
 
-EXPORTED xla_error *ddp_jax_collective_cpu(const xla_frame *frame);
-EXPORTED xla_error *ddp_jax_collective_cuda(const xla_frame *frame);
-
-xla_error *ddp_jax_collective_cpu(const xla_frame *frame) {
-    return call_handle(frame, DDP_DEVICE_HOST, run);
-}
-
-xla_error *ddp_jax_collective_cuda(const xla_frame *frame) {
-    return call_handle(frame, DDP_DEVICE_CUDA, run);
-}
+CALL_HANDLERS(ddp_jax_collective_cpu, ddp_jax_collective_cuda, run)

@@ -18,6 +18,7 @@ typedef struct team {
     ddp_group *group;
     void *pack;
     gradient_set *sets;
+    uint32_t last_ticket;
     struct team *next;
 } team;
 
