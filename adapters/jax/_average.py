@@ -80,8 +80,8 @@ def check_gradients(gradients: Any, scale: LossScale | None) -> None:
             )
         if scale and dtype.name == "float16":
             raise TypeError(
-                f"Gradient {leaf_name(path)} is float16, which would underflow when unscaled. Keep the "
-                "parameters in float32, and cast them inside the loss."
+                f"Gradient {leaf_name(path)} is float16, which would underflow when unscaled. "
+                "Keep the parameters in float32, and cast them inside the loss."
             )
 
 

@@ -167,8 +167,9 @@ def _init_leaf(settings: Settings | None, parameter: Any) -> tuple[jax.Array, ..
 
 
 def _for_each_leaf(name: str, prefix: Any, params: Any) -> list[Any]:
-    """Takes a tree like the parameters, a prefix of one, or a function of them that gives either."""
-    tree = prefix(params) if callable(prefix) else prefix
+    """Takes a tree like the parameters, a prefix of one, or a function that gives either."""
+    is_function = callable(prefix) and all(map(callable, jax.tree.leaves(prefix)))  # not a module
+    tree = prefix(params) if is_function else prefix
     try:
         subtrees = jax.tree.structure(tree).flatten_up_to(params)
     except ValueError as error:

@@ -181,6 +181,16 @@ static ddp_status train(call *self) {
     return status == DDP_OK ? issue_ticket(self, set, count + 1) : status;
 }
 
+/* Operand: the claim. Results: the servers' parameters. */
+static ddp_status settle(call *self) {
+    ddp_status status = check_device(self);
+    if (status != DDP_OK) return status;
+    gradient_set *set = find_claimed(self, call_operand(self, 0));
+    if (!set) return call_refuse(self, DDP_ERROR_STATE);
+    return status == DDP_OK ? gradient_set_copy_out(set, self, set->parameters) : status;
+}
+
+CALL_HANDLERS(ddp_jax_settle_cpu, ddp_jax_settle_cuda, settle)
 CALL_HANDLERS(ddp_jax_load_state_cpu, ddp_jax_load_state_cuda, load)
 CALL_HANDLERS(ddp_jax_gather_state_cpu, ddp_jax_gather_state_cuda, gather)
 CALL_HANDLERS(ddp_jax_train_cpu, ddp_jax_train_cuda, train)
