@@ -68,14 +68,24 @@ def _compiled(primitive: Primitive, call: Any, *arrays: jax.Array) -> Any:
 
 
 def _run_eagerly(primitive: Primitive, *arrays: jax.Array, call: Any) -> Any:
-    """Waits, so that a failure is raised by the line that caused it."""
+    with jax.disable_jit(False):
+        return _run_now(functools.partial(_compiled, primitive, call, *arrays), call.team)
+
+
+def run_and_wait(program: Callable[[], Any], team: Team) -> Any:
+    """Unless it is being traced, waits, so that a failure is raised by the line that caused it."""
+    return _run_now(program, team) if _internals.current_trace() is None else program()
+
+
+def _run_now(program: Callable[[], Any], team: Team) -> Any:
     try:
-        with jax.disable_jit(False):
-            results = _compiled(primitive, call, *arrays)
+        results = program()
     except (jax.errors.JaxRuntimeError, ValueError) as error:
+        if (own := _order.translated(error)) is error and isinstance(error, ValueError):
+            raise
         _order.settle()
-        raise _order.translated(error) from None
-    wait_for([call.team.comm])
+        raise own from None
+    wait_for([team.comm])
     return results
 
 

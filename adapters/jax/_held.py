@@ -2,7 +2,7 @@
 
 import itertools
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -68,8 +68,8 @@ class HeldUpdater(Updater):
         self._settings_for = optimizer.settings_for
         self._sets: dict[tuple[int, Declaration], _Owned] = {}
 
-    def init(self, team: Callable[[], Team], params: Any) -> HeldState:
-        return self._load(team(), None, params)
+    def init(self, team: Team, params: Any) -> HeldState:
+        return self._load(team, None, params)
 
     def update(
         self,
@@ -135,8 +135,6 @@ class HeldUpdater(Updater):
         return self._load(team, self.checked(whole, params), params)
 
     def settle(self, team: Team, state: HeldState, params: Any) -> tuple[Any, HeldState]:
-        if self.strategy.staleness == 0:
-            return params, state
         model, owner = self._owned(team, params)
         claim, attributes = self._claim(state), (self.strategy.attribute(owner),)
         new = _sets.call("settle", team, model, attributes, [claim], model.arrays())

@@ -48,16 +48,8 @@ class ShardedUpdater(Updater):
         super().__init__(optimizer, strategy)
         self._layouts: dict[tuple[int, Declaration], _Layout] = {}
 
-    def init(self, team: Callable[[], Team], params: Any) -> Any:
-        parts = self._parts(self._layout(team(), params), params)
-
-        @jax.jit  # so that the whole state never exists
-        def start(params: Any) -> Any:
-            return _map_parts(
-                lambda x, part: cut(x, part.place), self.optimizer.init(params), parts
-            )
-
-        return start(params)
+    def init(self, team: Team, params: Any) -> Any:
+        return self._own(team, self.optimizer.init(params), params)
 
     def update(
         self,
@@ -104,19 +96,15 @@ class ShardedUpdater(Updater):
     def gather(self, team: Team, state: Any, params: Any) -> Any:
         shards = self._as_shards(state, self._parts(self._layout(team, params), params))
         leaves, structure = jax.tree.flatten(shards)
-        whole = jax.jit(
-            lambda values: gather(
-                [Shard(x, s.place, s.shape) for x, s in zip(values, own, strict=True)], team.comm
-            )
-        )
-        own = [leaf for leaf in leaves if isinstance(leaf, Shard)]
-        found = iter(whole([shard.values for shard in own]))
+        found = iter(gather([leaf for leaf in leaves if isinstance(leaf, Shard)], team.comm))
         return structure.unflatten([next(found) if isinstance(x, Shard) else x for x in leaves])
 
     def load(self, team: Team, whole: Any, params: Any) -> Any:
+        return self._own(team, self.checked(whole, params), params)
+
+    def _own(self, team: Team, whole: Any, params: Any) -> Any:
         parts = self._parts(self._layout(team, params), params)
-        own = jax.jit(lambda state: _map_parts(lambda x, part: cut(x, part.place), state, parts))
-        return own(self.checked(whole, params))
+        return _map_parts(lambda array, part: cut(array, part.place), whole, parts)
 
     def _layout(self, team: Team, params: Any) -> _Layout:
         """Collective the first time. Shapes depend on it, so it cannot wait for the program."""

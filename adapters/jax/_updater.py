@@ -49,7 +49,7 @@ class Updater:
         self.optimizer = optax.with_extra_args_support(optimizer)
         self.strategy = strategy
 
-    def init(self, team: Callable[[], Team], params: Any) -> Any:
+    def init(self, team: Team, params: Any) -> Any:
         return self.optimizer.init(params)
 
     def update(
@@ -78,9 +78,6 @@ class Updater:
 
     def load(self, team: Team, whole: Any, params: Any) -> Any:
         return self.checked(whole, params)
-
-    def settle(self, team: Team, state: Any, params: Any) -> tuple[Any, Any]:
-        return params, state
 
     def checked(self, whole: Any, params: Any) -> Any:
         """A whole state, as JAX's arrays."""

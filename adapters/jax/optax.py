@@ -1,6 +1,6 @@
 """Optax optimizers that train on all ranks, by any strategy."""
 
-from collections.abc import Callable
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -12,11 +12,12 @@ import libddp
 
 from ._average import ClipBy, Step, Terms, as_weight, check_gradients, clipping
 from ._built_in import BuiltIn, BuiltInState, adam, adamw, partition, sgd
+from ._calls import run_and_wait
 from ._held import HeldUpdater
 from ._loss_scale import LossScale
 from ._sharded import ShardedUpdater
 from ._strategy import Strategy, StrategyName, strategy_of
-from ._teams import Team, team_of
+from ._teams import team_of
 from ._updater import Updater, applies, either
 
 __all__ = [
@@ -68,15 +69,31 @@ def _accumulate(so_far: Accumulated, gradients: Any, weight: jax.Array) -> Accum
     return Accumulated(so_far.calls + 1, so_far.weight + weight, totals)
 
 
+class _Programs:
+    """An updater's rare calls, each compiled as a whole. So `init` never holds a whole state."""
+
+    def __init__(self, updater: Updater, comm: libddp.Communicator | None) -> None:
+        self._updater, self._comm = updater, comm
+        self.is_synchronous = updater.strategy.staleness == 0
+        self._compiled = jax.jit(
+            lambda name, team, *trees: getattr(updater, name)(team, *trees), static_argnums=(0, 1)
+        )
+
+    def run(self, name: str, *trees: Any) -> Any:
+        team = team_of(self._comm)
+        if self._updater.strategy.gives_whole_gradients:
+            return getattr(self._updater, name)(team, *trees)
+        return run_and_wait(functools.partial(self._compiled, name, team, *trees), team)
+
+
 class Distributed(optax.GradientTransformationExtraArgs):  # type: ignore[misc]
     """What `distributed` gives. All ranks call its methods, which also work inside `jit`."""
 
-    _updater: Updater
-    _team: Callable[[], Team]
+    _programs: _Programs
 
     def gather_state(self, state: DistributedState, params: Any) -> DistributedState:
         """The whole state, on every rank. It is the same for any strategy and number of ranks."""
-        return state._replace(inner=self._updater.gather(self._team(), state.inner, params))
+        return state._replace(inner=self._programs.run("gather", state.inner, params))
 
     def load_state(self, whole: DistributedState, params: Any) -> DistributedState:
         """The state with which to train on from these parameters and what `gather_state` gave."""
@@ -85,12 +102,14 @@ class Distributed(optax.GradientTransformationExtraArgs):  # type: ignore[misc]
                 f"The state is a {type(whole).__name__}. Pass what gather_state gave."
             )
         rest: DistributedState = jax.tree.map(jnp.asarray, whole._replace(inner=None))
-        return rest._replace(inner=self._updater.load(self._team(), whole.inner, params))
+        return rest._replace(inner=self._programs.run("load", whole.inner, params))
 
     def settle(self, state: DistributedState, params: Any) -> tuple[Any, DistributedState]:
         """With staleness, waits for all living workers, and gives them the same parameters and a
         state to go with those. Otherwise it gives back what it got."""
-        params, inner = self._updater.settle(self._team(), state.inner, params)
+        if self._programs.is_synchronous:
+            return params, state
+        params, inner = self._programs.run("settle", state.inner, params)
         return params, state._replace(inner=inner)
 
 
@@ -136,16 +155,16 @@ def distributed(
     if not isinstance(accumulate, int) or accumulate < 1:
         raise libddp.ArgumentError(f"accumulate is {accumulate!r}. Give a whole number from 1.")
     updater = _updater_for(optimizer, strategy_of(strategy, staleness))
-    limits = clipping(clip, clip_by)
-
-    def team() -> Team:
-        return team_of(comm)
+    is_whole = updater.strategy.gives_whole_gradients
+    programs, limits = _Programs(updater, comm), clipping(clip, clip_by)
 
     def init(params: Any) -> DistributedState:
         scale = None if scaler is None else LossScale.of(scaler)
         step = Step(jnp.float32(0), jnp.bool_(True), jnp.float32(0), scale)
         accumulated = _nothing_accumulated(params) if accumulate > 1 else None
-        return DistributedState(updater.init(team, params), step, jnp.bool_(False), accumulated)
+        # Without shards, it joins no rank yet.
+        inner = updater.optimizer.init(params) if is_whole else programs.run("init", params)
+        return DistributedState(inner, step, jnp.bool_(False), accumulated)
 
     def update(
         updates: Any,
@@ -159,7 +178,7 @@ def distributed(
 
         def optimize(gradients: Any, terms: Terms) -> tuple[Any, DistributedState]:
             changes, inner, step = updater.update(
-                team(), gradients, state.inner, params, terms, updates, extra
+                team_of(comm), gradients, state.inner, params, terms, updates, extra
             )
             accumulated = state.accumulated and _nothing_accumulated(updates)
             return changes, DistributedState(inner, step, applies(step), accumulated)
@@ -178,5 +197,5 @@ def distributed(
         return result
 
     made = Distributed(init, update)
-    made._updater, made._team = updater, team
+    made._programs = programs
     return made

@@ -54,6 +54,7 @@ def stepper(optimizer):
         gradients = gradients_of(params, batch(number), mask, factor)
         return update(params, state, gradients, **({"weight": mask.sum()} if parts else {}))
 
+    step.update = update
     return step
 
 
