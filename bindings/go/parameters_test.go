@@ -47,7 +47,7 @@ func TestGroupsHaveTheirOwnOptimizersAndStateMovesBetweenSets(t *testing.T) {
 		state := must(ddp.GatherState[float32](ctx, b, 1))
 		equal(t, state, ddp.OptimizerState[float32]{Updates: 1, Master: []float32{0.5, 0.5, 0.5},
 			FirstMoment: []float32{2, 2, 2}, SecondMoment: []float32{0, 0, 0}})
-		equal(t, must(b.StateBytes()), []int{2 * 32 * 4, (2*5 + 3) * 4}[c.Rank()])
+		equal(t, must(b.StateBytes()), []int{(3 + 2*16) * 4, 2 * 21 * 4}[c.Rank()])
 
 		resumed := modelOfOnes(t, c, ddp.StrategyShardedGradients)
 		fails(t, ddp.LoadState(ctx, resumed, 0, state), ddp.ErrArgument, "3 values for a tensor of 37")
