@@ -73,7 +73,7 @@ static ddp_status describe_equal(const ddp_comm *comm, const call_arguments *giv
     return status;
 }
 
-static ddp_status read_blocks(const call_arguments *given, const buffer_arguments *from, int size,
+static ddp_status read_blocks(const call_arguments *given, const block_list *from, int size,
                               span *blocks) {
     ddp_status status = check_not_null(from->counts, given->function, "counts");
     size_t element = dtype_size(given->dtype);
@@ -169,23 +169,25 @@ static ddp_status read_varied(const ddp_comm *comm, const call_arguments *given,
     ddp_status status = DDP_OK;
     if (shape->deals && collective_uses_in(call, comm->rank)) {
         call->in_blocks = spans;
-        status = read_blocks(given, &given->in, comm->size, spans);
+        status = read_blocks(given, &given->varied->in, comm->size, spans);
     }
     if (status == DDP_OK && shape->collects && collective_uses_out(call, comm->rank)) {
         call->out_blocks = spans + comm->size;
-        status = read_blocks(given, &given->out, comm->size, spans + comm->size);
+        status = read_blocks(given, &given->varied->out, comm->size, spans + comm->size);
     }
     if (status != DDP_OK || (shape->deals && shape->collects)) return status;
     size_t count = given->count;
     if (!shape->root_sends && !shape->root_receives) {
-        const size_t *counts = shape->deals ? given->in.counts : given->out.counts;
+        const size_t *counts = shape->deals ? given->varied->in.counts : given->varied->out.counts;
         sign_counts(call, counts, comm->size);
         count = counts[comm->rank];
     }
     return check_elements(count, given->dtype, 1, given->function, &call->bytes);
 }
 
-static ddp_status describe_varied(ddp_comm *comm, const call_arguments *given, submission *asked) {
+/* Not inlined, so that other calls need not set up its frame. */
+__attribute__((noinline)) static ddp_status
+describe_varied(ddp_comm *comm, const call_arguments *given, submission *asked) {
     collective *call = &asked->call;
     size_t size = (size_t)comm->size;
     span *spans = asked->storage = context_take_storage(comm->context, 3 * size * sizeof *spans);
@@ -210,6 +212,6 @@ static ddp_status describe_varied(ddp_comm *comm, const call_arguments *given, s
 }
 
 ddp_status blocks_describe(ddp_comm *comm, const call_arguments *given, submission *asked) {
-    return given->is_varied ? describe_varied(comm, given, asked)
-                            : describe_equal(comm, given, &asked->call);
+    return given->varied ? describe_varied(comm, given, asked)
+                         : describe_equal(comm, given, &asked->call);
 }

@@ -5,6 +5,7 @@
 #include "comm/context.h"
 #include "comm/device/calls.h"
 #include "comm/group.h"
+#include "comm/work.h"
 
 static ddp_status check_op(const call_arguments *given) {
     if (!reduction_name(given->op)) {
@@ -44,8 +45,10 @@ static ddp_status describe(ddp_comm *comm, const call_arguments *given, submissi
 }
 
 /* Sets *group as soon as the call is known to be meant for it. */
-static ddp_status read_options(const ddp_comm *comm, const ddp_call_options *options, bool has_work,
-                               const char *function, submission *asked, ddp_group **group) {
+__attribute__((noinline)) static ddp_status read_options(const ddp_comm *comm,
+                                                         const ddp_call_options *options,
+                                                         bool has_work, const char *function,
+                                                         submission *asked, ddp_group **group) {
     ddp_call_options chosen;
     ddp_status status = read_struct(&chosen, sizeof chosen, options, function, "options");
     if (status != DDP_OK) return status;
@@ -89,32 +92,32 @@ ddp_status call_make(ddp_comm *comm, const call_arguments *given, const ddp_call
     ddp_status status = check_comm(comm, given->function);
     if (status != DDP_OK) return status;
 
-    submission asked;
-    asked.timeout = 0;
-    asked.storage = NULL;
-    asked.device = NULL;
-    asked.stream = NULL;
-    asked.peer = given->peer;
-    asked.tag = given->tag;
-    asked.message = given->message;
+    ddp_work blocking; /* a call that blocks is described where it will run */
+    submission *asked = &blocking.submitted;
+    work_init(&blocking, comm);
+    asked->device = NULL;
+    asked->stream = NULL;
+    asked->peer = given->peer;
+    asked->tag = given->tag;
+    asked->message = given->message;
     const signature agreed = {.kind = given->kind,
                               .dtype = (uint8_t)given->dtype,
                               .op = (uint8_t)given->op,
-                              .flags = given->is_varied ? SIGNATURE_VARIED : 0,
+                              .flags = given->varied ? SIGNATURE_VARIED : 0,
                               .root = given->root};
-    collective_init(&asked.call, agreed, given->in.data, (void *)given->out.data);
+    collective_init(&asked->call, agreed, given->in, given->out);
     ddp_group *group = NULL;
-    if (options)
-        status = read_options(comm, options, work != NULL, given->function, &asked, &group);
-    if (status == DDP_OK) status = describe(comm, given, &asked);
-    if (status == DDP_OK && asked.device) status = device_check_call(comm, &asked, given->function);
-    if (status == DDP_OK && group) return group_add(group, &asked);
-    if (status == DDP_OK && asked.device)
-        return device_run(comm, &asked, 1, false, given->function, work);
-    if (status == DDP_OK) return comm_run(comm, &asked, given->function, work);
+    if (options) status = read_options(comm, options, work != NULL, given->function, asked, &group);
+    if (status == DDP_OK) status = describe(comm, given, asked);
+    if (status == DDP_OK && asked->device) status = device_check_call(comm, asked, given->function);
+    if (status == DDP_OK && group) return group_add(group, asked);
+    if (status == DDP_OK && asked->device)
+        return device_run(comm, asked, 1, false, given->function, work);
+    if (status == DDP_OK && work) return comm_run(comm, asked, given->function, work);
+    if (status == DDP_OK) return comm_block_on(&blocking, given->function);
 
-    context_give_storage(comm->context, asked.storage);
-    bool is_collective = !collective_is_message(&asked.call);
+    context_give_storage(comm->context, asked->storage);
+    bool is_collective = !collective_is_message(&asked->call);
     if (group) {
         group_spoil(group, status, is_collective);
     } else if (is_collective) {

@@ -4,24 +4,29 @@
 
 #include "comm/types.h"
 
-/* One of a call's two buffers, as the caller gave it. */
-typedef struct buffer_arguments {
-    const void *data;
-    const size_t *counts, *offsets; /* if varied, and if it has a block for each rank */
-} buffer_arguments;
+/* For a buffer of a varied call that has a block for each rank. */
+typedef struct block_list {
+    const size_t *counts, *offsets;
+} block_list;
 
-/* Fields that a kind does not have are zero. */
+typedef struct block_lists {
+    block_list in, out;
+} block_lists;
+
+/* Fields that a kind does not have are zero. At over 80 bytes, GCC would clear it with a string
+ * instruction, which shows in the smallest operations. */
 typedef struct call_arguments {
     const char *function;
-    uint8_t kind;
-    bool is_varied;
-    buffer_arguments in, out;
-    size_t count; /* of a block; if varied, of the buffer that holds only one */
+    const void *in;
+    void *out;
+    const block_lists *varied; /* NULL if all blocks are equal */
+    size_t count;              /* of a block; if varied, of the buffer that holds only one */
+    ddp_message *message;
     ddp_dtype dtype;
     ddp_op op;
     int32_t root;
     int32_t peer, tag;
-    ddp_message *message;
+    uint8_t kind;
 } call_arguments;
 
 /* Checks the call, and runs it, adds it to a group, or refuses it. */

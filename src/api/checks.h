@@ -34,10 +34,26 @@ ddp_status check_known_device(ddp_device_type type, const char *function);
 ddp_status check_timeout(double seconds, const char *function);
 ddp_status check_rank(const ddp_comm *comm, int32_t rank, const char *function,
                       const char *argument);
-ddp_status check_dtype(ddp_dtype dtype, const char *function);
+
+static inline ddp_status check_dtype(ddp_dtype dtype, const char *function) {
+    if (dtype_size(dtype) != 0) return DDP_OK;
+    return status_fail(DDP_ERROR_ARGUMENT,
+                       "%s: dtype %d is unknown. Pass a constant such as DDP_FLOAT32.", function,
+                       dtype);
+}
 
 /* Checks the dtype, and gives the size of `copies` times `count` elements. */
-ddp_status check_elements(size_t count, ddp_dtype dtype, size_t copies, const char *function,
-                          size_t *bytes);
+static inline ddp_status check_elements(size_t count, ddp_dtype dtype, size_t copies,
+                                        const char *function, size_t *bytes) {
+    size_t size = dtype_size(dtype);
+    if (size == 0) return check_dtype(dtype, function);
+    if (__builtin_mul_overflow(count, size * copies, bytes) || *bytes > PTRDIFF_MAX) {
+        return status_fail(DDP_ERROR_ARGUMENT,
+                           "%s: count %zu of %s is more than can be addressed. Is it a negative "
+                           "number, cast to size_t?",
+                           function, count, dtype_name(dtype));
+    }
+    return DDP_OK;
+}
 
 #endif

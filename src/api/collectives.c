@@ -5,8 +5,8 @@ ddp_status ddp_allreduce(ddp_comm *comm, const void *in, void *out, size_t count
                          ddp_op op, const ddp_call_options *options, ddp_work **work) {
     const call_arguments given = {.function = __func__,
                                   .kind = COLLECTIVE_ALLREDUCE,
-                                  .in.data = in,
-                                  .out.data = out,
+                                  .in = in,
+                                  .out = out,
                                   .count = count,
                                   .dtype = dtype,
                                   .op = op};
@@ -17,8 +17,8 @@ ddp_status ddp_broadcast(ddp_comm *comm, const void *in, void *out, size_t count
                          int32_t root, const ddp_call_options *options, ddp_work **work) {
     const call_arguments given = {.function = __func__,
                                   .kind = COLLECTIVE_BROADCAST,
-                                  .in.data = in,
-                                  .out.data = out,
+                                  .in = in,
+                                  .out = out,
                                   .count = count,
                                   .dtype = dtype,
                                   .root = root};
@@ -29,8 +29,8 @@ ddp_status ddp_allgather(ddp_comm *comm, const void *in, void *out, size_t count
                          const ddp_call_options *options, ddp_work **work) {
     const call_arguments given = {.function = __func__,
                                   .kind = COLLECTIVE_ALLGATHER,
-                                  .in.data = in,
-                                  .out.data = out,
+                                  .in = in,
+                                  .out = out,
                                   .count = count,
                                   .dtype = dtype};
     return call_make(comm, &given, options, work);
@@ -40,8 +40,8 @@ ddp_status ddp_reduce(ddp_comm *comm, const void *in, void *out, size_t count, d
                       ddp_op op, int32_t root, const ddp_call_options *options, ddp_work **work) {
     const call_arguments given = {.function = __func__,
                                   .kind = COLLECTIVE_REDUCE,
-                                  .in.data = in,
-                                  .out.data = out,
+                                  .in = in,
+                                  .out = out,
                                   .count = count,
                                   .dtype = dtype,
                                   .op = op,
@@ -54,8 +54,8 @@ ddp_status ddp_reduce_scatter(ddp_comm *comm, const void *in, void *out, size_t 
                               ddp_work **work) {
     const call_arguments given = {.function = __func__,
                                   .kind = COLLECTIVE_REDUCE_SCATTER,
-                                  .in.data = in,
-                                  .out.data = out,
+                                  .in = in,
+                                  .out = out,
                                   .count = count,
                                   .dtype = dtype,
                                   .op = op};
@@ -66,8 +66,8 @@ ddp_status ddp_gather(ddp_comm *comm, const void *in, void *out, size_t count, d
                       int32_t root, const ddp_call_options *options, ddp_work **work) {
     const call_arguments given = {.function = __func__,
                                   .kind = COLLECTIVE_GATHER,
-                                  .in.data = in,
-                                  .out.data = out,
+                                  .in = in,
+                                  .out = out,
                                   .count = count,
                                   .dtype = dtype,
                                   .root = root};
@@ -78,8 +78,8 @@ ddp_status ddp_scatter(ddp_comm *comm, const void *in, void *out, size_t count, 
                        int32_t root, const ddp_call_options *options, ddp_work **work) {
     const call_arguments given = {.function = __func__,
                                   .kind = COLLECTIVE_SCATTER,
-                                  .in.data = in,
-                                  .out.data = out,
+                                  .in = in,
+                                  .out = out,
                                   .count = count,
                                   .dtype = dtype,
                                   .root = root};
@@ -90,8 +90,8 @@ ddp_status ddp_alltoall(ddp_comm *comm, const void *in, void *out, size_t count,
                         const ddp_call_options *options, ddp_work **work) {
     const call_arguments given = {.function = __func__,
                                   .kind = COLLECTIVE_ALLTOALL,
-                                  .in.data = in,
-                                  .out.data = out,
+                                  .in = in,
+                                  .out = out,
                                   .count = count,
                                   .dtype = dtype};
     return call_make(comm, &given, options, work);
@@ -107,9 +107,9 @@ ddp_status ddp_allgatherv(ddp_comm *comm, const void *in, void *out, const size_
                           ddp_work **work) {
     const call_arguments given = {.function = __func__,
                                   .kind = COLLECTIVE_ALLGATHER,
-                                  .is_varied = true,
-                                  .in.data = in,
-                                  .out = {out, counts, offsets},
+                                  .varied = &(block_lists){.out = {counts, offsets}},
+                                  .in = in,
+                                  .out = out,
                                   .dtype = dtype};
     return call_make(comm, &given, options, work);
 }
@@ -119,9 +119,9 @@ ddp_status ddp_reduce_scatterv(ddp_comm *comm, const void *in, const size_t *cou
                                const ddp_call_options *options, ddp_work **work) {
     const call_arguments given = {.function = __func__,
                                   .kind = COLLECTIVE_REDUCE_SCATTER,
-                                  .is_varied = true,
-                                  .in = {in, counts, offsets},
-                                  .out.data = out,
+                                  .varied = &(block_lists){.in = {counts, offsets}},
+                                  .in = in,
+                                  .out = out,
                                   .dtype = dtype,
                                   .op = op};
     return call_make(comm, &given, options, work);
@@ -132,9 +132,9 @@ ddp_status ddp_gatherv(ddp_comm *comm, const void *in, size_t in_count, void *ou
                        int32_t root, const ddp_call_options *options, ddp_work **work) {
     const call_arguments given = {.function = __func__,
                                   .kind = COLLECTIVE_GATHER,
-                                  .is_varied = true,
-                                  .in.data = in,
-                                  .out = {out, out_counts, out_offsets},
+                                  .varied = &(block_lists){.out = {out_counts, out_offsets}},
+                                  .in = in,
+                                  .out = out,
                                   .count = in_count,
                                   .dtype = dtype,
                                   .root = root};
@@ -146,9 +146,9 @@ ddp_status ddp_scatterv(ddp_comm *comm, const void *in, const size_t *in_counts,
                         int32_t root, const ddp_call_options *options, ddp_work **work) {
     const call_arguments given = {.function = __func__,
                                   .kind = COLLECTIVE_SCATTER,
-                                  .is_varied = true,
-                                  .in = {in, in_counts, in_offsets},
-                                  .out.data = out,
+                                  .varied = &(block_lists){.in = {in_counts, in_offsets}},
+                                  .in = in,
+                                  .out = out,
                                   .count = out_count,
                                   .dtype = dtype,
                                   .root = root};
@@ -159,12 +159,13 @@ ddp_status ddp_alltoallv(ddp_comm *comm, const void *in, const size_t *in_counts
                          const size_t *in_offsets, void *out, const size_t *out_counts,
                          const size_t *out_offsets, ddp_dtype dtype,
                          const ddp_call_options *options, ddp_work **work) {
-    const call_arguments given = {.function = __func__,
-                                  .kind = COLLECTIVE_ALLTOALL,
-                                  .is_varied = true,
-                                  .in = {in, in_counts, in_offsets},
-                                  .out = {out, out_counts, out_offsets},
-                                  .dtype = dtype};
+    const call_arguments given = {
+        .function = __func__,
+        .kind = COLLECTIVE_ALLTOALL,
+        .varied = &(block_lists){.in = {in_counts, in_offsets}, .out = {out_counts, out_offsets}},
+        .in = in,
+        .out = out,
+        .dtype = dtype};
     return call_make(comm, &given, options, work);
 }
 
@@ -172,7 +173,7 @@ ddp_status ddp_send(ddp_comm *comm, const void *in, size_t count, ddp_dtype dtyp
                     int32_t tag, const ddp_call_options *options, ddp_work **work) {
     const call_arguments given = {.function = __func__,
                                   .kind = COLLECTIVE_SEND,
-                                  .in.data = in,
+                                  .in = in,
                                   .count = count,
                                   .dtype = dtype,
                                   .peer = to,
@@ -185,7 +186,7 @@ ddp_status ddp_recv(ddp_comm *comm, void *out, size_t count, ddp_dtype dtype, in
                     ddp_work **work) {
     const call_arguments given = {.function = __func__,
                                   .kind = COLLECTIVE_RECEIVE,
-                                  .out.data = out,
+                                  .out = out,
                                   .count = count,
                                   .dtype = dtype,
                                   .peer = from,

@@ -2,15 +2,14 @@
 
 typedef struct {
     const char *name;
-    size_t size;
     bool is_float;
 } dtype_facts;
 
 static const dtype_facts dtypes[] = {
-    [DDP_FLOAT32] = {"float32", 4, true}, [DDP_FLOAT64] = {"float64", 8, true},
-    [DDP_FLOAT16] = {"float16", 2, true}, [DDP_BFLOAT16] = {"bfloat16", 2, true},
-    [DDP_INT8] = {"int8", 1, false},      [DDP_UINT8] = {"uint8", 1, false},
-    [DDP_INT32] = {"int32", 4, false},    [DDP_INT64] = {"int64", 8, false},
+    [DDP_FLOAT32] = {"float32", true}, [DDP_FLOAT64] = {"float64", true},
+    [DDP_FLOAT16] = {"float16", true}, [DDP_BFLOAT16] = {"bfloat16", true},
+    [DDP_INT8] = {"int8", false},      [DDP_UINT8] = {"uint8", false},
+    [DDP_INT32] = {"int32", false},    [DDP_INT64] = {"int64", false},
 };
 
 static const char *const reductions[] = {
@@ -31,7 +30,6 @@ static const dtype_facts *facts_of(ddp_dtype dtype) {
     return &dtypes[(uint32_t)dtype < sizeof dtypes / sizeof *dtypes ? dtype : 0];
 }
 
-size_t dtype_size(ddp_dtype dtype) { return facts_of(dtype)->size; }
 bool dtype_is_float(ddp_dtype dtype) { return facts_of(dtype)->is_float; }
 const char *dtype_name(ddp_dtype dtype) { return facts_of(dtype)->name; }
 

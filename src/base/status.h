@@ -10,7 +10,7 @@ const char *status_name(ddp_status status);
 const char *status_message(void);
 
 /* Sets the thread's message. The arguments may include the current one. */
-void status_set_message(const char *format, ...) __attribute__((format(printf, 1, 2)));
+void status_set_message(const char *format, ...) __attribute__((cold, format(printf, 1, 2)));
 
 /* Sets the message and yields the status: `return status_fail(DDP_ERROR_STATE, "...")`. A macro,
  * so that compilers and analysers see which status comes back. */

@@ -187,21 +187,38 @@ static void submit(ddp_work *work, const submission *asked) {
     comm_submit_locked(work);
 }
 
-ddp_status comm_run(ddp_comm *comm, const submission *asked, const char *function,
-                    ddp_work **handle) {
+ddp_status comm_block_on(ddp_work *work, const char *function) {
+    ddp_comm *comm = work->comm;
     context_lock(comm->context);
     ddp_status status = comm_check_locked(comm, function);
-    if (status == DDP_OK && handle) status = comm_create_work_locked(comm, handle);
     if (status != DDP_OK) {
-        pool_give(&comm->context->pool, asked->storage);
-    } else if (handle) {
+        pool_give(&comm->context->pool, work->submitted.storage);
+    } else if (collective_is_message(&work->submitted.call)) {
+        mailbag_submit_locked(work);
+        status = work_block_locked(work, function);
+    } else if (!queue_submit_and_try_locked(&comm->order, work)) {
+        status = work_block_locked(work, function);
+    }
+    context_unlock(comm->context);
+    return status;
+}
+
+ddp_status comm_run(ddp_comm *comm, const submission *asked, const char *function,
+                    ddp_work **handle) {
+    if (!handle) {
+        ddp_work work;
+        work_init(&work, comm);
+        submission_copy(&work.submitted, asked);
+        return comm_block_on(&work, function);
+    }
+    context_lock(comm->context);
+    ddp_status status = comm_check_locked(comm, function);
+    if (status == DDP_OK) status = comm_create_work_locked(comm, handle);
+    if (status == DDP_OK) {
         submit(*handle, asked);
         progress_hand_over_locked(comm->context);
     } else {
-        ddp_work work;
-        work_init(&work, comm);
-        submit(&work, asked);
-        status = work_block_locked(&work, function);
+        pool_give(&comm->context->pool, asked->storage);
     }
     context_unlock(comm->context);
     return status;

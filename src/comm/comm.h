@@ -46,6 +46,9 @@ ddp_status comm_create_work_locked(ddp_comm *comm, ddp_work **created);
 ddp_status comm_run(ddp_comm *comm, const submission *asked, const char *function,
                     ddp_work **handle);
 
+/* The same for a blocking call that lies in work of the caller's own. */
+ddp_status comm_block_on(ddp_work *work, const char *function);
+
 /* For the library's own use: blocks until `all` has `bytes` from each rank. `purpose` is zeroed
  * but for what collective_set_purpose sets. */
 ddp_status comm_exchange(ddp_comm *comm, const collective *purpose, const void *own, void *all,

@@ -4,8 +4,12 @@
 #include "comm/deadline.h"
 #include "comm/history.h"
 #include "comm/mailbag.h"
+#include "comm/progress.h"
 #include "comm/runner.h"
 #include "comm/work.h"
+
+#define SHORT_BYTES (64 * KIB)
+enum { MOVES_OF_A_SHORT_TURN = 4 };
 
 static bool take_turn_locked(runner *base, bool may_spin, double now);
 
@@ -71,11 +75,18 @@ static engine_step advance_head(queue *self, ddp_work *work, bool may_spin, doub
     engine_step step = run->advance(self->channel, &self->traffic, cause);
     /* Now that the announcement is on its way, reading the clock delays nobody. */
     if (is_new) self->started_at = clock_ticks();
-    /* The first step only announces the operation, so the turn goes on. */
-    bool has_moved = is_new && step == STEP_MOVED;
-    if (has_moved) step = run->advance(self->channel, &self->traffic, cause);
-    for (int polls = may_spin ? POLLS_PER_TURN : 0; step == STEP_BLOCKED && polls > 0; polls--) {
-        runner_relax();
+    /* The first step only announces the operation, so the turn goes on. A short one's goes on to
+     * its end. */
+    bool is_short = work->submitted.call.bytes <= SHORT_BYTES;
+    int moves = is_short ? MOVES_OF_A_SHORT_TURN : is_new;
+    int polls = may_spin ? POLLS_PER_TURN : 0;
+    bool has_moved = false;
+    while (step == STEP_MOVED ? moves-- > 0 : step == STEP_BLOCKED && polls-- > 0) {
+        if (step == STEP_MOVED) {
+            has_moved = true;
+        } else {
+            runner_relax();
+        }
         step = run->advance(self->channel, &self->traffic, cause);
     }
     if (step == STEP_BLOCKED && !has_moved) {
@@ -150,4 +161,24 @@ static bool take_turn_locked(runner *base, bool may_spin, double now) {
     }
     complete_head(self, comm->failure.status);
     return true;
+}
+
+/* Flattened, since calls and their frames are much of the smallest operations' time. */
+__attribute__((flatten)) bool queue_submit_and_try_locked(queue *self, ddp_work *work) {
+    context *owner = self->comm->context;
+    if (owner->busy_runners > 0 || self->comm->times.running > 0) {
+        queue_submit_locked(self, work);
+        return false;
+    }
+    work->next = NULL;
+    self->head = self->tail = work;
+    owner->busy_runners++;
+    owner->waiters++;
+    self->comm->times.waiters++;
+    take_turn_locked(&self->runner, owner->settings.spin > 0, 0);
+    owner->waiters--;
+    history_count_waiter_locked(self->comm, -1);
+    ddp_status status = atomic_load_explicit(&work->status, memory_order_relaxed);
+    if (status != DDP_PENDING) progress_hand_over_locked(owner);
+    return status == DDP_OK;
 }

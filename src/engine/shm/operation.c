@@ -25,6 +25,26 @@ void operation_abandon(channel *self) {
     exposure_release(self);
 }
 
+static void prefetch_for_writing(const void *data) {
+#if defined(__x86_64__)
+    /* The built-in function would only read, unless the whole file were built for newer CPUs. */
+    __asm__("prefetchw %0" : : "m"(*(const char *)data));
+#else
+    __builtin_prefetch(data, 1);
+#endif
+}
+
+/* All ranks are past the last operation, so none reads its slot any more. Owning that now spares
+ * the next one, which tends to be as large as this, a trip to their caches. */
+static void claim_next_slot(const channel *self) {
+    enum { MOST_BYTES = 32 * CACHE_LINE }; /* more gains nothing */
+    const slot *next = &self->mailboxes[self->rank]->slots[~self->number & 1];
+    prefetch_for_writing(next);
+    if (!self->is_inline || self->in_bytes <= sizeof next->tiny_payload) return;
+    for (size_t at = 0; at < size_min(self->in_bytes, MOST_BYTES); at += CACHE_LINE)
+        prefetch_for_writing(next->payload + at);
+}
+
 static bool all_have_arrived(channel *self) {
     for (; self->arrived < self->size; self->arrived++) {
         if (self->arrived != self->rank && !has_arrived(self, self->arrived)) return false;
@@ -89,11 +109,13 @@ static engine_step complete(channel *self, failure *cause) {
                            "Give each communicator memory of its own.");
         return fail_here(self, DDP_ERROR_ABORTED, cause);
     }
-    exposure_release(self);
+    if (!self->is_inline) exposure_release(self);
+    claim_next_slot(self);
     return STEP_DONE;
 }
 
-static engine_step run_round(channel *self, failure *cause) {
+/* Not inlined, so that small operations need not set up its frame. */
+__attribute__((noinline)) static engine_step run_round(channel *self, failure *cause) {
     const algorithm *steps = self->algorithm;
     size_t chunk = self->next_chunk++;
     if (chunk < self->chunk_count) steps->run(self, chunk);

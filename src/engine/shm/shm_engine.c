@@ -53,8 +53,9 @@ static channel *allocate_channel(shm_engine *owner, uint64_t id, const team *ran
                       .rank = ranks->rank,
                       .size = ranks->size,
                       /* Inline, every rank reads every payload: one meeting, but `size` times the
-                       * reading. With two ranks the ring is already faster at 4 KiB. */
-                      .inline_bytes = size_min(2 * KIB, size_max(32 * KIB / size, 256)),
+                       * reading. */
+                      .inline_bytes =
+                          size <= 2 ? 4 * KIB : size_min(2 * KIB, size_max(32 * KIB / size, 256)),
                       .ring_chunk = ring_chunk_for(ranks->size),
                       .id = id,
                       .mailboxes = (mailbox **)calloc(size, sizeof *self->mailboxes),
