@@ -893,6 +893,60 @@ ddp_status ddp_buckets_load_state(ddp_buckets *buckets, int32_t index,
 /* This rank's memory for the built-in optimizers' state so far, or 0 for null. */
 size_t ddp_buckets_state_bytes(const ddp_buckets *buckets);
 
+/* ---- Pipelines -------------------------------------------------------------------------------
+ *
+ * Each rank holds a stage, which is a run of a model's layers, and micro-batches pass through the
+ * stages in turn. These functions only compute: the caller runs the passes and the messages. */
+
+typedef int32_t ddp_schedule;
+enum {
+    DDP_SCHEDULE_1F1B = 1,   /* stage s holds the activations of at most stages - s micro-batches */
+    DDP_SCHEDULE_GPIPE = 2,  /* all forward passes, then all backward ones: holds every one */
+    DDP_SCHEDULE_FORWARD = 3 /* no backward pass, as for evaluation */
+};
+
+/* Activations go to the next stage, and gradients to the one before. */
+typedef int32_t ddp_action_kind;
+enum {
+    DDP_ACTION_FORWARD = 1,
+    DDP_ACTION_BACKWARD = 2,
+    DDP_ACTION_RECV_ACTIVATION = 3,
+    DDP_ACTION_SEND_ACTIVATION = 4,
+    DDP_ACTION_RECV_GRADIENT = 5,
+    DDP_ACTION_SEND_GRADIENT = 6
+};
+
+typedef struct ddp_action {
+    size_t struct_size;
+    ddp_action_kind kind;
+    int32_t micro_batch; /* counted from 0; each kind of action takes them in order */
+} ddp_action;
+
+/* What a stage, counted from 0, does for one batch. Start each send and receive without waiting;
+ * before a pass, wait for its micro-batch's receive; at the end, wait for the sends.
+ *
+ * A receive starts one pass early where it can, and so at most two of a kind are open. Neighbours
+ * list the messages between them in the same order. So no group is needed and nothing deadlocks,
+ * even if a stage's messages run one after another, as with NCCL or with blocking calls.
+ *
+ * Set struct_size in the first element. *count gets the number of actions, at most 6 for each
+ * micro-batch; with a capacity of 0 nothing else is written. */
+ddp_status ddp_pipeline_schedule(ddp_schedule schedule, int32_t stages, int32_t stage,
+                                 int32_t micro_batches, ddp_action *actions, size_t capacity,
+                                 size_t *count);
+
+/* Cuts a batch into at most `most` micro-batches of one size, of which the last may be smaller but
+ * not empty. Micro-batch i has the samples from bounds[i] up to bounds[i + 1]. `bounds` has room
+ * for most + 1 entries, and *count gets the number of micro-batches: 0 for an empty batch. */
+ddp_status ddp_pipeline_split_batch(size_t samples, int32_t most, size_t *bounds, int32_t *count);
+
+/* Gives stage i the layers from bounds[i] up to bounds[i + 1], at least one, so that the dearest
+ * stage costs the least that is possible. Of such splits it takes the most even, by the sum of
+ * squares, and leaves a layer that costs nothing with the one before. Costs are finite and 0 or
+ * more. `bounds` has room for stages + 1 entries. */
+ddp_status ddp_pipeline_split_layers(const double *costs, size_t layers, int32_t stages,
+                                     size_t *bounds);
+
 /* ---- Loss scaling ----------------------------------------------------------------------------
  *
  * Multiply the loss by the scale, give the scale to ddp_buckets_begin, and skip the update if the

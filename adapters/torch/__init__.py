@@ -3,6 +3,7 @@
 from ._batch_norm import SyncBatchNorm
 from ._clip import clip_grad_norm_, clip_grad_value_
 from ._grad_scaler import GradScaler
+from ._pipeline import Pipeline, count_flops, split_sequential
 from ._replica import DroppedStepWarning, Step
 from ._state import broadcast_state
 from ._sync import GradientSync, sync_gradients
@@ -13,6 +14,7 @@ __all__ = [
     "DroppedStepWarning",
     "GradScaler",
     "GradientSync",
+    "Pipeline",
     "Step",
     "SyncBatchNorm",
     "arena_hook",
@@ -21,5 +23,7 @@ __all__ = [
     "clip_grad_value_",
     "communicator",
     "copy_tensors",
+    "count_flops",
+    "split_sequential",
     "sync_gradients",
 ]

@@ -87,6 +87,9 @@
     X(ddp_tensors_add)                                                                             \
     X(ddp_tensors_clip)                                                                            \
     X(ddp_combine_statistics)                                                                      \
+    X(ddp_pipeline_schedule)                                                                       \
+    X(ddp_pipeline_split_batch)                                                                    \
+    X(ddp_pipeline_split_layers)                                                                   \
     X(ddp_scaler_create)                                                                           \
     X(ddp_scaler_destroy)                                                                          \
     X(ddp_scaler_scale)                                                                            \

@@ -1,6 +1,6 @@
 """Distributed training for any framework: collectives and gradient buckets over libddp's C ABI."""
 
-from libddp import _ext, _paths
+from libddp import _ext, _paths, pipeline
 from libddp._errors import (
     AbortedError,
     ArgumentError,
@@ -92,6 +92,7 @@ __all__ = [
     "header_path",
     "info",
     "library_path",
+    "pipeline",
     "scale_tensors",
     "settings",
     "world",
