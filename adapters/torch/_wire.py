@@ -1,7 +1,6 @@
 """Small messages and lists of tensors, over a communicator's collectives."""
 
 import ctypes
-import json
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -9,38 +8,14 @@ import torch
 from torch import Tensor
 
 from libddp import Communicator
+from libddp._exchange import exchange as exchange
 
 from . import _internals
 from ._device import CPU, cuda_device, stream_of
 from ._inventory import dense_strides
 
-_RECORD_BYTES = 128
-_LENGTH_BYTES = 8
 _PACKED_TENSOR_BYTES = 64 << 10
 _PACKED_MESSAGE_BYTES = 1 << 20
-
-
-def exchange(comm: Communicator, label: str, message: object) -> list[Any]:
-    """Gives every rank each rank's message. It travels as JSON, so tuples arrive as lists."""
-    text = json.dumps(message, separators=(",", ":")).encode()
-    if comm.size == 1:
-        return [json.loads(text)]
-    framed = len(text).to_bytes(_LENGTH_BYTES, "little") + text
-    records = _gather_bytes(comm, label, framed[:_RECORD_BYTES], _RECORD_BYTES)
-    ends = [_LENGTH_BYTES + int.from_bytes(record[:_LENGTH_BYTES], "little") for record in records]
-    if max(ends) > _RECORD_BYTES:
-        rests = _gather_bytes(comm, label, framed[_RECORD_BYTES:], max(ends) - _RECORD_BYTES)
-        records = [record + rest for record, rest in zip(records, rests, strict=True)]
-    return [
-        json.loads(record[_LENGTH_BYTES:end].decode())
-        for record, end in zip(records, ends, strict=True)
-    ]
-
-
-def _gather_bytes(comm: Communicator, label: str, data: bytes, width: int) -> list[bytearray]:
-    gathered = bytearray(width * comm.size)
-    comm.allgather(data.ljust(width, b"\0"), gathered, label=label)
-    return [gathered[start : start + width] for start in range(0, len(gathered), width)]
 
 
 def gather_tensor(comm: Communicator, label: str, tensor: Tensor) -> Tensor:

@@ -212,6 +212,14 @@ class Batch:
         parcel = self._passes.backward(index, received or self._factors.pop(index))
         self._outgoing = pack_header([tally.unit, tally.weight], parcel), parcel
 
+    def attempt(self, work: Callable[[], object]) -> None:
+        """Runs more of this stage's work, whose error then counts as that of a pass."""
+        try:
+            if not self.has_failed:
+                work()
+        except Exception as error:
+            self._error, self.has_failed, self._blame = error, True, "after its passes"
+
     def end(self, message: Any = None, failure: type[Error] = StepCancelled) -> Outcome:
         """Collective. Raises on all ranks if any stage has. A rank gets its own exception back."""
         grid = self._grid
