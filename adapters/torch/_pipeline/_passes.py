@@ -102,15 +102,18 @@ class TorchPasses:
 
     def forward(self, index: int, rows: slice, activations: Parcel | None) -> Parcel:
         outputs, inlet = self._run(rows, activations)
-        structure = _codec.encode(outputs, "The stage's output", [])
+        detached: list[Tensor] = []
+        structure = _codec.encode(outputs, "The stage's output", detached)
         tensors = tensors_in(outputs)
-        if any(tensor.is_sparse for tensor in tensors):
-            raise UnsupportedError("The stage's output is sparse. Cut the model elsewhere.")
+        if len(tensors) != len(detached):
+            raise UnsupportedError(
+                "The stage's output has a sparse tensor, or one in a set. Cut the model elsewhere."
+            )
         trained = [i for i, t in enumerate(tensors) if t.requires_grad and torch.is_grad_enabled()]
         if torch.is_grad_enabled():
             # An edge keeps the graph but not the output, which is freed once it is sent.
             self._graphs[index] = _Graph(inlet, [get_gradient_edge(tensors[i]) for i in trained])
-        layouts, blocks = _pack(tensors)
+        layouts, blocks = _pack(detached)
         return Parcel([structure, layouts, trained], blocks)
 
     def finish(self, index: int, rows: slice, activations: Parcel | None) -> float:
