@@ -137,7 +137,7 @@ def train_language_model(cuts):
         for data in batches:
             own = share_of(pipeline, data, step)
             pipeline.step(*own, accumulate=data is not batches[-1], scaler=scaler)
-        if step == 5 and rank() == 0:
+        if step == 5 and pipeline.stage == 0:
             model[0].weight.grad[0, 0] = math.inf
         scaler.unscale_(optimizer)
         norm = pipeline.clip_grad_norm_(0.3, (2, math.inf)[step == 3])
@@ -333,7 +333,9 @@ def refusals():
     refused(argument, "no option 'microbatches'", model, microbatches=2)
     refused(argument, "Linear has a forward pass of its own", model[0])
     refused(argument, "both have a layer named '0'", [model[:2], nn.Sequential(*model[2:])])
-    refused(mismatch, "Rank 1 has micro_batches=3, but rank 0 has 2", model, micro_batches=2 + rank())
+    refused(
+        mismatch, "Rank 1 has micro_batches=3, but rank 0 has 2", model, micro_batches=2 + rank()
+    )
     refused(mismatch, "checksum", nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2 + rank())))
     refused((mismatch, argument)[rank()], "has a forward pass", (model, model[0])[rank()])
     refused(libddp.UnsupportedError, "SyncBatchNorm", make_model(nn.SyncBatchNorm(7)))

@@ -28,7 +28,9 @@ def split_sequential(
     if costs is None:
         costs = [sum(p.numel() for p in layer.parameters()) for _, layer in layers]
     elif len(costs) != len(layers):
-        raise ArgumentError(f"There are {len(costs)} costs for {len(layers)} layers. Give one each.")
+        raise ArgumentError(
+            f"There are {len(costs)} costs for {len(layers)} layers. Give one each."
+        )
     return [nn.Sequential(OrderedDict(layers[part])) for part in split_layers(costs, stages)]
 
 
@@ -70,7 +72,9 @@ def layers_of(model: nn.Module) -> list[tuple[str, nn.Module]]:
             f"A {type(model).__name__} has a forward pass of its own, so it cannot be cut into "
             "stages. Pass a torch.nn.Sequential of its layers."
         )
-    if name := next(iter({**_internals.own_parameters(model), **_internals.own_buffers(model)}), ""):
+    if name := next(
+        iter({**_internals.own_parameters(model), **_internals.own_buffers(model)}), ""
+    ):
         raise ArgumentError(f"'{name}' belongs to no layer of the Sequential. Move it into one.")
     return [(name, layer) for name, layer in _internals.children(model) if layer is not None]
 

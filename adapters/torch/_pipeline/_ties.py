@@ -84,7 +84,9 @@ class Ties:
         return {copy.name for copy in self._copies if copy.comm.rank > 0}
 
     def with_gradients(self) -> list[int]:
-        return [c.place for c in self._copies if self._module.get_parameter(c.name).grad is not None]
+        return [
+            c.place for c in self._copies if self._module.get_parameter(c.name).grad is not None
+        ]
 
     def sum_gradients(self, with_gradients: Sequence[Any]) -> None:
         """Takes each rank's `with_gradients()`. A gradient that no stage has stays None."""
@@ -99,9 +101,7 @@ class Ties:
             gradient = parameter.grad
             flat = gradient.contiguous()
             values = torch.view_as_real(flat) if flat.is_complex() else flat
-            copy.comm.allreduce(
-                capsule_of(values), label=copy.label, stream=stream_of(flat.device)
-            )
+            copy.comm.allreduce(capsule_of(values), label=copy.label, stream=stream_of(flat.device))
             if flat is not gradient:
                 gradient.copy_(flat)
             increment_version(gradient)

@@ -102,9 +102,10 @@ PyMODINIT_FUNC PyInit__ext(void) {
     /* log_start imports logging, whose exit handler must be registered first in order to run last.
      */
     if (module && library_load(module) && errors_init() && records_init() && dlpack_init() &&
-        placement_init() && pipeline_init(module) && memory_init(module) && work_init(module) && communicator_init(module) &&
-        group_init(module) && buckets_init(module) && tensors_init(module) && scaler_init(module) &&
-        fork_init() && log_start() && register_exit_handler(module)) {
+        placement_init() && pipeline_init(module) && memory_init(module) && work_init(module) &&
+        communicator_init(module) && group_init(module) && buckets_init(module) &&
+        tensors_init(module) && scaler_init(module) && fork_init() && log_start() &&
+        register_exit_handler(module)) {
         return module;
     }
     Py_XDECREF(module);

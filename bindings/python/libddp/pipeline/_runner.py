@@ -109,9 +109,7 @@ class Runner:
         self.gradients_in = Receiver(*after, allocator)
         self.gradients_out = Sender(*before, allocator)
 
-    def begin(
-        self, call: str, count: Callable[[], tuple[int | None, int | None]]
-    ) -> list[slice]:
+    def begin(self, call: str, count: Callable[[], tuple[int | None, int | None]]) -> list[slice]:
         """Collective. `count` gives the rows of the inputs and targets, where this stage uses them."""
         grid = self.grid
         _, rows = agree(grid.comm, lambda: (None, {"call": call}, count()))
