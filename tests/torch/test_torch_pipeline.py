@@ -355,7 +355,7 @@ def refusals():
         Pipeline(nn.Sequential(norm, norm), lambda y, _: y.mean(), micro_batches=2).step(inputs)
 
     pipeline = Pipeline(model, functional.mse_loss, micro_batches=2)
-    with pytest.raises(mismatch, match="12 inputs on stage 0 .* 11 targets on stage 1"):
+    with pytest.raises(mismatch, match=r"12 inputs on stage 0 .* 11 targets on stage 1"):
         pipeline.step(inputs, targets[1:])
     with pytest.raises((argument, mismatch)[rank()], match=r"lengths \[11, 12\]"):
         pipeline.step((inputs, inputs[1:]), targets)

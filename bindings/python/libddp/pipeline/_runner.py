@@ -110,7 +110,7 @@ class Runner:
         self.gradients_out = Sender(*before, allocator)
 
     def begin(self, call: str, count: Callable[[], tuple[int | None, int | None]]) -> list[slice]:
-        """Collective. `count` gives the rows of the inputs and targets, where this stage uses them."""
+        """Collective. `count` gives the rows of the inputs and targets that this stage uses."""
         grid = self.grid
         _, rows = agree(grid.comm, lambda: (None, {"call": call}, count()))
         for replica in range(grid.replicas):
