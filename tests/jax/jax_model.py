@@ -64,4 +64,4 @@ def alone(optimizer, steps):
     state = jax.jit(optimizer.init)(params)
     for number in steps:
         params, state = step(params, state, number)
-    return jax.tree.map(np.asarray, (params, state))
+    return jax.device_get((params, state))
