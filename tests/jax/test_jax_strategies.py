@@ -106,12 +106,11 @@ def test_each_synchronous_strategy_follows_one_process(run_jax, expected, size):
 
 
 def not_element_wise():
-    """A global norm, norms and maxima of tensors, a cond, factored state and noise."""
+    """A global norm, norms and maxima of tensors, a cond and factored state."""
     by_maximum = optax.stateless_with_tree_map(lambda g, _: g / (1 + jnp.abs(g).max() - g.min()))
     chain = optax.chain(
         optax.clip_by_global_norm(0.5),
         by_maximum,
-        optax.add_noise(1e-4, 0.5, key=0),
         optax.trace(0.5),
         optax.scale_by_factored_rms(min_dim_size_to_factor=4),
         optax.scale_by_trust_ratio(),

@@ -118,17 +118,18 @@ static ddp_status gather(call *self) {
 }
 
 static ddp_optimizer as_optimizer(const group_settings *given, float schedule) {
-    return (ddp_optimizer){.struct_size = sizeof(ddp_optimizer),
-                           .set = DDP_OPTIMIZER_SET_BETA1 | DDP_OPTIMIZER_SET_BETA2 |
-                                  DDP_OPTIMIZER_SET_EPSILON,
-                           .kind = (ddp_optimizer_kind)given->kind,
-                           .nesterov = given->nesterov != 0,
-                           .learning_rate = given->learning_rate * schedule,
-                           .weight_decay = given->weight_decay,
-                           .momentum = given->momentum,
-                           .beta1 = given->beta1,
-                           .beta2 = given->beta2,
-                           .epsilon = given->epsilon};
+    ddp_optimizer made = {.struct_size = sizeof made,
+                          .kind = (ddp_optimizer_kind)given->kind,
+                          .nesterov = given->nesterov != 0,
+                          .learning_rate = given->learning_rate * schedule,
+                          .weight_decay = given->weight_decay,
+                          .momentum = given->momentum};
+    if (made.kind == DDP_SGD) return made;
+    made.set = DDP_OPTIMIZER_SET_BETA1 | DDP_OPTIMIZER_SET_BETA2 | DDP_OPTIMIZER_SET_EPSILON;
+    made.beta1 = given->beta1;
+    made.beta2 = given->beta2;
+    made.epsilon = given->epsilon;
+    return made;
 }
 
 static ddp_status update(call *self, const gradient_set *set, const float *schedules) {
