@@ -23,6 +23,22 @@ def declare(effect_type: type[Effect], is_ordered: bool) -> None:
         effect_types.add_type(effect_type)
 
 
+def pass_token_directly(effect: Effect) -> None:
+    """Before each program JAX copies the last one's token to a new mesh, which is half the time of
+    a small call. This effect's programs have one device, where the token mostly is already."""
+    usual = getattr(dispatch.RuntimeTokenSet, "get_token_input", None)
+    if usual is None:
+        return
+
+    def get_token_input(self: Any, asked: Effect, devices: Any) -> Any:
+        token = self.current_tokens.get(asked) if asked is effect else None
+        if isinstance(token, core.Token) and token._buf.sharding.device_set == set(devices):
+            return token
+        return usual(self, asked, devices)
+
+    setattr(dispatch.RuntimeTokenSet, "get_token_input", get_token_input)  # noqa: B010
+
+
 def pending_token(effect: Effect) -> Any:
     """What this thread's last program with the effect completes, or None."""
     return dispatch.runtime_tokens.current_tokens.get(effect)

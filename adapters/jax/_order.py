@@ -22,6 +22,7 @@ class _NeedsToken(_internals.Effect):
 _internals.declare(_Order, is_ordered=True)
 _internals.declare(_NeedsToken, is_ordered=False)
 ORDER = _Order()
+_internals.pass_token_directly(ORDER)
 EFFECTS = frozenset({ORDER, _NeedsToken()})
 
 _MESSAGE = re.compile(r"libddp: (.*) \[DDP_ERROR_(\w+)\]", re.DOTALL)

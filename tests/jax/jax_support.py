@@ -10,6 +10,8 @@ import libddp.jax as lj
 PRELOAD = ("numpy", "jax", "jax.numpy", "optax", "libddp.jax.optax")
 # LLVM's optimiser would take most of the time. XLA's own passes, which reorder calls, still run.
 XLA_FLAGS = "--xla_backend_optimization_level=0"
+if jax.__version_info__ < (0, 11):  # A third of the time again. XLA exits on a flag that it lacks.
+    XLA_FLAGS += " --xla_cpu_use_fusion_emitters=false"
 
 
 def free_port():

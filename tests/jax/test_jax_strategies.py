@@ -26,7 +26,7 @@ def matrices(params):
     return jax.tree.map(lambda leaf: leaf.ndim > 1, params)
 
 
-def in_groups(library):
+def in_groups(library=optax):
     """The same optimizer from Optax, or from libddp's built-in ones."""
     schedule = optax.cosine_decay_schedule(0.01, 120)
     groups = {
@@ -35,6 +35,11 @@ def in_groups(library):
         "frozen": optax.set_to_zero() if library is optax else None,
     }
     return library.partition(groups, LABELS)
+
+
+def oracle(make, steps):
+    """For a process of its own, where XLA compiles faster than in pytest's."""
+    return alone(make(), steps)
 
 
 def train(optimizer, steps=STEPS, start=None, comm=None):
@@ -89,8 +94,8 @@ def every_strategy(expected, homes):
 
 
 @pytest.fixture(scope="module")
-def expected():
-    return alone(in_groups(optax), STEPS)
+def expected(run_jax):
+    return run_jax(1, oracle, in_groups, STEPS)[0]
 
 
 @pytest.mark.parametrize("size", [2, 3, 4])
@@ -145,7 +150,8 @@ def whole_tensors(expected):
 
 @pytest.mark.both_jax_releases
 def test_transformations_of_whole_tensors_are_right_on_shards(run_jax):
-    run_jax(2, whole_tensors, alone(not_element_wise(), range(10))[0], env=SMALL_BUCKETS)
+    [(params, _)] = run_jax(1, oracle, not_element_wise, range(10))
+    run_jax(2, whole_tensors, params, env=SMALL_BUCKETS)
 
 
 def scaled_and_clipped(expected):
@@ -174,12 +180,16 @@ def scaled_and_clipped(expected):
         assert_same_on_all_ranks(params)
 
 
+def clipped_sgd():
+    return optax.chain(optax.clip_by_global_norm(0.5), optax.sgd(0.05, 0.9))
+
+
 def test_accumulation_the_loss_scale_and_clipping(run_jax):
-    oracle = optax.chain(optax.clip_by_global_norm(0.5), optax.sgd(0.05, 0.9))
-    run_jax(2, scaled_and_clipped, alone(oracle, [0, 1, 2, 4, 5])[0], env=SMALL_BUCKETS)
+    [(params, _)] = run_jax(1, oracle, clipped_sgd, [0, 1, 2, 4, 5])
+    run_jax(2, scaled_and_clipped, params, env=SMALL_BUCKETS)
 
 
-def decayed_adam(library):
+def decayed_adam(library=optax):
     rate = optax.linear_schedule(0.02, 0.001, 10)
     if library is built_in:
         return built_in.adam(rate, weight_decay=0.1)
@@ -208,7 +218,7 @@ def moved(expected):
 
 
 def test_state_moves_to_another_world_size_and_strategy(run_jax):
-    run_jax(2, moved, alone(decayed_adam(optax), range(10)), env=SMALL_BUCKETS)
+    run_jax(2, moved, *run_jax(1, oracle, decayed_adam, range(10)), env=SMALL_BUCKETS)
 
 
 def in_16_bits():
