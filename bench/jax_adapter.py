@@ -14,6 +14,7 @@ SIZES = (8, 4 * KIB, 64 * KIB, MIB, 4 * MIB, 25 * MIB)
 GLOO_SIZES = (4 * KIB, 25 * MIB)
 TREE_SIZES = (64 * KIB, MIB, 25 * MIB)
 ROUNDS = 7
+PARAMETERS = 25_000_000
 MPI4JAX = "0.9.1.post2"
 MPI_VARIABLES = {"openmpi": OPEN_MPI_COMMON, "mpich": MPICH_COMMON}
 TITLES = {"libddp": "libddp", "tree": "libddp, 200 leaves", "gloo": "Gloo", "mpi4jax": "mpi4jax"}
@@ -116,4 +117,21 @@ def measure_memory(shop: Workshop) -> Section:
                 "JAX: extra memory / gradients", round(extra / found["gradients"], 2), "at most", 1
             )
         ],
+    )
+
+
+def measure_strategies(shop: Workshop) -> Section:
+    found = shop.run_two_python_ranks("jax_strategies", str(PARAMETERS), "16")
+    seconds = {k.removeprefix("seconds/"): v for k, v in found.items() if k.startswith("seconds/")}
+    rows = [
+        [*case.split("/"), number(value * 1e3), number(seconds["allreduce/optax"] / value)]
+        for case, value in seconds.items()
+    ]
+    share = found["bytes/sharded/optax"] / found["bytes/allreduce/optax"]
+    return Section(
+        "## Strategies in JAX\n\n"
+        f"The reduction and an AdamW update of {PARAMETERS:,} parameters, on 2 pinned ranks.\n\n"
+        + table(["strategy", "optimizer", "ms", "speed"], rows),
+        found,
+        [Target("JAX: a rank's sharded state / the whole", share, "at most", 0.525)],
     )
