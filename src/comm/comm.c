@@ -160,6 +160,10 @@ void comm_fail_here_locked(ddp_comm *comm, ddp_status status, const char *format
     queue_fail_all_locked(comm, &cause);
 }
 
+void comm_fail_with_message_locked(ddp_comm *comm, ddp_status status) {
+    comm_fail_here_locked(comm, status, "failed: %s", status_message());
+}
+
 ddp_status comm_fail_locally(ddp_comm *comm, ddp_status status, const char *function) {
     context_lock(comm->context);
     comm_fail_here_locked(comm, status, "failed in %s: %s", function, status_message());
@@ -178,7 +182,7 @@ void comm_submit_locked(ddp_work *work) {
 ddp_status comm_create_work_locked(ddp_comm *comm, ddp_work **created) {
     ddp_status status = work_create_locked(comm, created);
     /* With no place in the order, this rank's next call would pair with the wrong one. */
-    if (status != DDP_OK) comm_fail_here_locked(comm, status, "failed: %s", status_message());
+    if (status != DDP_OK) comm_fail_with_message_locked(comm, status);
     return status;
 }
 

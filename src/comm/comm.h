@@ -61,7 +61,9 @@ void comm_refuse(ddp_comm *comm, const char *reason);
 void comm_fail_here_locked(ddp_comm *comm, ddp_status status, const char *format, ...)
     __attribute__((format(printf, 3, 4)));
 
-/* The same for a step that has just failed with the thread's message. Returns the status. */
+/* The same for a step that has just failed with the thread's message. The second returns the
+ * status. */
+void comm_fail_with_message_locked(ddp_comm *comm, ddp_status status);
 ddp_status comm_fail_locally(ddp_comm *comm, ddp_status status, const char *function);
 
 /* The first failure, also one that has so far only reached other ranks; NULL if there is none. */

@@ -15,7 +15,6 @@
 #include "engine/shm/shm_engine.h"
 #include "link/knock.h"
 #include "link/shm/shm_link.h"
-#include "link/ucx/state.h"
 #include "link/ucx/ucx_link.h"
 
 static void *run_progress_thread(void *argument) {
@@ -56,7 +55,7 @@ static ddp_status open_network(void *user, const network_choice *network, const 
         ucx_link_create(&opened->owner->settings, network, opened->owner->arena, &opened->far);
     if (status != DDP_OK) return status;
     const void *of_link = ucx_link_address(opened->far, bytes);
-    doorstep door = doorstep_find(network, ((const ucx_link *)opened->far)->node.port);
+    doorstep door = doorstep_find(network, ucx_link_port(opened->far));
     if (*bytes + sizeof door > sizeof opened->address) {
         return status_fail(DDP_ERROR_UNSUPPORTED,
                            "UCX's address is too long. Name fewer devices in UCX_NET_DEVICES.");

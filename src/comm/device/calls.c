@@ -76,7 +76,7 @@ static void deliver(void *owner) {
         gpu_leave(device->gpu);
     }
     context_lock(comm->context);
-    if (status != DDP_OK) comm_fail_here_locked(comm, status, "failed: %s", status_message());
+    if (status != DDP_OK) comm_fail_with_message_locked(comm, status);
     self->has_event = status == DDP_OK;
     flight_let_go_locked(self->flight);
     doorbell_ring(comm->context->bell);
@@ -226,7 +226,7 @@ static ddp_status fly(journey *self, const launcher *caller, ddp_work **handle) 
     if (status != DDP_OK) {
         launch_end_turn(device->gpu, self);
         free_locked(self, true);
-        comm_fail_here_locked(device->comm, status, "failed: %s", status_message());
+        comm_fail_with_message_locked(device->comm, status);
         context_unlock(owner);
         return status;
     }
@@ -238,8 +238,7 @@ static ddp_status fly(journey *self, const launcher *caller, ddp_work **handle) 
         context_lock(owner);
         self->has_event = status == DDP_OK && !self->has_staged;
     }
-    if (status != DDP_OK)
-        comm_fail_here_locked(device->comm, status, "failed: %s", status_message());
+    if (status != DDP_OK) comm_fail_with_message_locked(device->comm, status);
     count_down_locked(self);
     if (status == DDP_OK && !handle && !is_in_callers_stream)
         status = order_stream_locked(self, caller, stream);

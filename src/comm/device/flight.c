@@ -68,7 +68,7 @@ void flight_seal(flight *self, gpu_stream stream) {
     ddp_status status = gpu_mark_set(self->device->gpu, self->mark, self->number, stream);
     context_lock(comm->context);
     self->is_sealed = status == DDP_OK;
-    if (status != DDP_OK) comm_fail_here_locked(comm, status, "failed: %s", status_message());
+    if (status != DDP_OK) comm_fail_with_message_locked(comm, status);
     context_unlock(comm->context);
 }
 
@@ -132,7 +132,7 @@ static void check_health_locked(attachment *device) {
     context_lock(comm->context);
     if (status == DDP_OK) return;
     device->has_faulted = true;
-    comm_fail_here_locked(comm, status, "failed: %s", status_message());
+    comm_fail_with_message_locked(comm, status);
 }
 
 typedef struct {
