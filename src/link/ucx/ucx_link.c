@@ -231,7 +231,7 @@ const void *ucx_link_address(const transport *self, size_t *bytes) {
     return ((const ucx_link *)self)->address;
 }
 
-uint16_t ucx_link_port(const transport *self) { return ((const ucx_link *)self)->node.port; }
+int ucx_link_port(const transport *self) { return ((const ucx_link *)self)->node.port; }
 
 ddp_status ucx_link_set_job(transport *self, const job *joined) {
     ucx_link *link = (ucx_link *)self;

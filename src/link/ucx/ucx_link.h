@@ -14,7 +14,7 @@ ddp_status ucx_link_create(const settings *config, const network_choice *network
 const void *ucx_link_address(const transport *self, size_t *bytes);
 
 /* On which UCX listens for TCP, or 0. */
-uint16_t ucx_link_port(const transport *self);
+int ucx_link_port(const transport *self);
 
 /* Before any other use. The job, whose members have the addresses, must outlive the link. */
 ddp_status ucx_link_set_job(transport *self, const job *joined);
