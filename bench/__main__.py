@@ -13,6 +13,7 @@ from bench import (
     allreduce,
     collectives,
     costs,
+    growth,
     hosts,
     jax_adapter,
     machine,
@@ -44,6 +45,7 @@ PARTS = (
     "allocations",
     "traffic",
     "waiting",
+    "growth",
 )
 PARTS_OF_PEER = {
     "probe": {"allreduce"},
@@ -135,6 +137,7 @@ def run_part(part: str, shop: Workshop, options: argparse.Namespace) -> Section:
         "allocations": lambda: costs.measure_allocations(shop),
         "traffic": lambda: costs.measure_traffic(shop),
         "waiting": lambda: costs.measure_waiting(shop),
+        "growth": lambda: growth.measure_growth(shop),
     }
     progress(f"Measuring: {part}")
     return parts[part]()

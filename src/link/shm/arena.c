@@ -21,6 +21,8 @@ typedef struct {
     uint64_t start, end;
 } segment;
 
+enum { SIZE_CLASSES = 64 };
+
 struct arena {
     arena *next;
     int fd;
@@ -30,6 +32,9 @@ struct arena {
     segment segments[ARENA_SEGMENTS];
     arena_block **blocks; /* by offset; the gaps are free */
     size_t block_count, block_capacity;
+    /* By the highest bit of a block's size: where the search for a gap resumes, so that many
+     * allocations do not each pass all the earlier ones. */
+    uint64_t resume_at[SIZE_CLASSES];
 };
 
 /* One lock for all arenas: ddp_mem_free and fork have to see them all, and it is held briefly. */
@@ -169,14 +174,18 @@ void arena_release(arena *self) {
     unlock();
 }
 
-/* Sets the block's offset and address to the first gap that holds it. */
-static bool find_gap(const arena *self, arena_block *block) {
+/* Sets the block's offset and address to the first gap that holds it, after the last block that
+ * starts at or before `start`. */
+static bool find_gap(const arena *self, arena_block *block, uint64_t start) {
     size_t page = (size_t)getpagesize();
     size_t alignment = block->bytes >= ARENA_HUGE_PAGE ? ARENA_HUGE_PAGE : page;
-    size_t next = 0;
+    size_t next = first_block_after(self, start);
+    const arena_block *passed = next > 0 ? self->blocks[next - 1] : NULL;
+    uint64_t lowest =
+        passed ? passed->offset + passed->bytes : ARENA_ROOT_OFFSET + ARENA_ROOT_BYTES;
     for (int i = 0; i < self->segment_count; i++) {
         const segment *part = &self->segments[i];
-        uint64_t at = size_max(part->start, ARENA_ROOT_OFFSET + ARENA_ROOT_BYTES);
+        uint64_t at = size_max(part->start, lowest);
         for (;; next++) {
             bool is_last = next == self->block_count || self->blocks[next]->offset >= part->end;
             at = size_round_up(at, alignment);
@@ -201,7 +210,8 @@ static int place(arena *self, arena_block *block) {
         self->blocks = (arena_block **)grown;
         self->block_capacity = capacity;
     }
-    if (!find_gap(self, block)) {
+    uint64_t *resume_at = &self->resume_at[SIZE_CLASSES - 1 - __builtin_clzl(block->bytes)];
+    if (!find_gap(self, block, *resume_at) && !find_gap(self, block, 0)) {
         /* Doubling keeps segments few, and costs only address space. Under a limit, ask for less.
          */
         size_t needed = size_round_up(block->bytes, ARENA_HUGE_PAGE);
@@ -209,8 +219,9 @@ static int place(arena *self, arena_block *block) {
         int error = doubled > needed ? add_segment(self, doubled) : ENOMEM;
         if (error) error = add_segment(self, needed);
         if (error) return error;
-        find_gap(self, block);
+        find_gap(self, block, 0);
     }
+    *resume_at = block->offset;
     size_t index = first_block_after(self, block->offset);
     memmove((void *)&self->blocks[index + 1], (void *)&self->blocks[index],
             (self->block_count++ - index) * sizeof *self->blocks);
@@ -260,6 +271,8 @@ void arena_block_release(arena_block *block) {
         size_t after = first_block_after(self, block->offset);
         memmove((void *)&self->blocks[after - 1], (void *)&self->blocks[after],
                 (self->block_count-- - after) * sizeof *self->blocks);
+        for (int i = 0; i < SIZE_CLASSES; i++)
+            self->resume_at[i] = size_min(self->resume_at[i], block->offset);
         unlock();
         free(block);
     }
