@@ -893,6 +893,39 @@ ddp_status ddp_buckets_load_state(ddp_buckets *buckets, int32_t index,
 /* This rank's memory for the built-in optimizers' state so far, or 0 for null. */
 size_t ddp_buckets_state_bytes(const ddp_buckets *buckets);
 
+/* ---- Sampling --------------------------------------------------------------------------------
+ *
+ * An epoch puts the samples in an order, which depends only on count, shuffle, seed and epoch, and
+ * is the same on every machine and in every version of libddp. Each step takes the next
+ * ranks * batch_size of them, and deals them out in runs, in rank order. A shorter last step is
+ * dealt evenly, the first ranks taking one more. So nothing is repeated, and a batch may be empty.
+ *
+ * These functions are local, keep no state and allocate nothing. */
+
+typedef struct ddp_sampler {
+    size_t struct_size;
+    uint64_t count; /* of the data set's samples, which may be none */
+    uint64_t seed;
+    uint64_t epoch;
+    uint64_t start;    /* step 0 begins after this many samples of the order; at most count */
+    size_t batch_size; /* of each rank; default 1 */
+    int32_t ranks;     /* default 1 */
+    uint32_t flags;    /* DDP_SAMPLER_* bits */
+} ddp_sampler;
+
+enum {
+    DDP_SAMPLER_SHUFFLE = 1,  /* without it the order is 0, 1, 2, ... */
+    DDP_SAMPLER_DROP_LAST = 2 /* a shorter last step is left out */
+};
+
+/* The number of steps from `start` to the end of the epoch, which is the same for all ranks. */
+ddp_status ddp_sampler_steps(const ddp_sampler *sampler, uint64_t *steps);
+
+/* Writes a rank's samples in a step to `indices`, which has room for batch_size or for all
+ * samples, and their number to *count. That is 0 past the last step. */
+ddp_status ddp_sampler_batch(const ddp_sampler *sampler, uint64_t step, int32_t rank,
+                             uint64_t *indices, size_t *count);
+
 /* ---- Loss scaling ----------------------------------------------------------------------------
  *
  * Multiply the loss by the scale, give the scale to ddp_buckets_begin, and skip the update if the

@@ -33,6 +33,7 @@ set_source_files_properties(train/tensors.c PROPERTIES COMPILE_OPTIONS -fno-math
 target_include_directories(ddp_core PUBLIC ${PROJECT_SOURCE_DIR}/include ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_libraries(ddp_core PUBLIC Threads::Threads)
 target_sources(ddp_core PRIVATE train/device_scaler.c train/tensors_on_device.c)
+target_sources(ddp_core PRIVATE train/sampler.c)
 add_subdirectory(kernels)
 add_subdirectory(kernels/cuda)
 add_subdirectory(control)
@@ -44,6 +45,7 @@ add_library(ddp_api OBJECT
   api/local_call.c api/tensor_list.c api/tensors.c api/work.c)
 target_compile_definitions(ddp_api PRIVATE VERSION_TEXT="${PROJECT_VERSION}")
 target_link_libraries(ddp_api PRIVATE ddp_core)
+target_sources(ddp_api PRIVATE api/sampler.c)
 
 add_library(ddp SHARED $<TARGET_OBJECTS:ddp_api>)
 add_library(ddp::ddp ALIAS ddp)

@@ -7,7 +7,8 @@ Python_add_library(ddp_python MODULE USE_SABI 3.11
   ext/call_read.c ext/communicator.c ext/courier.c ext/cuda_array.c ext/derive.c ext/device.c
   ext/dlpack.c ext/dlpack_export.c ext/errors.c ext/fork.c ext/gate.c ext/group.c ext/insight.c
   ext/library.c ext/log.c ext/memory.c ext/methods.c ext/module.c ext/placement.c ext/records.c
-  ext/recovery.c ext/scaler.c ext/statistics.c ext/store.c ext/tensor_list.c ext/tensors.c
+  ext/recovery.c ext/sampler.c ext/scaler.c ext/statistics.c ext/store.c ext/tensor_list.c
+  ext/tensors.c
   ext/loan.c ext/waiting.c ext/work.c)
 set_target_properties(ddp_python PROPERTIES
   OUTPUT_NAME _ext SUFFIX .abi3.so C_VISIBILITY_PRESET hidden)

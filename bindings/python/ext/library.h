@@ -87,6 +87,8 @@
     X(ddp_tensors_add)                                                                             \
     X(ddp_tensors_clip)                                                                            \
     X(ddp_combine_statistics)                                                                      \
+    X(ddp_sampler_steps)                                                                           \
+    X(ddp_sampler_batch)                                                                           \
     X(ddp_scaler_create)                                                                           \
     X(ddp_scaler_destroy)                                                                          \
     X(ddp_scaler_scale)                                                                            \

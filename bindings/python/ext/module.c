@@ -12,6 +12,7 @@
 #include "log.h"
 #include "memory.h"
 #include "records.h"
+#include "sampler.h"
 #include "scaler.h"
 #include "tensors.h"
 #include "waiting.h"
@@ -89,6 +90,9 @@ static PyMethodDef functions[] = {
      "driver, but creates no context."},
     {"settings", settings, METH_NOARGS,
      "settings()\n--\n\nEvery LIBDDP_* variable by name, with its value, default and meaning."},
+    {"sampler_steps", sampler_steps, METH_O, "sampler_steps(fields, /)\n--\n\nSee Sampler."},
+    {"sampler_batch", sampler_batch, METH_VARARGS,
+     "sampler_batch(fields, step, rank, /)\n--\n\nSee Sampler."},
     {"shut_down", shut_down, METH_NOARGS, "shut_down()\n--\n\nFor the end of the process."},
     {0}};
 

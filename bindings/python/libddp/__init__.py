@@ -46,6 +46,7 @@ from libddp._records import (
     Statistics,
     StepResult,
 )
+from libddp._sampler import Sampler
 from libddp._scaler import LossScaler, ScalerState
 from libddp._world import world
 
@@ -72,6 +73,7 @@ __all__ = [
     "Operation",
     "PeerLostError",
     "ResourceError",
+    "Sampler",
     "ScalerState",
     "Setting",
     "SettingError",
