@@ -1,10 +1,23 @@
 """The process's default communicator."""
 
 import os
+import sys
 import threading
 
 from libddp._errors import StateError
 from libddp._ext import Communicator
+
+LOADER_WORKER = "libddp loader worker"
+
+
+def _refuse_in_loader_worker() -> None:
+    """A spawned worker has its rank's variables, and would wait to join as that rank."""
+    multiprocessing = sys.modules.get("multiprocessing")
+    if multiprocessing and multiprocessing.current_process().name.startswith(LOADER_WORKER):
+        raise StateError(
+            "A loader's worker cannot join the job. Put the script's work under "
+            "`if __name__ == '__main__':`, and read the rank in the dataset's __init__."
+        )
 
 
 def latest(comm: Communicator) -> Communicator:
@@ -31,6 +44,7 @@ class _World:
             if self.communicator is not None:
                 self.communicator = latest(self.communicator)
             if self.communicator is None or self.communicator.closed:
+                _refuse_in_loader_worker()
                 try:
                     self.joining = True
                     self.communicator = Communicator()
