@@ -10,17 +10,25 @@ if TYPE_CHECKING:
     from ._config import Config as Config
     from ._config import ConfigError as ConfigError
     from ._config import ConfigSection as ConfigSection
+    from ._loader import Batch as Batch
+    from ._loader import Loader as Loader
+    from ._loader import get_loader as get_loader
     from ._metrics import Mean as Mean
     from ._metrics import Sum as Sum
     from ._operator import Operator as Operator
+    from ._randomness import seed_everything as seed_everything
 
 _MODULES = {
+    "Batch": "_loader",
     "Config": "_config",
     "ConfigError": "_config",
     "ConfigSection": "_config",
+    "Loader": "_loader",
     "Mean": "_metrics",
     "Operator": "_operator",
     "Sum": "_metrics",
+    "get_loader": "_loader",
+    "seed_everything": "_randomness",
 }
 
 __all__ = sorted(_MODULES)

@@ -110,7 +110,9 @@ def random_state() -> dict[str, Any]:
 
 def set_random_state(state: Mapping[str, Any]) -> None:
     version, words, gaussian = state["python"]
-    _set_host_state(((version, tuple(words.tolist()), gaussian), state["numpy"], state.get("torch")))
+    _set_host_state(
+        ((version, tuple(words.tolist()), gaussian), state["numpy"], state.get("torch"))
+    )
     torch = sys.modules.get("torch")
     if torch and "cuda" in state and torch.cuda.is_available():
         torch.cuda.set_rng_state(state["cuda"])

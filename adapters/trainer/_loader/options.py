@@ -69,13 +69,17 @@ def get_loader(
     if _is_stream(dataset, needs_length=sampler is None and batch_sampler is None):
         _check_stream(dataset, orders, num_workers, presharded and framework == "numpy")
         reader_type = ShardReader if presharded else StreamReader
-        source = source_type(reader_type(dataset, collate, batch_size, drop_last), num_workers, options)
+        source = source_type(
+            reader_type(dataset, collate, batch_size, drop_last), num_workers, options
+        )
         if presharded:
             dealer = ShardDealer(dataset, source, batch_size, drop_last, max(num_workers, 1))
         else:
             dealer = StreamDealer(dataset, source, batch_size, drop_last)
     elif presharded:
-        raise ArgumentError("presharded is for iterable datasets. Pass the whole dataset without it.")
+        raise ArgumentError(
+            "presharded is for iterable datasets. Pass the whole dataset without it."
+        )
     else:
         source = source_type(IndexReader(dataset, collate), num_workers, options)
         users = sampler if batch_sampler is None else batch_sampler

@@ -40,7 +40,9 @@ class _WorkerStart:
         self.signals: set[int] = set()
         # At exit multiprocessing ends the workers by SIGTERM, which they must then obey.
         self.rank_is_done = multiprocessing.RawValue("b", 0)
-        multiprocessing.util.Finalize(self, setattr, (self.rank_is_done, "value", 1), exitpriority=0)
+        multiprocessing.util.Finalize(
+            self, setattr, (self.rank_is_done, "value", 1), exitpriority=0
+        )
 
     def __call__(self, worker: int) -> None:
         for number in self.signals:
