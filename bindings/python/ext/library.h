@@ -82,6 +82,12 @@
     X(ddp_buckets_device_statistics)                                                               \
     X(ddp_buckets_peek)                                                                            \
     X(ddp_buckets_clip)                                                                            \
+    X(ddp_buckets_parameter)                                                                       \
+    X(ddp_buckets_update)                                                                          \
+    X(ddp_buckets_shard)                                                                           \
+    X(ddp_buckets_gather_state)                                                                    \
+    X(ddp_buckets_load_state)                                                                      \
+    X(ddp_buckets_state_bytes)                                                                     \
     X(ddp_tensors_scale)                                                                           \
     X(ddp_tensors_copy)                                                                            \
     X(ddp_tensors_add)                                                                             \
@@ -89,6 +95,9 @@
     X(ddp_combine_statistics)                                                                      \
     X(ddp_sampler_steps)                                                                           \
     X(ddp_sampler_batch)                                                                           \
+    X(ddp_pipeline_schedule)                                                                       \
+    X(ddp_pipeline_split_batch)                                                                    \
+    X(ddp_pipeline_split_layers)                                                                   \
     X(ddp_scaler_create)                                                                           \
     X(ddp_scaler_destroy)                                                                          \
     X(ddp_scaler_scale)                                                                            \

@@ -1,6 +1,6 @@
 """Distributed training for any framework: collectives and gradient buckets over libddp's C ABI."""
 
-from libddp import _ext, _paths
+from libddp import _ext, _paths, pipeline
 from libddp._errors import (
     AbortedError,
     ArgumentError,
@@ -42,7 +42,9 @@ from libddp._records import (
     Info,
     Message,
     Operation,
+    Optimizer,
     Setting,
+    Shard,
     Shrunk,
     Statistics,
     StepResult,
@@ -72,12 +74,14 @@ __all__ = [
     "MismatchError",
     "NotFiniteError",
     "Operation",
+    "Optimizer",
     "PeerLostError",
     "ResourceError",
     "Sampler",
     "ScalerState",
     "Setting",
     "SettingError",
+    "Shard",
     "Shrunk",
     "StateError",
     "Statistics",
@@ -96,6 +100,7 @@ __all__ = [
     "info",
     "launch",
     "library_path",
+    "pipeline",
     "scale_tensors",
     "settings",
     "world",
