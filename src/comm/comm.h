@@ -46,6 +46,9 @@ ddp_status comm_create_work_locked(ddp_comm *comm, ddp_work **created);
 ddp_status comm_run(ddp_comm *comm, const submission *asked, const char *function,
                     ddp_work **handle);
 
+/* The same for a blocking call that lies in work of the caller's own. */
+ddp_status comm_block_on(ddp_work *work, const char *function);
+
 /* For the library's own use: blocks until `all` has `bytes` from each rank. `purpose` is zeroed
  * but for what collective_set_purpose sets. */
 ddp_status comm_exchange(ddp_comm *comm, const collective *purpose, const void *own, void *all,
@@ -58,7 +61,9 @@ void comm_refuse(ddp_comm *comm, const char *reason);
 void comm_fail_here_locked(ddp_comm *comm, ddp_status status, const char *format, ...)
     __attribute__((format(printf, 3, 4)));
 
-/* The same for a step that has just failed with the thread's message. Returns the status. */
+/* The same for a step that has just failed with the thread's message. The second returns the
+ * status. */
+void comm_fail_with_message_locked(ddp_comm *comm, ddp_status status);
 ddp_status comm_fail_locally(ddp_comm *comm, ddp_status status, const char *function);
 
 /* The first failure, also one that has so far only reached other ranks; NULL if there is none. */
