@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple, get_args
 
 import torch
 from torch import Tensor
@@ -47,6 +47,7 @@ _ELEMENTS = {
 }
 
 Reduce = Callable[[Tensor, Communicator], object]
+Strategy = Literal["allreduce", "sharded", "sharded_gradients", "parameter_server", "byteps"]
 
 
 class BucketOptions(NamedTuple):
@@ -54,8 +55,29 @@ class BucketOptions(NamedTuple):
     compression: torch.dtype | None = None
     error_feedback: bool = False
     reduce: Reduce | None = None
+    strategy: Strategy = "allreduce"
+    staleness: int | None = 0
+
+    @property
+    def spreads_optimizer(self) -> bool:
+        return self.strategy not in ("allreduce", "byteps")
 
     def check(self) -> None:
+        if self.strategy not in get_args(Strategy):
+            raise ArgumentError(
+                f"strategy is {self.strategy!r}. Pass one of {', '.join(get_args(Strategy))}."
+            )
+        if self.staleness is not None and (type(self.staleness) is not int or self.staleness < 0):
+            raise ArgumentError(
+                f"staleness is {self.staleness!r}. Pass a number of updates from 0 up, or None for "
+                "no bound."
+            )
+        if self.staleness != 0 and self.strategy != "parameter_server":
+            raise ArgumentError(
+                "staleness needs strategy='parameter_server'. Pass both or neither."
+            )
+        if self.reduce is not None and self.strategy != "allreduce":
+            raise ArgumentError(f"reduce excludes strategy={self.strategy!r}. Pass only one.")
         size = self.bucket_bytes
         if size is not None and (not isinstance(size, int) or size <= 0):
             raise ArgumentError(f"bucket_bytes is {size!r}; it must be a positive integer.")
@@ -115,6 +137,8 @@ class GradientBuckets:
             reduce=hook,
             reduce_comm=self._reduce_comm,
             device=self.device.index,
+            strategy=options.strategy,
+            staleness=options.staleness,
         )
         for spec in dense:
             element, parts = _ELEMENTS[spec.grad_dtype]

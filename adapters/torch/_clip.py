@@ -8,12 +8,13 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
 
-from libddp import ArgumentError, NotFiniteError, Statistics
+from libddp import ArgumentError, NotFiniteError, Statistics, UnsupportedError
 
 from . import _internals, _tensors
 from ._device import CPU, DeviceStatistics
 from ._reduced import gradients_of
 from ._shares import Share, shares_of
+from ._spread import SpreadShare, split_spread
 
 
 @_internals.never_compiled
@@ -31,25 +32,32 @@ def clip_grad_norm_(
     """
     limit, by = _read_limit("max_norm", max_norm), float(norm_type)
     listed = [parameters] if isinstance(parameters, Tensor) else list(parameters)
-    shares = _shares_to_clip(listed)
+    spread, whole = split_spread(listed)
+    shares = _shares_to_clip(whole)
     dtypes = {p.grad.dtype for p in listed if p.grad is not None}
     # The library sees a complex number as two real ones, which only the 2-norm allows.
     if by != 2 and (by != math.inf or any(dtype.is_complex for dtype in dtypes)):
+        if spread:
+            raise UnsupportedError(
+                f"The {by:g}-norm of these gradients is not known, since they are spread over the "
+                "ranks or servers. Pass norm_type=2, or for real numbers math.inf."
+            )
         return torch.nn.utils.clip_grad_norm_(listed, limit, by, error_if_nonfinite, foreach)
     is_double = torch.float64 in dtypes or torch.complex128 in dtypes
     dtype = torch.float64 if is_double else torch.float32
-    if _are_on_one_gpu(shares) and not error_if_nonfinite:
+    if _are_on_one_gpu(shares) and not spread and not error_if_nonfinite:
         on_gpu = _clip_on_gpu(shares, limit, by)
         return (on_gpu.norm if by == 2 else on_gpu.max_abs).to(dtype)
-    found = _survey(shares)
+    found = _survey(shares, spread, by)
     if found.not_finite and error_if_nonfinite:
         raise NotFiniteError(
             f"The gradient of '{found.name}' is not finite, so its norm cannot be clipped. Skip "
             "the step, or pass error_if_nonfinite=False."
         )
     norm = found.norm if by == 2 else found.max_abs
-    _clip_if_over(shares, limit, found, by, norm + 1e-6)
-    return torch.tensor(norm, dtype=dtype, device=shares[0].device if shares else CPU)
+    _clip_if_over(shares, spread, limit, found, by, norm + 1e-6)
+    device = next((p.device for p in listed if p.grad is not None), CPU)
+    return torch.tensor(norm, dtype=dtype, device=device)
 
 
 @_internals.never_compiled
@@ -58,12 +66,13 @@ def clip_grad_value_(
 ) -> None:
     """As torch.nn.utils.clip_grad_value_, but gradients that are not finite are left alone."""
     limit = _read_limit("clip_value", clip_value)
-    shares = _shares_to_clip([parameters] if isinstance(parameters, Tensor) else parameters)
-    if _are_on_one_gpu(shares):
+    spread, whole = split_spread([parameters] if isinstance(parameters, Tensor) else parameters)
+    shares = _shares_to_clip(whole)
+    if _are_on_one_gpu(shares) and not spread:
         _clip_on_gpu(shares, limit, "value")
     else:
-        found = _survey(shares)
-        _clip_if_over(shares, limit, found, "value", found.max_abs)
+        found = _survey(shares, spread, "value")
+        _clip_if_over(shares, spread, limit, found, "value", found.max_abs)
 
 
 def _read_limit(name: str, value: float) -> float:
@@ -104,13 +113,18 @@ def _clip_on_gpu(
     return found
 
 
-def _survey(shares: list[Share]) -> Statistics:
-    total = Statistics()
+def _survey(
+    shares: list[Share], spread: list[SpreadShare], by: float | Literal["value"]
+) -> Statistics:
+    parts = [share.statistics(by) for share in spread]
     for share in shares:
         is_fused = share.is_whole and share.is_unchanged
         found = share.reduced.statistics if share.reduced and is_fused else None
         if not isinstance(found, Statistics):
             found = _tensors.measure(gradients_of(share.parameters))
+        parts.append(found)
+    total = Statistics()
+    for found in parts:
         if found.not_finite and not total.not_finite:
             total = found
         elif not total.not_finite:
@@ -121,6 +135,7 @@ def _survey(shares: list[Share]) -> Statistics:
 
 def _clip_if_over(
     shares: list[Share],
+    spread: list[SpreadShare],
     limit: float,
     found: Statistics,
     by: float | Literal["value"],
@@ -130,3 +145,5 @@ def _clip_if_over(
     if size > limit and not found.not_finite:
         for share in shares:
             _tensors.clip(gradients_of(share.parameters), limit, found, by)
+        for other in spread:
+            other.clip(limit, found, by)

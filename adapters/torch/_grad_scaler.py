@@ -16,6 +16,7 @@ from ._reduced import Reduced, gradients_of
 from ._replica import begin_scaled_backward
 from ._shares import Share, shares_of
 from ._slot import tensor_over
+from ._spread import SpreadShare, is_spread, split_spread
 from ._team import Team, team_of
 from ._wire import capsule_of
 
@@ -123,20 +124,22 @@ class GradScaler(torch.amp.GradScaler):
             )
         if _internals.backward_id() == -1:
             _backward.settle()
-        shares = shares_of(p for group in optimizer.param_groups for p in group["params"])
+        spread, whole = split_spread(p for group in optimizer.param_groups for p in group["params"])
+        shares = shares_of(whole)
         for share in shares:
             _refuse_float16(share)
         on_gpu = [self._unscale_on_gpu(share) for share in shares if share.device.type == "cuda"]
         results = [self._unscale(share) for share in shares if share.device.type != "cuda"]
+        results += [share.unscale(self._gpu_scale or self._scaler.scale) for share in spread]
         worst = next((found for found in results if found.not_finite), Statistics())
         merged = None
         if self._gpu_scale is not None:
             merged = DeviceStatistics.overflow_of(self._gpu_scale.value.device, on_gpu)
-        for team in self._teams(shares):
+        for team in self._teams(shares, spread):
             worst = self._agree(team, shares, worst, merged)
         if merged is not None and worst.not_finite:
             merged.not_finite.fill_(1)
-        self._found[id(optimizer)] = (merged or worst) if shares or self._comm else None
+        self._found[id(optimizer)] = (merged or worst) if shares or spread or self._comm else None
 
     def _unscale(self, share: Share) -> Statistics:
         """Only whether and where a value is not finite holds for the whole share."""
@@ -160,8 +163,9 @@ class GradScaler(torch.amp.GradScaler):
         unscale = None if is_early else self._scaler
         return _tensors.measure_on_gpu(gradients_of(share.parameters), share.device, unscale)
 
-    def _teams(self, shares: list[Share]) -> list[Team]:
+    def _teams(self, shares: list[Share], spread: list[SpreadShare]) -> list[Team]:
         teams = [share.replica.team for share in shares if share.replica]
+        teams += [share.replica.team for share in spread]
         while self._comm is not None and self._comm.successor is not None:
             self._comm = self._comm.successor
         return list(dict.fromkeys(teams + ([team_of(self._comm)] if self._comm else [])))
@@ -209,7 +213,12 @@ class GradScaler(torch.amp.GradScaler):
                 self.unscale_(optimizer)
             self._stepped.add(id(optimizer))
             found = self._found[id(optimizer)]
-            if isinstance(found, DeviceStatistics) and _internals.skips_on_device(optimizer):
+            # A rank that has joined would still update its part of a spread optimizer.
+            if (
+                isinstance(found, DeviceStatistics)
+                and _internals.skips_on_device(optimizer)
+                and not is_spread(optimizer)
+            ):
                 return _step_unless(found.not_finite, optimizer, args, kwargs)
             if found is not None and found.not_finite:
                 return None

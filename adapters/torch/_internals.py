@@ -10,10 +10,13 @@ import torch
 from torch import Tensor, _utils, nn
 from torch._compile import _disable_dynamo
 from torch.nn.modules import batchnorm
+from torch.utils import _pytree
+from torch.utils.hooks import RemovableHandle
 
 BatchNormBase = batchnorm._BatchNorm
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+Subclass = TypeVar("Subclass", bound=Tensor)
 
 # Identifies the innermost running backward pass; -1 outside of one. Later passes have higher ids.
 backward_id: Callable[[], int] = torch._C._current_graph_task_id
@@ -75,6 +78,28 @@ def queue_callback(callback: Callable[[], None]) -> None:
 def running_node() -> torch.autograd.graph.Node | None:
     """In a queued callback: the node of an outer pass that started this one, if any."""
     return cast("torch.autograd.graph.Node | None", torch._C._current_autograd_node())
+
+
+def is_accumulating() -> bool:
+    """Whether autograd is adding to a `.grad` on this thread."""
+    node = running_node()
+    return node is not None and node.name() == "torch::autograd::AccumulateGrad"
+
+
+def without_values(subclass: type[Subclass], like: Tensor) -> Subclass:
+    """Every operation on it goes to the subclass's __torch_dispatch__."""
+    return Tensor._make_wrapper_subclass(
+        subclass, like.shape, like.stride(), dtype=like.dtype, device=like.device
+    )
+
+
+no_torch_function: Any = torch._C._disabled_torch_function_impl
+leaves: Callable[[Any], list[Any]] = _pytree.tree_leaves
+
+
+def move_hook(handle: RemovableHandle, *, last: bool) -> None:
+    table: Any = handle.hooks_dict_ref()
+    table.move_to_end(handle.id, last=last)
 
 
 def never_compiled(function: Function) -> Function:

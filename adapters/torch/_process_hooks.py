@@ -7,7 +7,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.hooks import RemovableHandle
 
-from . import _backward, _internals
+from . import _backward, _internals, _spread
 from ._inventory import parameters_of, walk
 from ._replica import end_steps, owners, replicas
 
@@ -58,6 +58,7 @@ def _is_owned(module: nn.Module) -> bool:
 @_internals.never_compiled
 def _on_optimizer_step(optimizer: Optimizer, *_: object) -> None:
     """Ends a step that no hook saw: Sequential.insert, for one, registers nothing."""
+    _spread.restore_hook_order(optimizer)
     if _internals.backward_id() != -1:
         return
     _backward.settle()

@@ -47,7 +47,7 @@ class DroppedStepWarning(RuntimeWarning):
     """Another rank's backward pass raised, so this step has no gradients."""
 
 
-class _Status(NamedTuple):
+class Status(NamedTuple):
     """What a rank tells the others at the end of a step."""
 
     weight: float = 0.0
@@ -58,6 +58,7 @@ class _Status(NamedTuple):
     buffers_digest: int = 0
     loose: dict[str, _sparse.Extent] | None = None
     loss_scale: float = 0.0
+    spread: Any = None  # what a SpreadReplica adds
 
 
 # Nothing is stored on a module, so that its copies are plain. These hold the models weakly.
@@ -105,7 +106,7 @@ class Replica:
         try:
             self._start()
         except BaseException:
-            self.remove()
+            Replica.remove(self)
             raise
         replicas.add(self)
 
@@ -126,6 +127,7 @@ class Replica:
         parameters, buffers, specs = {}, {}, []
         try:
             parameters = self.scan()
+            self._check_start(parameters)
             buffers = self._buffers()
             specs = self._specs + value_specs(buffers)
         except Error as error:
@@ -144,6 +146,9 @@ class Replica:
             broadcast_tensors(self.comm, "libddp.torch initial state", tensors, 0)
             self._make_buckets(self._specs)
         self.model.has_new_parameters = False
+
+    def _check_start(self, parameters: dict[str, Tensor]) -> None:
+        """What a strategy raises here is reported on all ranks."""
 
     def restart(self, step_count: int) -> None:
         """Collective, once all ranks have the same state on a new communicator."""
@@ -184,6 +189,9 @@ class Replica:
             self.layer_names = {id(module): prefix[:-1] for prefix, module in modules}
             owners.update((module, self) for _, module in modules)
         return parameters
+
+    def _fits(self, parameters: dict[str, Tensor]) -> bool:
+        return self._specs == self._buckets.specs
 
     def _buffers(self) -> dict[str, Tensor]:
         return buffers_of(self.model.modules()) if self.sync_buffers else {}
@@ -230,7 +238,7 @@ class Replica:
         """Runs for the first gradient of a pass. False if its parameter has left the model."""
         self.backward = backward  # before the scan, so that a refusal drops the step
         parameters = self.scan()
-        slots = self._buckets.slots if self._specs == self._buckets.specs else {}
+        slots = self._buckets.slots if self._fits(parameters) else {}
         self._slots = {id(parameter): slots.get(name) for name, parameter in parameters.items()}
         if id(arriving) not in self._slots:
             self.backward = None
@@ -242,13 +250,16 @@ class Replica:
         scale = backward.loss_scale or 1.0
         self.weight.loss_scale = scale if arriving.is_cuda else float(scale)
         self.reduced = None
-        self._launching = bool(slots) and self.syncing and self._overlap and self.weight.current > 0
+        self._launching = bool(slots) and self._may_launch()
         if self._launching:
             weight, watched = self.weight, self._watched(parameters)
             self._buckets.begin(
                 weight.total, weight.multiplier, watched, weight.loss_scale, self._unscales
             )
         return True
+
+    def _may_launch(self) -> bool:
+        return self.syncing and self._overlap and self.weight.current > 0
 
     def leave_backward(self) -> None:
         for slot in self._arrived:
@@ -280,9 +291,9 @@ class Replica:
             status, loose = self._status(role, parameters, buffers)
         except Error as error:
             parameters = parameters_of(self.model.modules())
-            status, loose = _Status(refusal=str(error)), {}
+            status, loose = Status(refusal=str(error)), {}
         statuses = [
-            _Status(*fields) for fields in exchange(self.comm, "libddp.torch status", status)
+            Status(*fields) for fields in exchange(self.comm, "libddp.torch status", status)
         ]
         present = [rank for rank, other in enumerate(roles) if other is not Role.JOINED]
         failed = [rank for rank, other in enumerate(statuses) if other.failed]
@@ -317,7 +328,7 @@ class Replica:
 
     def _status(
         self, role: Role, parameters: dict[str, Tensor], buffers: dict[str, Tensor]
-    ) -> tuple[_Status, dict[str, Tensor]]:
+    ) -> tuple[Status, dict[str, Tensor]]:
         """Also returns the gradients that lie in no bucket."""
         if self._parameters is None:
             self.weight.forget_if_cleared(parameters)
@@ -325,32 +336,36 @@ class Replica:
             self.weight.use()
         self.weight.restore(parameters)
         weight = self.weight.total if role in (Role.ACTIVE, Role.JOINED) else 0.0
-        loose = {}
-        for spec, parameter in zip(self._specs, parameters.values(), strict=True):
-            gradient = parameter.grad
-            if weight and spec.grad_dtype and gradient is not None:
-                if gradient.is_sparse:
-                    loose[spec.name] = gradient.coalesce()
-                elif spec.sparse or not gradient.numel():
-                    loose[spec.name] = gradient
+        loose = self._loose_gradients(parameters) if weight else {}
 
         shapes = [(name, b.shape, b.dtype, b.is_cpu) for name, b in buffers.items()]
         if shapes != self._buffer_shapes:
             self._buffers_digest = zlib.crc32(repr(value_specs(buffers)).encode())
             self._buffer_shapes = shapes
         scale = self.weight.loss_scale
-        return _Status(
+        return Status(
             weight=weight,
             failed=role is Role.RAISED or (self.weight.spoiled and role is not Role.SITTING_OUT),
-            changed=self._specs != self._buckets.specs,
+            changed=not self._fits(parameters),
             new_parameters=self.model.has_new_parameters,
             buffers_digest=self._buffers_digest if buffers else 0,
             loose={name: _sparse.extent(gradient) for name, gradient in loose.items()},
             loss_scale=_ON_DEVICE if isinstance(scale, DeviceScale) else scale,
         ), loose
 
+    def _loose_gradients(self, parameters: dict[str, Tensor]) -> dict[str, Tensor]:
+        loose = {}
+        for spec, parameter in zip(self._specs, parameters.values(), strict=True):
+            gradient = parameter.grad
+            if spec.grad_dtype and gradient is not None:
+                if gradient.is_sparse:
+                    loose[spec.name] = gradient.coalesce()
+                elif spec.sparse or not gradient.numel():
+                    loose[spec.name] = gradient
+        return loose
+
     def _check_models(
-        self, statuses: Sequence[_Status], present: Sequence[int], buffers: dict[str, Tensor]
+        self, statuses: Sequence[Status], present: Sequence[int], buffers: dict[str, Tensor]
     ) -> Error | None:
         for rank, status in enumerate(statuses):
             if status.refusal:
@@ -386,7 +401,7 @@ class Replica:
         role: Role,
         parameters: dict[str, Tensor],
         loose: dict[str, Tensor],
-        statuses: Sequence[_Status],
+        statuses: Sequence[Status],
     ) -> None:
         buckets = self._buckets
         weight = statuses[self.comm.rank].weight
@@ -423,23 +438,38 @@ class Replica:
         self.team.should_stop |= result.should_stop if result else self.comm.should_stop()
 
         is_loose = {name for status in statuses for name in status.loose or ()}
-        unused = []
-        for spec in buckets.specs:
-            if not spec.grad_dtype:
-                continue
-            place = buckets.slots.get(spec.name)
-            if place is not None and place.index in unfilled:
-                place = None
-            mean = None
-            if spec.name in is_loose:
+        means = {}
+        for spec in buckets.specs if is_loose else ():
+            if spec.grad_dtype and spec.name in is_loose:
                 extents = [(status.loose or {}).get(spec.name) for status in statuses]
                 share = multiplier / total_weight
                 if spec.grad_dtype != "float16":
                     share /= float(unscaled_by)
-                mean = _sparse.weighted_mean(
+                means[spec.name] = _sparse.weighted_mean(
                     self.comm, spec, loose.get(spec.name), share, extents, buckets.device
                 )
-            elif place is None:
+        unused = self._show(role, parameters, unfilled, means, unscaled_by)
+        if role is Role.JOINED:
+            _clear(parameters)
+        self.last_step = Step(self._next_step_number(), False, total_weight, tuple(unused))
+
+    def _show(
+        self,
+        role: Role,
+        parameters: dict[str, Tensor],
+        unfilled: set[int],
+        means: dict[str, Tensor],
+        unscaled_by: Scale,
+    ) -> list[str]:
+        """Puts the step's result in `.grad`, and returns the names of the unused parameters."""
+        buckets, unused = self._buckets, []
+        for spec in buckets.specs:
+            if not spec.grad_dtype:
+                continue
+            place, mean = buckets.slots.get(spec.name), means.get(spec.name)
+            if place is not None and place.index in unfilled:
+                place = None
+            if place is None and mean is None:
                 unused.append(spec.name)
             if role is Role.JOINED:
                 continue
@@ -449,13 +479,11 @@ class Replica:
                 place.show(parameters[spec.name])
                 if mean is not None:
                     place.tensor().add_(mean)
-        if role is Role.JOINED:
-            _clear(parameters)
-        elif Reduced.is_wanted:
-            self.reduced = Reduced(buckets, parameters, is_loose, unscaled_by)
-        self.last_step = Step(self._next_step_number(), False, total_weight, tuple(unused))
+        if role is not Role.JOINED and Reduced.is_wanted:
+            self.reduced = Reduced(buckets, parameters, set(means), unscaled_by)
+        return unused
 
-    def _loss_scale(self, statuses: Sequence[_Status]) -> Scale:
+    def _loss_scale(self, statuses: Sequence[Status]) -> Scale:
         """A rank that ran no pass takes the others' scale. Any other difference is an error."""
         own = self.weight.loss_scale
         counts = statuses[self.comm.rank].weight > 0

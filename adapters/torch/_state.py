@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 import libddp
 from libddp import ArgumentError, Communicator, MismatchError
 
-from . import _codec
+from . import _codec, _spread
 from ._inventory import (
     NamedModules,
     Spec,
@@ -20,6 +20,7 @@ from ._inventory import (
     value_specs,
     walk,
 )
+from ._replica import owners
 from ._team import team_of
 from ._wire import broadcast_tensors, exchange
 
@@ -51,7 +52,14 @@ def broadcast_state(
     An object is a module, a dict, or anything with `state_dict` and `load_state_dict`, such as an
     optimizer or a scheduler. Each is updated in place.
     """
-    send_state(libddp.world() if comm is None else comm, root, objects)
+    comm = libddp.world() if comm is None else comm
+    if any(map(_spread.is_spread, objects)):
+        team_of(comm).wait_for_all()  # the root may still be loading, for which it needs the others
+    send_state(comm, root, objects)
+    for module in (found for found in objects if isinstance(found, nn.Module)):
+        for replica in {owners.get(part) for part in module.modules()}:
+            if isinstance(replica, _spread.SpreadReplica):
+                replica.spread.changes.note(replica.spread.buckets.held)
 
 
 def require_stateful(objects: Sequence[object]) -> None:
@@ -171,7 +179,8 @@ def _group_members(found: object, parameters: Sequence[Tensor]) -> list[list[int
 
 
 def _state_of(found: Any) -> Any:
-    return found if isinstance(found, dict) else found.state_dict()
+    with _spread.only_local_state(found):
+        return found if isinstance(found, dict) else found.state_dict()
 
 
 def _load(found: Any, state: Any) -> None:
@@ -179,4 +188,5 @@ def _load(found: Any, state: Any) -> None:
         found.clear()
         found.update(state)
     else:
-        found.load_state_dict(state)
+        with _spread.only_local_state(found):
+            found.load_state_dict(state)

@@ -7,14 +7,16 @@ from typing import Any, SupportsFloat, cast
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 import libddp
-from libddp import ArgumentError, Communicator, StateError
+from libddp import ArgumentError, Communicator, StateError, UnsupportedError
 
 from . import _backward, _internals, _process_hooks, _recovery
-from ._buckets import BucketOptions, Reduce
+from ._buckets import BucketOptions, Reduce, Strategy
 from ._inventory import parameters_of
 from ._replica import Replica, Step, end_steps, report
+from ._spread import AsynchronousReplica, SpreadReplica
 from ._state import Model, Stateful, require_stateful, send_state
 from ._team import Role, Team, team_of
 from ._wire import exchange, stored_bytes
@@ -23,6 +25,9 @@ from ._wire import exchange, stored_bytes
 def sync_gradients(
     model: nn.Module,
     *,
+    strategy: Strategy = "allreduce",
+    optimizer: Optimizer | None = None,
+    staleness: int | None = 0,
     comm: Communicator | None = None,
     overlap: bool = True,
     sync_buffers: bool = True,
@@ -38,6 +43,12 @@ def sync_gradients(
     long as the model lives, whether or not the handle is kept.
 
     Args:
+        strategy: With "sharded" (ZeRO stage 1), "sharded_gradients" (stage 2) or
+            "parameter_server", the optimizer's state is spread over the ranks or the servers, and
+            `.grad` cannot be read. With "byteps", servers sum the gradients.
+        optimizer: The one that steps the model. Only the strategies that spread it need it.
+        staleness: By how many updates a parameter server's worker may be ahead of the slowest.
+            None sets no bound.
         comm: The default is `libddp.world()`.
         overlap: Whether buckets are reduced while the backward pass still runs.
         sync_buffers: Whether buffers are made equal, now and after each step.
@@ -52,17 +63,27 @@ def sync_gradients(
         raise ArgumentError(
             f"sync_gradients takes a torch.nn.Module, not a {type(model).__name__}."
         )
-    options = BucketOptions(bucket_bytes, compression, error_feedback, reduce)
+    options = BucketOptions(bucket_bytes, compression, error_feedback, reduce, strategy, staleness)
     options.check()
-    team = team_of(libddp.world() if comm is None else comm)
-    replica = Replica(
-        model,
-        team,
-        overlap=overlap,
-        sync_buffers=sync_buffers,
-        options=options,
-        check_drift=check_drift,
-    )
+    comm = libddp.world() if comm is None else comm
+    settings: dict[str, Any] = {
+        "overlap": overlap,
+        "sync_buffers": sync_buffers,
+        "options": options,
+        "check_drift": check_drift,
+    }
+    if not options.spreads_optimizer:
+        replica = Replica(model, team_of(comm), **settings)
+    elif not isinstance(optimizer, Optimizer):
+        raise ArgumentError(
+            f"strategy={strategy!r} spreads the optimizer, but optimizer is {optimizer!r:.80}. "
+            "Pass the one torch.optim.Optimizer that steps this model. For several, call "
+            "sync_gradients on the part of the model that each steps."
+        )
+    elif staleness == 0:
+        replica = SpreadReplica(model, team_of(comm), optimizer, **settings)
+    else:
+        replica = AsynchronousReplica(model, comm, optimizer, **settings)
     _process_hooks.install()
     return GradientSync(replica)
 
@@ -88,6 +109,28 @@ class GradientSync:
     def should_stop(self) -> bool:
         """Whether a rank has requested a stop. It turns true on all ranks in the same step."""
         return self._replica.team.should_stop
+
+    @property
+    def state_bytes(self) -> int:
+        """This rank's memory for the state of an optimizer that is spread; otherwise 0."""
+        replica = self._replica
+        is_spread = isinstance(replica, SpreadReplica) and not self._removed
+        return cast("SpreadReplica", replica).spread.updater.state_bytes if is_spread else 0
+
+    @property
+    def lost_workers(self) -> tuple[int, ...]:
+        """With staleness, the ranks that have died while the others trained on."""
+        replica = self._replica
+        return replica.lost_workers if isinstance(replica, AsynchronousReplica) else ()
+
+    def settle(self) -> None:
+        """With staleness: waits for all living workers, and makes their models equal.
+
+        Call it before any collective, validation or checkpoint. Otherwise it does nothing.
+        """
+        replica = self._between_passes("settle")
+        if isinstance(replica, AsynchronousReplica):
+            replica.settle()
 
     @_internals.never_compiled
     def set_weight(self, weight: SupportsFloat) -> None:
@@ -150,10 +193,15 @@ class GradientSync:
 
         A rank that reaches the end adds weight 0 to the others' steps until all are done. Then it
         gets the state of the models and of `objects`: pass every optimizer and scheduler that
-        the block steps. One join covers all models on the communicator.
+        the block steps. One join covers all models on the communicator. With staleness, the block
+        only ends with `settle()`.
         """
         team = self._between_passes("join").team
         require_stateful(objects)
+        if isinstance(self._replica, AsynchronousReplica):
+            yield
+            self.settle()
+            return
         team.join_objects.append(objects)
         try:
             yield
@@ -198,14 +246,26 @@ class GradientSync:
             with contextlib.suppress(libddp.Error):  # the failure that this call answers
                 _backward.settle()
         team = self._between_passes("recover").team
+        if any(isinstance(member, SpreadReplica) for member in team.members.values()):
+            raise UnsupportedError(
+                "recover() cannot restore an optimizer whose state was spread over the job. Call "
+                "remove(), comm.shrink() and sync_gradients again, and load a checkpoint."
+            )
         _recovery.recover(team, objects, timeout)
 
     def remove(self) -> None:
-        """Makes the model a plain one again. Its gradients stay valid. Does not communicate."""
+        """Makes the model a plain one again. Its gradients stay valid. Does not communicate.
+
+        But if the optimizer is spread, all ranks call it: each gets the whole state back, and
+        every `.grad` is None.
+        """
         if not self._removed:
-            self._between_passes("remove").remove()
+            replica = self._between_passes("remove")
             self._removed = True
-            _process_hooks.uninstall_if_unused()
+            try:
+                replica.remove()
+            finally:
+                _process_hooks.uninstall_if_unused()
 
     def _between_passes(self, method: str) -> Replica:
         if self._removed:

@@ -6,10 +6,11 @@ and takes part with zeros.
 """
 
 import contextlib
+import json
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from enum import StrEnum
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import torch
 from torch import Tensor
@@ -23,6 +24,8 @@ _ANNOUNCEMENT = "libddp.torch step"
 _OVERFLOW = "libddp.torch overflow"
 _LAYER = "layer"
 _VOTE = "vote"
+_REQUEST = "request"
+_WAITING = "waiting"
 
 
 class Role(StrEnum):
@@ -37,6 +40,13 @@ class Role(StrEnum):
 class Member(Protocol):
     def end_step(self, roles: Sequence[Role]) -> Error | Warning | None:
         """Collective. Returns what all ranks agree to report; raises only if this one is lost."""
+
+
+class Shareholder(Protocol):
+    """A member that holds a part of an optimizer's state, and so is needed even while idle."""
+
+    def serve(self, task: str, details: Any, ranks: Sequence[int]) -> None:
+        """Collective. Takes part in what these ranks have requested."""
 
 
 class Team:
@@ -94,8 +104,25 @@ class Team:
             self._serve_layer(calls, None)
         return {rank: call[1] for rank, call in enumerate(calls) if call[0] == _VOTE}
 
+    def request(self, number: int, task: str, details: Any) -> list[int]:
+        """Has the idle ranks serve a member's task. Returns the ranks that asked for it."""
+        calls = self._announce([_REQUEST, number, task, details])
+        return [rank for rank, call in enumerate(calls) if call[0] == _REQUEST]
+
+    def wait_for_all(self) -> None:
+        """Serves requests until all ranks are here."""
+        self._announce([_WAITING])
+
     def _announce(self, own: list[Any], overflow: Tensor | None = None) -> list[Any]:
         calls = exchange(self.comm, _ANNOUNCEMENT, own)
+        while any(call[0] in (_REQUEST, _WAITING) for call in calls):
+            with self.abort_on_error():
+                ranks = _requesters(calls)
+                if not ranks or self.comm.rank in ranks:
+                    return calls
+                _, number, task, details = calls[ranks[0]]
+                cast("Shareholder", self.member(number)).serve(task, details, ranks)
+            calls = exchange(self.comm, _ANNOUNCEMENT, own)
         for call in calls:
             for number, is_untouched in call[2] if call[0] == _VOTE else ():
                 self.unscales[number] = self.unscales.get(number, True) and is_untouched
@@ -162,6 +189,31 @@ class Team:
                 device = cuda_device(self.gpu) if call[3] else CPU
                 values = torch.zeros(call[2], dtype=torch.float64, device=device)
             return gather_tensor(self.comm, "libddp.torch.SyncBatchNorm", values)
+
+
+def _requesters(calls: Sequence[Any]) -> list[int]:
+    """Fails unless the ranks that are busy all ask for the same."""
+    ranks = [rank for rank, call in enumerate(calls) if call[0] == _REQUEST]
+    first = ranks[0] if ranks else next(r for r, call in enumerate(calls) if call[0] == _WAITING)
+    idle = (_WAITING, Role.JOINED) if ranks else (_WAITING,)
+    for rank, call in enumerate(calls):
+        if call[0] in idle or json.dumps(call) == json.dumps(calls[first]):
+            continue
+        if call[:3] == calls[first][:3]:
+            raise MismatchError(
+                f"Ranks {first} and {rank} differ in the settings or the parameters of {call[2]}. "
+                "Give all ranks the same, the learning rate included."
+            )
+        raise MismatchError(
+            f"Rank {first} is in {_activity(calls[first])} while rank {rank} is in "
+            f"{_activity(call)}. With the optimizer's state spread, all ranks must make that call."
+        )
+    return ranks
+
+
+def _activity(call: Any) -> str:
+    others = {_WAITING: "broadcast_state()", _VOTE: "a GradScaler", _LAYER: "a SyncBatchNorm"}
+    return call[2] if call[0] == _REQUEST else others.get(call[0], "a step")
 
 
 # A team holds its communicator, so the key cannot be reused while the entry exists.

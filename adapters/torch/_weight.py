@@ -20,6 +20,7 @@ class StepWeight:
         self.current = 1.0
         self.spoiled = False  # a pass raised, and left a part of its gradient behind
         self.loss_scale: Scale = 0.0  # of the last pass, if there was any
+        self.was_cleared = False  # zero_grad() came between two passes
         self._given = False
         self._used = False  # a pass has run in the open part
         self._earlier = 0.0  # the weight of the closed parts
@@ -93,6 +94,7 @@ class StepWeight:
                 return
             cleared = True
         if cleared:
+            self.was_cleared = True
             self._earlier = 0.0
             self._used = False
             self._versions = {}
