@@ -810,13 +810,15 @@ ddp_status ddp_combine_statistics(ddp_comm *comm, ddp_statistics *statistics);
 
 /* ---- Sets that hold parameters ---------------------------------------------------------------
  *
- * A set with a sharded strategy or a parameter server also holds the parameters, and the optimizer's
- * state is spread over the ranks or servers. After commit, every rank writes the same parameters to
- * their places. A step is begin, ready and finish as ever; then, unless it is to be skipped,
- * ddp_buckets_clip if wanted, and ddp_buckets_update.
+ * A set with a sharded strategy or a parameter server also holds the parameters, and the
+ * optimizer's state is spread over the ranks or servers. After commit, every rank writes the same
+ * parameters to their places. A step is begin, ready and finish as ever; then, unless it is to be
+ * skipped, ddp_buckets_clip if wanted, and ddp_buckets_update.
  *
  * Finish gives the result and statistics of the whole gradient, but leaves a rank only its share of
- * it: see ddp_buckets_shard. Such a set has no hook, and its tensors' `data` is only read. */
+ * it: see ddp_buckets_shard. Such a set has no hook, and its tensors' `data` is only read. Once it
+ * is clipped by value its sum of squares is NaN. On a device, a set can be DDP_STRATEGY_SHARDED
+ * with the caller's own optimizer, and an update takes a place in its stream. */
 
 /* Where a tensor's parameter lies. It has the gradient's count and dtype. */
 ddp_status ddp_buckets_parameter(const ddp_buckets *buckets, int32_t index, ddp_region *region);
@@ -825,11 +827,7 @@ ddp_status ddp_buckets_parameter(const ddp_buckets *buckets, int32_t index, ddp_
 typedef int32_t ddp_optimizer_kind;
 enum { DDP_SGD = 1, DDP_ADAM = 2, DDP_ADAMW = 3 };
 
-enum {
-    DDP_OPTIMIZER_SET_BETA1 = 1,
-    DDP_OPTIMIZER_SET_BETA2 = 2,
-    DDP_OPTIMIZER_SET_EPSILON = 4
-};
+enum { DDP_OPTIMIZER_SET_BETA1 = 1, DDP_OPTIMIZER_SET_BETA2 = 2, DDP_OPTIMIZER_SET_EPSILON = 4 };
 
 /* The settings of a group of tensors, for one update. */
 typedef struct ddp_optimizer {
@@ -852,8 +850,9 @@ typedef struct ddp_optimizer {
  * parameter whenever it does not round to that.
  *
  * Tensor i has the settings groups[group_of[i]], or none if that is -1; a null `group_of` puts all
- * in the first group. All ranks give the same, and all groups have the struct_size of the first. A
- * tensor keeps one kind of optimizer. With no groups, the caller has updated its shards itself. */
+ * in the first group. All ranks give the same, and all groups have the struct_size of the first.
+ * SGD and Adam refuse each other's state. With no groups, the caller has updated its shards itself.
+ */
 ddp_status ddp_buckets_update(ddp_buckets *buckets, const ddp_optimizer *groups, size_t group_count,
                               const int32_t *group_of, ddp_work **work);
 
@@ -865,7 +864,8 @@ typedef struct ddp_shard {
     void *parameter;      /* within the whole one */
 } ddp_shard;
 
-/* For a sharded set whose caller runs an optimizer of its own, between finish and update. */
+/* For a sharded set whose caller runs an optimizer of its own, between finish and update. May be
+ * asked once, at any time between steps. */
 ddp_status ddp_buckets_shard(ddp_buckets *buckets, int32_t index, ddp_shard *shard);
 
 /* A tensor's whole state in the built-in optimizers, which depends on neither the strategy nor the
@@ -884,14 +884,68 @@ typedef struct ddp_optimizer_state {
 ddp_status ddp_buckets_gather_state(ddp_buckets *buckets, int32_t index,
                                     ddp_optimizer_state *state);
 
-/* Collective, between steps; blocks. All ranks give the same state, and each keeps its share. A null
- * moment is zero. A master also replaces the parameter. Without one the parameter is taken as it
- * lies, which is how a server learns that it was changed. */
+/* Collective, between steps; blocks. All ranks give the same state, and each keeps its share. A
+ * null moment is zero. A master also replaces the parameter. Without one the parameter is taken as
+ * it lies, which is how a server learns that it was changed. */
 ddp_status ddp_buckets_load_state(ddp_buckets *buckets, int32_t index,
                                   const ddp_optimizer_state *state);
 
 /* This rank's memory for the built-in optimizers' state so far, or 0 for null. */
 size_t ddp_buckets_state_bytes(const ddp_buckets *buckets);
+
+/* ---- Pipelines -------------------------------------------------------------------------------
+ *
+ * Each rank holds a stage, which is a run of a model's layers, and micro-batches pass through the
+ * stages in turn. These functions only compute: the caller runs the passes and the messages. */
+
+typedef int32_t ddp_schedule;
+enum {
+    DDP_SCHEDULE_1F1B = 1,   /* stage s holds the activations of at most stages - s micro-batches */
+    DDP_SCHEDULE_GPIPE = 2,  /* all forward passes, then all backward ones: holds every one */
+    DDP_SCHEDULE_FORWARD = 3 /* no backward pass, as for evaluation */
+};
+
+/* Activations go to the next stage, and gradients to the one before. */
+typedef int32_t ddp_action_kind;
+enum {
+    DDP_ACTION_FORWARD = 1,
+    DDP_ACTION_BACKWARD = 2,
+    DDP_ACTION_RECV_ACTIVATION = 3,
+    DDP_ACTION_SEND_ACTIVATION = 4,
+    DDP_ACTION_RECV_GRADIENT = 5,
+    DDP_ACTION_SEND_GRADIENT = 6
+};
+
+typedef struct ddp_action {
+    size_t struct_size;
+    ddp_action_kind kind;
+    int32_t micro_batch; /* counted from 0; each kind of action takes them in order */
+} ddp_action;
+
+/* What a stage, counted from 0, does for one batch. Start each send and receive without waiting;
+ * before a pass, wait for its micro-batch's receive; at the end, wait for the sends.
+ *
+ * A receive starts one pass early where it can, and so at most two of a kind are open. Neighbours
+ * list the messages between them in the same order. So no group is needed and nothing deadlocks,
+ * even if a stage's messages run one after another, as with NCCL or with blocking calls.
+ *
+ * Set struct_size in the first element. *count gets the number of actions, at most 6 for each
+ * micro-batch; with a capacity of 0 nothing else is written. */
+ddp_status ddp_pipeline_schedule(ddp_schedule schedule, int32_t stages, int32_t stage,
+                                 int32_t micro_batches, ddp_action *actions, size_t capacity,
+                                 size_t *count);
+
+/* Cuts a batch into at most `most` micro-batches of one size, of which the last may be smaller but
+ * not empty. Micro-batch i has the samples from bounds[i] up to bounds[i + 1]. `bounds` has room
+ * for most + 1 entries, and *count gets the number of micro-batches: 0 for an empty batch. */
+ddp_status ddp_pipeline_split_batch(size_t samples, int32_t most, size_t *bounds, int32_t *count);
+
+/* Gives stage i the layers from bounds[i] up to bounds[i + 1], at least one, so that the dearest
+ * stage costs the least that is possible. Of such splits it takes the most even, by the sum of
+ * squares, and leaves a layer that costs nothing with the one before. Costs are finite and 0 or
+ * more. `bounds` has room for stages + 1 entries. */
+ddp_status ddp_pipeline_split_layers(const double *costs, size_t layers, int32_t stages,
+                                     size_t *bounds);
 
 /* ---- Loss scaling ----------------------------------------------------------------------------
  *

@@ -1,5 +1,6 @@
 """Every private name of JAX that the adapter uses."""
 
+from contextlib import AbstractContextManager
 from typing import Any
 
 from jax._src import core, dispatch, distributed, effects
@@ -20,6 +21,22 @@ def declare(effect_type: type[Effect], is_ordered: bool) -> None:
         effects.partial_eval_kept_effects,
     ):
         effect_types.add_type(effect_type)
+
+
+def pass_token_directly(effect: Effect) -> None:
+    """Before each program JAX copies the last one's token to a new mesh, which is half the time of
+    a small call. This effect's programs have one device, where the token mostly is already."""
+    usual = getattr(dispatch.RuntimeTokenSet, "get_token_input", None)
+    if usual is None:
+        return
+
+    def get_token_input(self: Any, asked: Effect, devices: Any) -> Any:
+        token = self.current_tokens.get(asked) if asked is effect else None
+        if isinstance(token, core.Token) and token._buf.sharding.device_set == set(devices):
+            return token
+        return usual(self, asked, devices)
+
+    setattr(dispatch.RuntimeTokenSet, "get_token_input", get_token_input)  # noqa: B010
 
 
 def pending_token(effect: Effect) -> Any:
@@ -48,6 +65,12 @@ def current_trace() -> object | None:
     """What is tracing the caller, or None if it runs eagerly."""
     trace = core.trace_ctx.trace
     return None if isinstance(trace, core.EvalTrace) else trace
+
+
+def outside_any_trace() -> AbstractContextManager[None]:
+    """Calls in this block run at once, also while a function is being traced."""
+    context: AbstractContextManager[None] = core.eval_context()
+    return context
 
 
 def distributed_job() -> tuple[int, int, Any] | None:
