@@ -2,7 +2,7 @@
 
 import warnings
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -16,8 +16,9 @@ from .._device import Scale
 from .._inventory import Spec, parameters_of
 from .._replica import Replica, Status
 from .._team import Role, Team
+from .._wire import broadcast_tensors
 from . import _hooks
-from ._holding import By, HoldingBuckets, Outcome, require_holdable
+from ._holding import By, HoldingBuckets, Outcome, flat, require_holdable
 from ._leftovers import Leftovers
 from ._optimizer import GroupOf, SpreadOptimizer, as_plain, needs_shards, require_fitting
 from ._placeholder import SpreadGradient
@@ -82,7 +83,7 @@ class SpreadReplica(Replica):
         return holding is not None and super()._fits(parameters) and holding.are_for(parameters)
 
     def _make_buckets(self, specs: list[Spec]) -> None:
-        old = self._holding and self.spread
+        old = None if self._holding is None else self.spread
         optimizer = old.optimizer if old else self._optimizer()
         assert optimizer is not None
         parameters = parameters_of(self.model.modules())
@@ -104,7 +105,7 @@ class SpreadReplica(Replica):
             optimizer.state.pop(parameters[name], None)
 
     def _move_state(self, old: SpreadOptimizer, parameters: dict[str, Tensor]) -> None:
-        """A tensor at a time, so that no rank holds it all. A frozen one's waits in torch's dict."""
+        """A tensor at a time, so that no rank holds it all. Torch keeps a frozen one's."""
         optimizer, groups = old.optimizer, old.groups_by_name()
         names = {id(parameter): name for name, parameter in parameters.items()}
         for old_name, number in groups.items():
@@ -224,7 +225,7 @@ class SpreadReplica(Replica):
         statuses: Sequence[Status],
     ) -> None:
         buckets, left = self.spread.buckets, self._leftovers
-        if not any(status.changed and status.weight for status in statuses):
+        if not any(status.changed for status in statuses):
             self._send_changes(statuses)
             kept, stale, _ = max(statuses, key=lambda status: status.weight).spread
             left.adopt(buckets, kept, stale)
@@ -237,11 +238,22 @@ class SpreadReplica(Replica):
 
     def _send_changes(self, statuses: Sequence[Status]) -> None:
         """What only some ranks wrote is either undone by now, or drift, which is reported."""
-        changes = [status.spread[2] for status in statuses if status.weight]
-        if changes and all(changes):
-            self.spread.send_parameters(sorted({name for names in changes for name in names}))
-        elif changes:
-            self.spread.changes.forget()
+        if not any(status.spread[2] for status in statuses):
+            return
+        counting = [rank for rank, status in enumerate(statuses) if status.weight]
+        ranks = counting or [rank for rank, status in enumerate(statuses) if status.spread[2]]
+        changes = [statuses[rank].spread[2] for rank in ranks]
+        if all(changes):
+            names = sorted({name for found in changes for name in found})
+            self._update_joined(names, ranks[0])
+            self.spread.send_parameters(names)
+        self.spread.changes.forget()
+
+    def _update_joined(self, names: Iterable[str], source: int) -> None:
+        """A rank that has joined lacks what the loop writes to parameters, such as a clamp."""
+        if self.team.missed:
+            places = [flat(self.spread.buckets.held[name].place.tensor()) for name in names]
+            broadcast_tensors(self.comm, "libddp.torch parameters", places, source)
 
     def _show(
         self,
@@ -274,6 +286,7 @@ class SpreadReplica(Replica):
             if task == _CLIP:
                 self.spread.buckets.clip(details[0], Statistics(*details[1]), details[2])
             elif task == _UPDATE:
+                self._update_joined(self._sharded_names(), ranks[0])
                 self.spread.follow_update(*details)
             elif task == _LOAD:
                 self.spread.load(send(self.comm, None, ranks[0]), details)
@@ -290,7 +303,12 @@ class SpreadReplica(Replica):
         """The library compares the settings of its own optimizers, but does not see torch's."""
         if self.team.missed or self.spread.scalars is not None:
             groups = self.spread.optimizer.param_groups
-            self._request(_UPDATE, [[_as_json(group) for group in groups], group_of])
+            ranks = self._request(_UPDATE, [[_as_json(group) for group in groups], group_of])
+            self._update_joined(self._sharded_names(), ranks[0])
+
+    def _sharded_names(self) -> Iterable[str]:
+        buckets = self.spread.buckets
+        return () if buckets.has_servers else buckets.held
 
     def gather_state(self) -> dict[str, State]:
         return self._gather(_GATHER)
