@@ -50,7 +50,7 @@ def _trial(
     optimizer: Optimizer, group: Group, cut: Callable[[Tensor], Tensor]
 ) -> tuple[Tensor, Tensor, State]:
     """A tensor before and after a few steps, and its state."""
-    model = group["params"][0]
+    model = max(group["params"], key=Tensor.dim)
     generator = torch.Generator().manual_seed(0)
     draws = torch.randn(_STEPS + 1, *_SHAPE, generator=generator, dtype=torch.float32, device="cpu")
     start, *gradients = (cut(values).to(model.device) for values in draws)
@@ -59,13 +59,13 @@ def _trial(
     if settings.get("lr") is not None:
         settings["lr"] = 0.1  # a warm-up starts at 0
 
-    def shrink(value: Any) -> Any:
+    def shrink(key: str, value: Any) -> Any:
         """Some optimizers make their state in the constructor."""
-        if isinstance(value, Tensor) and value.dim() and value.shape == model.shape:
+        if isinstance(value, Tensor) and key != "step" and value.shape == model.shape:
             return torch.ones_like(start)
         return _own(value)
 
-    state = {key: shrink(value) for key, value in optimizer.state.get(model, {}).items()}
+    state = {key: shrink(key, value) for key, value in optimizer.state.get(model, {}).items()}
     double = stand_in(optimizer, [settings | {"params": [tensor]}], {tensor: state})
     for key in vars(double).keys() - {"param_groups", "state"}:
         vars(double)[key] = _own(vars(double)[key])

@@ -52,7 +52,8 @@ class SpreadShare(NamedTuple):
         return _times(found, self._scale)
 
     def clip(self, limit: float, found: Statistics, by: By) -> None:
-        self.replica.clip(limit / self._scale, _times(found, 1 / self._scale), by)
+        scale = self._scale if by == "value" else 1.0  # a norm's factor does not depend on it
+        self.replica.clip(limit / scale, _times(found, 1 / scale), by)
 
 
 def _times(found: Statistics, factor: float) -> Statistics:

@@ -95,6 +95,8 @@ static bool read_group(PyObject *argument, ddp_optimizer *group) {
                                "a libddp.Optimizer whose settings are numbers");
     }
     group->kind = place_among(kind, kinds, DDP_ADAMW + 1);
+    /* The record has Adam's defaults whatever its kind, and the library refuses them for SGD. */
+    if (group->kind == DDP_SGD) group->beta1 = group->beta2 = group->epsilon = 0;
     return group->kind > 0 || argument_refuse(kind, "kind", "'sgd', 'adam' or 'adamw'");
 }
 
