@@ -93,6 +93,8 @@
     X(ddp_tensors_add)                                                                             \
     X(ddp_tensors_clip)                                                                            \
     X(ddp_combine_statistics)                                                                      \
+    X(ddp_sampler_steps)                                                                           \
+    X(ddp_sampler_batch)                                                                           \
     X(ddp_pipeline_schedule)                                                                       \
     X(ddp_pipeline_split_batch)                                                                    \
     X(ddp_pipeline_split_layers)                                                                   \
