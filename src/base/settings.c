@@ -46,6 +46,11 @@ static bool parse_bytes(const char *text, void *field) {
     return true;
 }
 
+static bool parse_optional_bytes(const char *text, void *field) {
+    *(size_t *)field = 0;
+    return !*text || parse_bytes(text, field);
+}
+
 static bool parse_log_level(const char *text, void *field) {
     static const char *const levels[] = {"off", [DDP_LOG_WARNING] = "warning",
                                          [DDP_LOG_DEBUG] = "debug"};
@@ -115,6 +120,8 @@ static const setting_type positive_seconds = {parse_positive_seconds,
                                               "a number of seconds above 0, such as 600"};
 static const setting_type bytes = {
     parse_bytes, "a whole number above 0, with K, M or G if you like, such as 8M"};
+static const setting_type optional_bytes = {
+    parse_optional_bytes, "a whole number above 0, with K or M if you like, such as 64K"};
 static const setting_type log_level = {parse_log_level, "off, warning or debug"};
 static const setting_type algorithm = {parse_algorithm, "auto, latency or bandwidth"};
 static const setting_type ports = {parse_ports, "a range of ports, such as 40000-40999"};
@@ -167,6 +174,12 @@ static const struct {
      "At most this many ranks of a machine count as one host. 1 sends everything through UCX."},
     {"LIBDDP_ALGORITHM", "auto", &algorithm, offsetof(settings, algorithm),
      "Between hosts: auto, or latency or bandwidth wherever it applies. Equal on all ranks."},
+    {"LIBDDP_INLINE_BYTES", "", &optional_bytes, offsetof(settings, thresholds.inline_bytes),
+     "On a host: the largest block that travels in a mailbox, 16K at most. Equal on all ranks."},
+    {"LIBDDP_LATENCY_BYTES", "", &optional_bytes, offsetof(settings, thresholds.latency_bytes),
+     "Between hosts: the largest reduction that is not pipelined, 1M at most. Equal on all ranks."},
+    {"LIBDDP_PIECE_BYTES", "", &optional_bytes, offsetof(settings, thresholds.piece_bytes),
+     "Between hosts: the largest piece of a pipelined operation. Equal on all ranks."},
     {"LIBDDP_UCX_LIBRARY", "", &any_text, offsetof(settings, ucx_library),
      "Path of the libucp.so.0 to load, in place of the process's or the system's."},
     {"LIBDDP_CUDA_LIBRARY", "", &any_text, offsetof(settings, cuda_library),

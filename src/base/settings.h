@@ -19,6 +19,11 @@ typedef enum algorithm_choice {
 
 const char *algorithm_name(algorithm_choice choice);
 
+/* Where one algorithm takes over from another. 0 leaves it to the library. */
+typedef struct thresholds {
+    size_t inline_bytes, latency_bytes, piece_bytes;
+} thresholds;
+
 /* The strings point into the environment or the table, and are never null. */
 typedef struct settings {
     double timeout;
@@ -40,6 +45,7 @@ typedef struct settings {
     port_range ports;
     int32_t host_ranks;
     algorithm_choice algorithm;
+    thresholds thresholds;
     const char *ucx_library, *cuda_library, *nccl_library;
 } settings;
 

@@ -1,7 +1,7 @@
 add_executable(ddp_cli
   main.c messages.c nodes.c options.c doctor.c info.c run.c bench.c
   doctor/findings.c doctor/pairs.c doctor/surroundings.c
-  bench/measure.c bench/pattern.c bench/report.c bench/workload.c
+  bench/measure.c bench/pattern.c bench/report.c bench/tune.c bench/workload.c
   launch/cpus.c launch/descendants.c launch/environment.c launch/keeper.c launch/launch.c
   launch/liaison.c launch/outcome.c launch/roster.c launch/spawn.c launch/tagged_output.c launch/witness.c)
 add_executable(ddp::cli ALIAS ddp_cli)

@@ -7,13 +7,14 @@
 
 #include "bench/measure.h"
 #include "bench/report.h"
+#include "bench/tune.h"
 #include "bench/workload.h"
 #include "commands.h"
 #include "launch/launch.h"
 #include "messages.h"
 #include "options.h"
 
-enum { RANKS, COLLECTIVE, DTYPE, MEMORY, SIZES, CALLS, FORMAT, OPTION_COUNT };
+enum { RANKS, COLLECTIVE, DTYPE, MEMORY, SIZES, CALLS, FORMAT, TUNE, OPTION_COUNT };
 enum { MOST_SIZES = 256, MOST_SIZE_BITS = 40, MOST_CALLS = 10000000 };
 
 /* In the order of collective_kind, whose last entries then repeat with counts. */
@@ -130,6 +131,8 @@ int command_bench(char **arguments) {
         [CALLS] = {"--calls", 0, "N", "Timed calls per size, in place of about 0.2 s' worth.",
                    NULL},
         [FORMAT] = {"--format", 0, "NAME", "table, csv or json.", "table"},
+        [TUNE] = {"--tune", 0, "FILE", "Measure the thresholds between algorithms, and save them.",
+                  NULL},
     };
     cli_syntax syntax = {
         .introduction =
@@ -148,11 +151,17 @@ int command_bench(char **arguments) {
         .option_count = OPTION_COUNT};
     options_parse(&syntax, arguments);
     bench_request request = parse_request(options);
+    if (options[TUNE].value && (request.collective != ALLREDUCE || request.format != FORMAT_TABLE))
+        usage_error(
+            "--tune times an allreduce and prints tables. Leave out --collective and --format.");
     size_list sizes = {0};
     parse_sizes(options[SIZES].value, request.dtype, &sizes);
     if (request.collective == BARRIER) sizes = (size_list){.count = 1};
 
     /* Once here, in place of once from each rank. */
     require_ok(ddp_get_info(&(ddp_info){.struct_size = sizeof(ddp_info)}));
-    return options[RANKS].value ? launch_ranks(options) : run_as_rank(&request, &sizes);
+    if (options[RANKS].value) return launch_ranks(options);
+    if (!options[TUNE].value) return run_as_rank(&request, &sizes);
+    tune(&request, options[TUNE].value);
+    return 0;
 }

@@ -111,10 +111,11 @@ static ddp_status set_up(context *self, const ddp_comm_options *options) {
     if (status != DDP_OK) return status;
     if (neighbours_are_crowded(self->neighbours)) chosen->spin = 0;
 
-    status = shm_engine_create(self->arena, self->neighbours, kernels, &self->shm_engine);
+    status = shm_engine_create(self->arena, self->neighbours, kernels,
+                               chosen->thresholds.inline_bytes, &self->shm_engine);
     if (status == DDP_OK) {
-        status = p2p_engine_create(self->office, self->arena, kernels, chosen->algorithm,
-                                   &self->p2p_engine);
+        const plan_rules rules = {chosen->algorithm, chosen->thresholds};
+        status = p2p_engine_create(self->office, self->arena, kernels, rules, &self->p2p_engine);
     }
     if (status != DDP_OK) return status;
     post_begin_watch(self->office,

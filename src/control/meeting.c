@@ -154,6 +154,7 @@ ddp_status meeting_plan(const ddp_comm_options *options, const settings *config,
     plan->self = options->size ? describe_self(options->rank, options->size)
                                : describe_self(found.rank, found.size);
     plan->self.algorithm = config->algorithm;
+    plan->self.thresholds = hash_bytes(HASH_START, &config->thresholds, sizeof config->thresholds);
     plan->self.bucket_bytes = config->bucket_bytes;
     if (plan->self.size > LIMIT_RANKS) {
         return status_fail(DDP_ERROR_UNSUPPORTED,

@@ -157,6 +157,7 @@ void wire_write_greeting(wire_message *message, const greeting *hello) {
     put_uint64(message, hello->unreachable);
     put_int32(message, (int32_t)hello->algorithm);
     put_uint64(message, hello->bucket_bytes);
+    put_uint64(message, hello->thresholds);
 }
 
 bool wire_read_greeting(const wire_message *message, greeting *hello) {
@@ -173,6 +174,7 @@ bool wire_read_greeting(const wire_message *message, greeting *hello) {
     hello->unreachable = take_uint64(&from);
     hello->algorithm = (algorithm_choice)take_bounded(&from, ALGORITHM_AUTO, ALGORITHM_BANDWIDTH);
     hello->bucket_bytes = take_uint64(&from);
+    hello->thresholds = take_uint64(&from);
     return from.good;
 }
 

@@ -85,6 +85,7 @@ typedef struct greeting {
     /* The settings that change results: */
     algorithm_choice algorithm;
     uint64_t bucket_bytes;
+    uint64_t thresholds; /* a hash */
 } greeting;
 
 typedef struct arrival {

@@ -232,13 +232,15 @@ TEST(Needs, OneRankWithoutUcxIsNamedToTheOthers) {
 }
 
 TEST(Needs, RanksWithDifferentAlgorithmsAreRefusedAtCreate) {
-    run_processes(3, [](int rank) {
-        simulate_hosts(2);
-        if (rank == 1) setenv("LIBDDP_ALGORITHM", "latency", 1);
-        ddp_comm *comm = nullptr;
-        EXPECT_TRUE(
-            fails_with(ddp_comm_create(nullptr, &comm), DDP_ERROR_MISMATCH, {"LIBDDP_ALGORITHM"}));
-    });
+    for (const std::string name : {"LIBDDP_ALGORITHM", "LIBDDP_INLINE_BYTES",
+                                   "LIBDDP_LATENCY_BYTES", "LIBDDP_PIECE_BYTES"}) {
+        run_processes(3, [&](int rank) {
+            simulate_hosts(2);
+            if (rank == 1) setenv(name.c_str(), contains(name, "BYTES") ? "1K" : "latency", 1);
+            ddp_comm *comm = nullptr;
+            EXPECT_TRUE(fails_with(ddp_comm_create(nullptr, &comm), DDP_ERROR_MISMATCH, {name}));
+        });
+    }
 }
 
 } // namespace

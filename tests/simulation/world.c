@@ -40,7 +40,8 @@ static void open_rank(world *self, int rank, algorithm_choice choice) {
     must(team_init(&own->team, &own->job, NULL, self->size) == DDP_OK);
     must(post_create(&own->job, network_link(self->network, rank, false),
                      network_link(self->network, rank, true), &own->bell, &own->office) == DDP_OK);
-    must(p2p_engine_create(own->office, NULL, kernels, choice, &own->engine) == DDP_OK);
+    must(p2p_engine_create(own->office, NULL, kernels, (plan_rules){.choice = choice},
+                           &own->engine) == DDP_OK);
     must(own->engine->functions->open(own->engine, 0, &own->team, &own->channel, &unused) ==
          DDP_OK);
 }

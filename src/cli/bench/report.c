@@ -13,13 +13,6 @@ static double bus_bytes(collective_kind collective, int ranks, size_t bytes) {
     return ranks > 1 ? (double)bytes : 0;
 }
 
-static int count_hosts(const ddp_comm *comm) {
-    int hosts = 0;
-    for (int rank = 0; rank < ddp_comm_size(comm); rank++)
-        hosts += ddp_comm_host(comm, rank) == hosts;
-    return hosts;
-}
-
 void report_begin(const bench_request *request, const ddp_comm *comm) {
     int ranks = ddp_comm_size(comm), hosts = count_hosts(comm);
     ddp_info info = {.struct_size = sizeof info};

@@ -214,3 +214,10 @@ void workload_destroy(workload *load) {
     free(load->counts);
     free(load->parts);
 }
+
+int count_hosts(const ddp_comm *comm) {
+    int hosts = 0;
+    for (int rank = 0; rank < ddp_comm_size(comm); rank++)
+        hosts += ddp_comm_host(comm, rank) == hosts;
+    return hosts;
+}

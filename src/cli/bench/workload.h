@@ -21,6 +21,7 @@ typedef struct workload {
 } workload;
 
 void require_ok(ddp_status status);
+int count_hosts(const ddp_comm *comm);
 
 workload workload_create(const bench_request *request, ddp_comm *comm, size_t bytes);
 void workload_fill(const workload *load, long call);

@@ -51,7 +51,7 @@ typedef struct p2p_engine {
     post_office *office;
     arena *arena;
     const kernel_set *kernels;
-    algorithm_choice choice;
+    plan_rules rules;
     pthread_mutex_t lock;
     workbench *idle_benches;
 } p2p_engine;

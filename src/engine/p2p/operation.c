@@ -13,8 +13,8 @@ void p2p_start(channel *self, collective *call, uint64_t number) {
     self->number = number;
     self->phase = PHASE_NEW;
     line_start_operation(self->line, number);
-    self->plan = plan_make(call, self->team, self->engine->choice);
-    plan_log(&self->plan, call, number, self->team, self->engine->choice);
+    self->plan = plan_make(call, self->team, self->engine->rules);
+    plan_log(&self->plan, call, number, self->team, self->engine->rules);
 }
 
 void p2p_abandon(channel *self) {

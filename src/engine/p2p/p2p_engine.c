@@ -124,11 +124,11 @@ static const engine_functions functions = {
 };
 
 ddp_status p2p_engine_create(post_office *office, arena *own, const kernel_set *kernels,
-                             algorithm_choice choice, engine **created) {
+                             plan_rules rules, engine **created) {
     p2p_engine *self = malloc(sizeof *self);
     if (!self) return status_fail_errno(ENOMEM, "Cannot create an engine");
     *self = (p2p_engine){
-        .base = {&functions}, .office = office, .arena = own, .kernels = kernels, .choice = choice};
+        .base = {&functions}, .office = office, .arena = own, .kernels = kernels, .rules = rules};
     pthread_mutex_init(&self->lock, NULL);
     *created = &self->base;
     return DDP_OK;

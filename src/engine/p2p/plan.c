@@ -5,7 +5,7 @@
 #include "base/log.h"
 #include "base/text.h"
 
-/* Seconds for a message and for a byte. They are constants, and not measured, because the choice
+/* Seconds for a message and for a byte. A job does not measure them for itself, because the choice
  * decides the order of a sum, and so its bits. The network is TCP at about 25 Gbit/s. */
 #define FAR_MESSAGE 8e-6
 #define FAR_BYTE 0.35e-9
@@ -75,10 +75,11 @@ static double direct_seconds(const topology *hosts, int size, double block) {
 }
 
 /* Small enough that each rank owns one, and that its parts from all ranks fit the scratch. */
-static size_t chunk_bytes_for(const topology *hosts, size_t total) {
+static size_t chunk_bytes_for(const topology *hosts, size_t total, size_t set_largest) {
+    size_t largest = set_largest ? size_max(set_largest / CACHE_LINE * CACHE_LINE, SMALLEST_CHUNK)
+                                 : LARGEST_CHUNK;
     size_t share = size_divide_up(total, (size_t)hosts->host_count * (size_t)hosts->most);
-    size_t wanted =
-        size_min(size_max(size_round_up(share, CACHE_LINE), SMALLEST_CHUNK), LARGEST_CHUNK);
+    size_t wanted = size_min(size_max(size_round_up(share, CACHE_LINE), SMALLEST_CHUNK), largest);
     size_t fitting = PLAN_MOST_SCRATCH / 4 / (size_t)(hosts->host_count + hosts->most);
     return size_min(wanted, fitting / CACHE_LINE * CACHE_LINE);
 }
@@ -107,7 +108,18 @@ static method best_opening(const double *seconds) {
     return combine > 0 ? METHOD_COMBINE : METHOD_NONE;
 }
 
-plan plan_make(const collective *call, const team *ranks, algorithm_choice choice) {
+static bool has_measured_limit(const collective *call, plan_rules rules) {
+    const collective_shape *shape = collective_shape_of(call);
+    return rules.thresholds.latency_bytes && shape->reduces && !shape->deals;
+}
+
+static bool prefers_opening(const collective *call, plan_rules rules, bool by_estimate) {
+    if (rules.choice != ALGORITHM_AUTO) return rules.choice == ALGORITHM_LATENCY;
+    return has_measured_limit(call, rules) ? call->bytes <= rules.thresholds.latency_bytes
+                                           : by_estimate;
+}
+
+plan plan_make(const collective *call, const team *ranks, plan_rules rules) {
     plan self = {.method = METHOD_NONE};
     if (!collective_has_data(call)) return self;
     const collective_shape *shape = collective_shape_of(call);
@@ -122,7 +134,7 @@ plan plan_make(const collective *call, const team *ranks, algorithm_choice choic
         }
         self.method = METHOD_PIPELINE;
         self.hosts = needs_all_values(&call->signature) ? &ranks->flat : &ranks->hosts;
-        self.chunk_bytes = chunk_bytes_for(self.hosts, total);
+        self.chunk_bytes = chunk_bytes_for(self.hosts, total, rules.thresholds.piece_bytes);
         if (!collective_is_varied(call)) {
             self.chunk_bytes = size_min(self.chunk_bytes, size_round_up(call->bytes, CACHE_LINE));
         }
@@ -132,20 +144,20 @@ plan plan_make(const collective *call, const team *ranks, algorithm_choice choic
     if (collective_is_compressed(call)) return self; /* which only a pipeline is */
 
     estimate_openings(&self, call, ranks,
-                      choice == ALGORITHM_LATENCY ? MOST_FORCED_PAYLOAD : MOST_PAYLOAD);
+                      rules.choice == ALGORITHM_LATENCY ? MOST_FORCED_PAYLOAD : MOST_PAYLOAD);
     method opening = best_opening(self.seconds);
-    if (opening != METHOD_NONE && choice != ALGORITHM_BANDWIDTH &&
-        (choice == ALGORITHM_LATENCY || self.seconds[opening] <= seconds)) {
+    if (opening != METHOD_NONE && prefers_opening(call, rules, self.seconds[opening] <= seconds))
         self.method = opening;
-    }
     return self;
 }
 
 void plan_log(const plan *self, const collective *call, uint64_t number, const team *ranks,
-              algorithm_choice choice) {
+              plan_rules rules) {
     static const char *const names[METHOD_COUNT] = {"none", "gather", "combine", "pipeline",
                                                     "direct"};
     if (self->method == METHOD_NONE || !log_is_enabled(DDP_LOG_DEBUG)) return;
+    const char *reason =
+        has_measured_limit(call, rules) ? "by LIBDDP_LATENCY_BYTES" : "by its estimate";
     char estimates[160] = "";
     for (int each = METHOD_GATHER; each < METHOD_COUNT; each++) {
         if (self->seconds[each] == 0) continue;
@@ -157,6 +169,6 @@ void plan_log(const plan *self, const collective *call, uint64_t number, const t
               "\"%s\", %s (%s).",
               ranks->rank, collective_shape_of(call)->name, number, call->signature.count,
               dtype_name(call->signature.dtype), ranks->hosts.host_count, names[self->method],
-              choice == ALGORITHM_AUTO ? "by its estimate" : "the nearest to LIBDDP_ALGORITHM",
+              rules.choice == ALGORITHM_AUTO ? reason : "the nearest to LIBDDP_ALGORITHM",
               estimates);
 }

@@ -19,6 +19,12 @@ typedef enum method {
     METHOD_COUNT
 } method;
 
+/* The settings that decide a plan. */
+typedef struct plan_rules {
+    algorithm_choice choice;
+    thresholds thresholds;
+} plan_rules;
+
 typedef struct plan {
     method method;
     const topology *hosts;        /* for a pipeline */
@@ -26,10 +32,10 @@ typedef struct plan {
     double seconds[METHOD_COUNT]; /* estimates; 0 for a method that cannot serve the call */
 } plan;
 
-plan plan_make(const collective *call, const team *ranks, algorithm_choice choice);
+plan plan_make(const collective *call, const team *ranks, plan_rules rules);
 
 /* Says which method was chosen, and why, in the debug log. */
 void plan_log(const plan *self, const collective *call, uint64_t number, const team *ranks,
-              algorithm_choice choice);
+              plan_rules rules);
 
 #endif

@@ -19,7 +19,8 @@ typedef struct shm_engine {
     arena *arena;
     neighbours *neighbours;
     const kernel_set *kernels;
-    size_t ring_chunk; /* bytes, for a team of all the ranks of the host */
+    size_t inline_bytes; /* as set, or 0 */
+    size_t ring_chunk;   /* bytes, for a team of all the ranks of the host */
 
     pthread_mutex_t lock;
     ring *idle_rings;

@@ -44,6 +44,11 @@ static void free_channel(channel *self) {
 
 static size_t ring_chunk_for(int ranks) { return size_max(128 * KIB, (size_t)ranks * 16 * KIB); }
 
+/* Inline, every rank reads every payload: one meeting, but `ranks` times the reading. */
+static size_t inline_bytes_for(size_t ranks) {
+    return ranks <= 2 ? 4 * KIB : size_min(2 * KIB, size_max(32 * KIB / ranks, 256));
+}
+
 static channel *allocate_channel(shm_engine *owner, uint64_t id, const team *ranks) {
     channel *self = malloc(sizeof *self);
     if (!self) return NULL;
@@ -52,10 +57,8 @@ static channel *allocate_channel(shm_engine *owner, uint64_t id, const team *ran
                       .team = ranks,
                       .rank = ranks->rank,
                       .size = ranks->size,
-                      /* Inline, every rank reads every payload: one meeting, but `size` times the
-                       * reading. */
                       .inline_bytes =
-                          size <= 2 ? 4 * KIB : size_min(2 * KIB, size_max(32 * KIB / size, 256)),
+                          owner->inline_bytes ? owner->inline_bytes : inline_bytes_for(size),
                       .ring_chunk = ring_chunk_for(ranks->size),
                       .id = id,
                       .mailboxes = (mailbox **)calloc(size, sizeof *self->mailboxes),
@@ -204,7 +207,7 @@ static const engine_functions functions = {
 };
 
 ddp_status shm_engine_create(arena *own, neighbours *others, const kernel_set *kernels,
-                             engine **created) {
+                             size_t inline_bytes, engine **created) {
     shm_engine *self = malloc(sizeof *self);
     if (!self) return status_fail_errno(ENOMEM, "Cannot create an engine");
     *self = (shm_engine){
@@ -212,6 +215,7 @@ ddp_status shm_engine_create(arena *own, neighbours *others, const kernel_set *k
         .arena = own,
         .neighbours = others,
         .kernels = kernels,
+        .inline_bytes = inline_bytes,
         .ring_chunk = ring_chunk_for(neighbours_count(others)),
     };
     pthread_mutex_init(&self->lock, NULL);

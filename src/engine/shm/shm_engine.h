@@ -5,8 +5,8 @@
 #include "engine/engine.h"
 #include "link/shm/neighbours.h"
 
-/* The arguments must outlive the engine. */
+/* The arguments must outlive the engine. All ranks give the same `inline_bytes`, or 0. */
 ddp_status shm_engine_create(arena *own, neighbours *others, const kernel_set *kernels,
-                             engine **created);
+                             size_t inline_bytes, engine **created);
 
 #endif
