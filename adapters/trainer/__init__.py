@@ -17,9 +17,16 @@ if TYPE_CHECKING:
     from ._metrics import Sum as Sum
     from ._operator import Operator as Operator
     from ._randomness import seed_everything as seed_everything
+    from .checkpoint import Checkpoint as Checkpoint
+    from .checkpoint import CheckpointError as CheckpointError
+    from .checkpoint import Checkpoints as Checkpoints
+    from .checkpoint import load_weights as load_weights
 
 _MODULES = {
     "Batch": "_loader",
+    "Checkpoint": "checkpoint",
+    "CheckpointError": "checkpoint",
+    "Checkpoints": "checkpoint",
     "Config": "_config",
     "ConfigError": "_config",
     "ConfigSection": "_config",
@@ -28,6 +35,7 @@ _MODULES = {
     "Operator": "_operator",
     "Sum": "_metrics",
     "get_loader": "_loader",
+    "load_weights": "checkpoint",
     "seed_everything": "_randomness",
 }
 
