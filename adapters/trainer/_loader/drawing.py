@@ -95,7 +95,7 @@ class UserSampler:
                 drawn.indices.extend(itertools.islice(batch, limit))
             except TypeError as error:
                 raise ArgumentError(
-                    f"The sampler must give whole numbers, and a batch_sampler lists of them: {error}"
+                    f"A sampler must give whole numbers, a batch_sampler lists of them: {error}"
                 ) from error
             if self.gives_batches and len(drawn.indices) > before:
                 drawn.bounds.append(len(drawn.indices))

@@ -88,7 +88,7 @@ class Loader:
         self._replica = index, count
 
     def state_dict(self) -> dict[str, Any]:
-        """The place after the last step that was handed out. Rank 0's serves any number of ranks."""
+        """The place after the last step that was handed out. Rank 0's serves any world size."""
         sampler = self._dealer.state_dict(in_epoch=self._place.position > 0)
         return {**self._place._asdict(), "seed": self._seed, "sampler": sampler}
 
@@ -158,6 +158,6 @@ class Loader:
                 if other[name] != first[name]:
                     raise MismatchError(
                         f"The loader's {name} is {first[name]!r} on rank 0, but {other[name]!r} on "
-                        f"rank {rank}. Build it alike on all ranks, for the whole dataset, and call "
-                        "set_epoch if only some of them have iterated it."
+                        f"rank {rank}. Build it alike on all ranks, for the whole dataset, and "
+                        "call set_epoch if only some of them have iterated it."
                     )

@@ -53,8 +53,8 @@ class NumpySource:
     def __init__(self, reader: Reader, num_workers: int, options: dict[str, Any]) -> None:
         if unknown := sorted(set(options) - set(_OPTIONS)):
             raise ArgumentError(
-                f"{unknown[0]} is no option of the NumPy loader, which takes {', '.join(_OPTIONS)}. "
-                "For those of torch's DataLoader, pass framework='torch'."
+                f"{unknown[0]} is no option of the NumPy loader, which takes "
+                f"{', '.join(_OPTIONS)}. For DataLoader's, pass framework='torch'."
             )
         self._reader, self._count = reader, num_workers
         self._init = options.get("worker_init_fn")

@@ -51,7 +51,7 @@ class _WorkerStart:
         assert info is not None
         reader: Any = info.dataset
         reader.worker = worker
-        # Users' code expects its own dataset here. A stream must not split itself among the workers.
+        # Users' code expects its own dataset here. A stream must not split itself among workers.
         alone = {"id": 0, "num_workers": 1} if type(reader) is StreamReader else {}
         changes: dict[str, Any] = {"dataset": reader.dataset, **alone}
         torch_worker._worker_info = dataclasses.replace(info, **changes)

@@ -1,4 +1,4 @@
-"""Puts state together again. A file chooses only among the types named here, and so runs no code."""
+"""Puts state together again. A file only chooses among the types here, and so runs no code."""
 
 import sys
 from collections.abc import Callable, Mapping

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -28,8 +28,12 @@ class Saved(NamedTuple):
 
 
 def write_file(encoded: Encoded, path: Path) -> None:
+    path.touch()
+    usual_mode = path.stat().st_mode
     with _described(encoded) as (specs, metadata):
         safetensors.serialize_file(specs, path, metadata)
+    with suppress(OSError):  # some file systems have no modes
+        path.chmod(usual_mode)  # safetensors leaves a file that only its owner can read
 
 
 def to_bytes(encoded: Encoded) -> bytes:

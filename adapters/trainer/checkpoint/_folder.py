@@ -31,7 +31,7 @@ class Checkpoint(NamedTuple):
 
 class Listed(NamedTuple):
     number: int
-    """Counts the saves. The highest is the latest, even if training went back to an earlier step."""
+    """Counts the saves. The highest is the latest, even if training went back some steps."""
     step: int
     name: str
     metric: float | None = None

@@ -82,7 +82,7 @@ class Loading:
         return self._problems[name] if self.path.exists() else None
 
     def _pass_on(self, name: str, root: int, size: int, is_needed: bool) -> None:
-        data = self._files[name] if self.ranks.rank == root else bytearray(size)
+        data = bytearray(self._files[name] if self.ranks.rank == root else size)
         self.ranks.broadcast(data, root)
         if not is_needed:
             self._files.pop(name, None)
