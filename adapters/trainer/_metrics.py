@@ -61,15 +61,18 @@ class Totals:
                 total[0] += number_of(name, mean.value) * share
                 total[1] += share
 
+    def merge(self, means: Mapping[str, list[float]], sums: Mapping[str, float]) -> None:
+        for name, (total, weight) in means.items():
+            before = self.means.get(name, (0.0, 0.0))
+            self.means[name] = [before[0] + total, before[1] + weight]
+        for name, total in sums.items():
+            self.sums[name] = self.sums.get(name, 0) + total
+
     def combined(self, comm: Communicator) -> "Totals":
         """Collective. A rank need not have seen every metric, or any."""
         whole = Totals()
         for means, sums in gather_json(comm, "libddp.trainer metrics", [self.means, self.sums]):
-            for name, (total, weight) in means.items():
-                before = whole.means.get(name, [0.0, 0.0])
-                whole.means[name] = [before[0] + total, before[1] + weight]
-            for name, total in sums.items():
-                whole.sums[name] = whole.sums.get(name, 0) + total
+            whole.merge(means, sums)
         if both := sorted(whole.means.keys() & whole.sums.keys()):
             raise MismatchError(
                 f"The metric {both[0]!r} is a Sum in some batches and a mean in others. Return "
