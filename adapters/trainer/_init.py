@@ -1,18 +1,16 @@
 """Joins the job, and picks this rank's device."""
 
 import os
-import random
 import sys
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
-
-import numpy as np
 
 import libddp
 from libddp import Communicator
 
 from ._config import Config
 from ._failure import print_tracebacks_once
+from ._randomness import seed_everything
 
 if TYPE_CHECKING:
     import torch
@@ -56,8 +54,7 @@ def init(config: Config | None = None, **settings: Any) -> Job:
     job = Job(libddp.world(), config)
     _default_config = config
     print_tracebacks_once()
-    random.seed(config.seed)
-    np.random.seed(config.seed % 2**32)
+    seed_everything(config.seed, None)
     if "torch" in sys.modules:
         _prepare_torch(job)
     return job
@@ -103,7 +100,6 @@ def choose_device(comm: Communicator, name: str | None) -> "torch.device":
 def _prepare_torch(job: Job) -> None:
     import torch
 
-    torch.manual_seed(job.config.seed)
     choose_device(job.comm, job.config.device)
     comm = job.comm
     neighbours = sum(comm.host(rank) == comm.host() for rank in range(comm.size))

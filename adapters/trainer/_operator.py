@@ -1,15 +1,28 @@
 """The training loop, for any framework."""
 
+import contextlib
 import itertools
+import math
+import os
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import libddp
 from libddp import ArgumentError, Communicator, StateError
 
-from ._messages import largest
+from ._batches import Draw, draws_of, first_length, require_iterable
+from ._config import Config
+from ._failure import failing_together
+from ._fit import Callback, Fit
+from ._history import EpochResult
+from ._init import resolve_config
+from ._loader import Loader
 from ._metrics import Metrics, Totals
+from ._randomness import seed_everything
+from ._throughput import LocalStep, StepLog, StepRecord
+from .checkpoint import CheckpointError, Checkpoints
 
 
 class MicroBatch(NamedTuple):
@@ -23,17 +36,27 @@ class Operator(ABC):
 
     A framework's subclass supplies `train_step` and the parameters and state. A user's subclass
     of that supplies `setup`, `compute_gradients` and `validate_batch`.
+
+    Args:
+        config: A Config; the default is the one given to `init`. Anything else is left to
+            `setup`, as `self.config`, and the settings are then the default's.
     """
 
     def __init__(self, config: Any = None, *, comm: Communicator | None = None) -> None:
-        self.config = config
+        self.settings = resolve_config(config if isinstance(config, Config) else None, {})
+        self.config = self.settings if config is None else config
         self.comm = libddp.world() if comm is None else comm
         self.train_loader: Iterable[Any] | None = None
         self.validation_loader: Iterable[Any] | None = None
-        self.accumulation_steps: int = getattr(config, "accumulation_steps", 1)
+        self.accumulation_steps = self.settings.accumulation_steps
+        self.is_synchronous = True  # or ranks may be some steps apart, and should seldom meet
         self.epoch = 0
         self.steps = 0
-        self._batches: Iterator[Any] | None = None
+        self.history: list[EpochResult] = []
+        self._draws: Iterator[Draw] | None = None
+        self._epoch_is_over = False
+        self._log = StepLog(self.comm, self.settings.output_dir)
+        self._fit = Fit(self.settings)
         self.setup()
 
     # ---- For the user's subclass
@@ -51,7 +74,7 @@ class Operator(ABC):
 
     def samples_in(self, batch: Any) -> int:
         """The default is the length of the batch's first array."""
-        if (count := _first_length(batch)) is None:
+        if (count := first_length(batch)) is None:
             raise ArgumentError(
                 f"A batch is a {type(batch).__name__} with no array in it, so its size is not "
                 "known. Override samples_in."
@@ -97,76 +120,193 @@ class Operator(ABC):
         """Collective, after each step. Override it if the step already carries the answer."""
         return self.comm.should_stop()
 
+    def learning_rate(self) -> float:
+        """For the log."""
+        return math.nan
+
+    def communicators(self) -> list[Communicator]:
+        """All in which a step may wait, `comm` first."""
+        return [self.comm]
+
+    def validation_step(self, batch: Any) -> Metrics:
+        """Calls `validate_batch` in the framework's way."""
+        return self.validate_batch(batch)
+
     # ---- For whoever drives it
+
+    def fit(
+        self, epochs: int | None = None, *, callbacks: Sequence[Callback] = (), progress: bool = True
+    ) -> list[EpochResult]:
+        """Trains as `Trainer.train` does, with validation, checkpoints and early stopping."""
+        self._require_loader("train_loader")
+        if self.validation_loader is not None:
+            self._require_loader("validation_loader")
+        self._fit.run(self, self.settings.epochs if epochs is None else epochs, callbacks, progress)
+        return list(self.history)
+
+    def stop(self) -> None:
+        """From a callback on any rank: ends `fit` on all ranks, after this step."""
+        self._fit.stop_is_wanted = True
 
     def train(self, num_steps: int | None = None) -> dict[str, float]:
         """Makes `num_steps` updates, across epochs, or by default finishes the epoch.
 
         Returns the metrics of those steps, which are the same on all ranks.
         """
-        if self.train_loader is None:
-            raise StateError("There is nothing to train on. Set train_loader in setup().")
-        totals = Totals()
+        _require_steps(num_steps)
+        self._require_loader("train_loader")
         goal = None if num_steps is None else self.steps + num_steps
-        while self.steps != goal:
-            is_new = self._batches is None
-            if self._batches is None:
-                self._batches = iter(self.train_loader)
-            drawn = list(itertools.islice(self._batches, self.accumulation_steps))
-            if not largest(self.comm, "libddp.trainer step", len(drawn)):
-                self._batches = None
-                self.epoch += 1
-                self.end_epoch()
-                if goal is None:
-                    break
-                if is_new:
-                    raise StateError("The training loader gave no batch on any rank.")
-                continue
-            batches = [MicroBatch(batch, self.weight_of(batch)) for batch in drawn]
-            for part, metrics in zip(batches, self.train_step(batches), strict=True):
-                totals.add(metrics, part.weight)
-            self.steps += 1
-        return totals.combined(self.comm).values()
+        with self._failing_together():
+            self._log.flush()
+            self._log.of_call = Totals()
+            while self.steps != goal:
+                self._step()
+                if self._epoch_is_over:
+                    self._close_epoch(validating=False)
+                    if goal is None:
+                        break
+            self._log.flush()
+            return self._log.of_call.combined(self.comm).values()
 
     def validate(self, num_steps: int | None = None) -> dict[str, float]:
         """The metrics of the validation data, or of each rank's first `num_steps` batches."""
-        if self.validation_loader is None:
-            raise StateError("There is nothing to validate on. Set validation_loader in setup().")
-        totals = Totals()
-        for batch in itertools.islice(self.validation_loader, num_steps):
-            totals.add(self.validate_batch(batch), self.weight_of(batch))
-        return totals.combined(self.comm).values()
+        _require_steps(num_steps)
+        loader, totals = self._require_loader("validation_loader"), Totals()
+        with self._failing_together():
+            for batch in itertools.islice(loader, num_steps):
+                if self.samples_in(batch):
+                    totals.add(self.validation_step(batch), self.weight_of(batch))
+            return totals.combined(self.comm).values()
+
+    @property
+    def last_record(self) -> StepRecord | None:
+        """The latest step that the ranks have added up, which they do every few steps."""
+        return self._log.last
 
     def state_dict(self) -> dict[str, Any]:
         """Collective. All that training needs to go on, as dicts, lists, numbers and arrays."""
-        loader: Any = self.train_loader
+        self._log.flush()
+        totals, loader = self._log.of_epoch.combined(self.comm), self.train_loader
         return {
-            "parameters": self.get_parameters(),
+            "model": self.get_parameters(),
             "training": self.training_state(),
-            "loader": loader.state_dict() if hasattr(loader, "state_dict") else None,
-            "progress": {"epoch": self.epoch, "steps": self.steps},
+            "progress": {
+                "epoch": self.epoch,
+                "steps": self.steps,
+                "history": [list(result) for result in self.history],
+                "totals": [totals.means, totals.sums],
+                "loader": loader.state_dict() if isinstance(loader, Loader) else None,
+            },
             "custom": self.custom_state(),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Collective. All ranks pass the same."""
-        self.set_parameters(state["parameters"])
+        progress = state["progress"]
+        self._draws, self._epoch_is_over = None, False
+        if progress["loader"] is not None and isinstance(self.train_loader, Loader):
+            self.train_loader.load_state_dict(progress["loader"])
+        self.set_parameters(state["model"])
         self.load_training_state(state["training"])
-        self._batches = None
-        if state["loader"] is not None:
-            self.train_loader.load_state_dict(state["loader"])  # type: ignore[union-attr]
-        self.epoch, self.steps = state["progress"]["epoch"], state["progress"]["steps"]
+        self.epoch, self.steps = progress["epoch"], progress["steps"]
+        self.history = [EpochResult(*fields) for fields in progress["history"]]
+        self._log.restart()
+        if self.comm.rank == 0:
+            self._log.of_epoch.merge(*progress["totals"])
         self.load_custom_state(state["custom"])
+
+    def save(self, folder: str | os.PathLike[str], metric: float | None = None) -> None:
+        """Adds a checkpoint to a folder, which keeps the last few and the best by `metric`."""
+        with self._failing_together():
+            self._checkpoints(folder).save(self.state_dict(), self.steps, metric)
+
+    def load(self, folder: str | os.PathLike[str], which: str | int = "latest") -> bool:
+        """Goes back to the checkpoint "latest", "best" or of a step. False if there is none."""
+        state: dict[str, Any] = dict.fromkeys(("model", "training", "progress", "custom"))
+        with self._failing_together():
+            if self._checkpoints(folder).load(state, which) is None:
+                return False
+            self.load_state_dict(state)
+        return True
 
     def close(self) -> None:
         """Ends the loader's workers, and frees what the strategy holds."""
-        self._batches = None
+        self._draws = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    # ---- The loop, which Fit drives too
+
+    def _step(self) -> bool:
+        """Makes the epoch's next update. False if it turns out to have no more."""
+        start, waited = time.perf_counter(), self._seconds_waiting()
+        done = self.steps - (self.history[-1].steps if self.history else 0)
+        if self._draws is None:
+            assert self.train_loader is not None
+            if self.steps == 0 and self.comm.size > 1:
+                # Not before, so that all ranks have split their data alike.
+                seed_everything(self.settings.seed, self.comm.rank)
+            self._log.open(self.steps)
+            count = self.accumulation_steps
+            self._draws = draws_of(self.train_loader, self.comm, count, self.epoch, done)
+            start = time.perf_counter()
+        draw = next(self._draws, None)
+        self._epoch_is_over = draw is None or draw.is_last
+        if draw is None:
+            if not done:
+                self._draws = None
+                raise ArgumentError(
+                    f"The training loader gave no batch on any rank in epoch {self.epoch + 1}. "
+                    "Check that the data is not empty or smaller than a batch with drop_last, "
+                    "and that the loader is not a generator, which lasts for one epoch only."
+                )
+            return False
+        drawn, waited_for_data = time.perf_counter(), self._seconds_waiting() - waited
+        sizes = [self.samples_in(batch) for batch in draw.batches]
+        parts = [MicroBatch(b, self.weight_of(b)) for b in itertools.compress(draw.batches, sizes)]
+        rate = self.learning_rate()
+        results = self.train_step(parts)
+        self.steps += 1
+        waiting = self._seconds_waiting() - waited
+        data = max(0.0, drawn - start - waited_for_data)
+        compute = max(0.0, time.perf_counter() - start - data - waiting)
+        metrics = [(found, part.weight) for found, part in zip(results, parts, strict=True)]
+        step = LocalStep(self.steps, self.epoch + 1, rate, metrics, sum(sizes), data, compute, waiting)
+        self._log.add(step, period=10 if self.is_synchronous else 1000)
+        return True
+
+    def _close_epoch(self, *, validating: bool) -> EpochResult:
+        self._draws, self._epoch_is_over = None, False
+        train = self._log.end_epoch()
+        result = EpochResult(self.epoch + 1, self.steps, train, self.validate() if validating else {})
+        self.epoch += 1
+        self.history.append(result)
+        self._log.add_epoch(result)
+        self.end_epoch()
+        return result
+
+    def _seconds_waiting(self) -> float:
+        return sum(comm.counters().seconds_waiting for comm in self.communicators())
+
+    def _checkpoints(self, folder: str | os.PathLike[str]) -> Checkpoints:
+        keep, best = self.settings.checkpoint.keep, self.settings.monitor_mode
+        return Checkpoints(folder, keep=keep, best=best, comm=self.comm)
+
+    def _failing_together(self) -> contextlib.AbstractContextManager[None]:
+        return failing_together(self.communicators, shared=(CheckpointError,))
+
+    def _require_loader(self, name: str) -> Iterable[Any]:
+        loader: Iterable[Any] | None = getattr(self, name)
+        if loader is None:
+            raise StateError(f"{type(self).__name__} has no {name}. Set self.{name} in setup().")
+        require_iterable(name, loader)
+        return loader
 
 
-def _first_length(batch: Any) -> int | None:
-    if getattr(batch, "shape", None):
-        return int(batch.shape[0])
-    parts = batch.values() if isinstance(batch, Mapping) else batch
-    if isinstance(batch, Mapping | list | tuple):
-        return next((n for part in parts if (n := _first_length(part)) is not None), None)
-    return None
+def _require_steps(num_steps: int | None) -> None:
+    if num_steps is not None and (type(num_steps) is not int or num_steps < 0):
+        raise ArgumentError(f"num_steps is {num_steps!r}. Pass a whole number, 0 or more, or None.")

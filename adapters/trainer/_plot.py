@@ -7,8 +7,7 @@ import numpy as np
 
 from libddp import ArgumentError
 
-from ._run_files import EPOCHS_FILE, STEPS_FILE, whole_rows
-from ._throughput import StepRecord
+from ._run_files import EPOCHS_FILE, STEPS_FILE, StepRecord, whole_rows
 
 _MOST_POINTS = 300
 _PARTS = {"data": "#e69f00", "compute": "#56b4e9", "waiting": "#cc79a7"}

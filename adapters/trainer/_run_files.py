@@ -9,8 +9,7 @@ import time
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-
-from ._throughput import StepRecord
+from typing import NamedTuple
 
 STEPS_FILE, EPOCHS_FILE, EVENTS_FOLDER = "steps.csv", "epochs.csv", "tensorboard"
 _EPOCH_COLUMNS = ("step", "epoch", "data", "metric", "value")
@@ -22,6 +21,20 @@ _TAGS = {
     "compute_seconds": "seconds/compute",
     "waiting_seconds": "seconds/waiting",
 }
+
+
+class StepRecord(NamedTuple):
+    """One update. The times are means over the ranks, and add up to the step's."""
+
+    step: int
+    epoch: int
+    loss: float
+    learning_rate: float
+    samples: int
+    samples_per_second: float
+    data_seconds: float
+    compute_seconds: float
+    waiting_seconds: float
 
 
 class RunFiles:

@@ -1,0 +1,62 @@
+"""The one progress bar of a job."""
+
+import math
+import sys
+from collections.abc import Sized
+from typing import TYPE_CHECKING, Any
+
+from ._history import EpochResult
+
+if TYPE_CHECKING:
+    from ._operator import Operator
+
+
+class ProgressBar:
+    def __init__(self, operator: "Operator", last_epoch: int, is_shown: bool) -> None:
+        self._operator, self._last_epoch = operator, last_epoch
+        self._validation = ""
+        self._bar: Any = None
+        if is_shown:
+            from tqdm.auto import tqdm
+
+            self._bar = tqdm(
+                desc=self._title(),
+                total=self._total(),
+                initial=operator.steps,
+                unit="step",
+                # In a log file, each update is one more line.
+                mininterval=0.2 if sys.stderr.isatty() or "ipykernel" in sys.modules else 10,
+            )
+
+    def step(self) -> None:
+        if self._bar is not None:
+            record = self._operator.last_record
+            if record is not None and record.step == self._operator.steps:
+                text = f"loss={record.loss:.4g}, {record.samples_per_second:.0f} samples/s"
+                self._bar.set_postfix_str(text + self._validation, refresh=False)
+            self._bar.update()
+
+    def end_epoch(self, result: EpochResult) -> None:
+        if self._bar is not None:
+            found = ", ".join(f"{name}={value:.4g}" for name, value in result.validation.items())
+            self._validation = f", validation {found}" if found else ""
+            loss = result.train.get("loss", math.nan)
+            self._bar.set_postfix_str(f"loss={loss:.4g}{self._validation}", refresh=False)
+            self._bar.set_description_str(self._title(), refresh=False)
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
+
+    def _title(self) -> str:
+        return f"epoch {min(self._operator.epoch + 1, self._last_epoch)}/{self._last_epoch}"
+
+    def _total(self) -> int | None:
+        operator = self._operator
+        try:
+            batches = len(operator.train_loader) if isinstance(operator.train_loader, Sized) else 0
+        except TypeError:  # a loader of a stream
+            return None
+        before = operator.history[-1].steps if operator.history else 0
+        each = math.ceil(batches / operator.accumulation_steps)
+        return before + each * max(0, self._last_epoch - operator.epoch) if each else None
