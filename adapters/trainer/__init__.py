@@ -7,6 +7,14 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from ._fit import Callback as Callback
+    from ._history import EpochResult as EpochResult
+    from ._init import Job as Job
+    from ._init import init as init
+    from ._run_files import StepRecord as StepRecord
+    from ._plot import plot as plot
+    from ._torch.operator import TorchOperator as TorchOperator
+    from ._torch.trainer import Trainer as Trainer
     from ._config import Config as Config
     from ._config import ConfigError as ConfigError
     from ._config import ConfigSection as ConfigSection
@@ -15,12 +23,20 @@ if TYPE_CHECKING:
     from ._operator import Operator as Operator
 
 _MODULES = {
+    "Callback": "_fit",
     "Config": "_config",
     "ConfigError": "_config",
     "ConfigSection": "_config",
+    "EpochResult": "_history",
+    "Job": "_init",
     "Mean": "_metrics",
     "Operator": "_operator",
+    "StepRecord": "_run_files",
     "Sum": "_metrics",
+    "TorchOperator": "_torch.operator",
+    "Trainer": "_torch.trainer",
+    "init": "_init",
+    "plot": "_plot",
 }
 
 __all__ = sorted(_MODULES)

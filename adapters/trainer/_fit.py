@@ -102,7 +102,6 @@ class Fit:
                 bar.step()
                 for callback in callbacks:
                     callback.on_step(operator)
-                must_exit = operator.stop_requested()
                 is_due = bool(every.every_steps and operator.steps % every.every_steps == 0)
             if has_ended := operator._epoch_is_over:
                 result = operator._close_epoch(validating=operator.validation_loader is not None)
@@ -114,19 +113,23 @@ class Fit:
                     metric = monitored(result, self._config)
                     is_due |= bool(every.every_epochs and result.epoch % every.every_epochs == 0)
                     is_due |= epochs_since_best(operator.history, self._config) == 0
-            if has_callbacks and (has_ended or operator.is_synchronous):
-                is_done |= bool(largest(comm, "libddp.trainer stop", self.stop_is_wanted))
-            is_done |= must_exit
+            if operator.is_synchronous or has_ended or operator._log.is_flushed:
+                must_exit = operator.stop_requested()
+                if has_callbacks or not operator.is_synchronous:
+                    wish = largest(comm, "libddp.trainer stop", 2 * must_exit or self.stop_is_wanted)
+                    must_exit, is_done = wish == 2, is_done or wish == 1
+                is_done |= must_exit
             if self._folder is not None and (is_due or is_done):
                 operator.save(self._folder, None if metric is None or math.isnan(metric) else metric)
         operator._log.flush()
+        operator.settle()
         return must_exit
 
     def _is_out_of_patience(self, operator: "Operator") -> bool:
         if self._config.patience is None:
             return False
         since = epochs_since_best(operator.history[self._patient_from :], self._config)
-        return since >= max(1, self._config.patience)
+        return since >= self._config.patience
 
     @contextlib.contextmanager
     def _catching_signals(self, operator: "Operator") -> Iterator[None]:

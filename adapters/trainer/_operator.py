@@ -120,6 +120,9 @@ class Operator(ABC):
         """Collective, after each step. Override it if the step already carries the answer."""
         return self.comm.should_stop()
 
+    def settle(self) -> None:  # noqa: B027
+        """Collective. Gives all ranks the same parameters, if they are not synchronous."""
+
     def learning_rate(self) -> float:
         """For the log."""
         return math.nan
@@ -127,6 +130,13 @@ class Operator(ABC):
     def communicators(self) -> list[Communicator]:
         """All in which a step may wait, `comm` first."""
         return [self.comm]
+
+    def prepare_loader(self, loader: Iterable[Any]) -> None:  # noqa: B027
+        """Runs before each pass, for a strategy that deals out batches in another way."""
+
+    def evaluating(self) -> contextlib.AbstractContextManager[Any]:
+        """The block in which validation runs."""
+        return contextlib.nullcontext()
 
     def validation_step(self, batch: Any) -> Metrics:
         """Calls `validate_batch` in the framework's way."""
@@ -166,13 +176,14 @@ class Operator(ABC):
                     if goal is None:
                         break
             self._log.flush()
+            self.settle()
             return self._log.of_call.combined(self.comm).values()
 
     def validate(self, num_steps: int | None = None) -> dict[str, float]:
         """The metrics of the validation data, or of each rank's first `num_steps` batches."""
         _require_steps(num_steps)
         loader, totals = self._require_loader("validation_loader"), Totals()
-        with self._failing_together():
+        with self._failing_together(), self.evaluating():
             for batch in itertools.islice(loader, num_steps):
                 if self.samples_in(batch):
                     totals.add(self.validation_step(batch), self.weight_of(batch))
@@ -186,6 +197,7 @@ class Operator(ABC):
     def state_dict(self) -> dict[str, Any]:
         """Collective. All that training needs to go on, as dicts, lists, numbers and arrays."""
         self._log.flush()
+        self.settle()
         totals, loader = self._log.of_epoch.combined(self.comm), self.train_loader
         return {
             "model": self.get_parameters(),
@@ -276,12 +288,13 @@ class Operator(ABC):
         compute = max(0.0, time.perf_counter() - start - data - waiting)
         metrics = [(found, part.weight) for found, part in zip(results, parts, strict=True)]
         step = LocalStep(self.steps, self.epoch + 1, rate, metrics, sum(sizes), data, compute, waiting)
-        self._log.add(step, period=10 if self.is_synchronous else 1000)
+        self._log.add(step, period=10 if self.is_synchronous else 100)
         return True
 
     def _close_epoch(self, *, validating: bool) -> EpochResult:
         self._draws, self._epoch_is_over = None, False
         train = self._log.end_epoch()
+        self.settle()
         result = EpochResult(self.epoch + 1, self.steps, train, self.validate() if validating else {})
         self.epoch += 1
         self.history.append(result)
@@ -304,6 +317,7 @@ class Operator(ABC):
         if loader is None:
             raise StateError(f"{type(self).__name__} has no {name}. Set self.{name} in setup().")
         require_iterable(name, loader)
+        self.prepare_loader(loader)
         return loader
 
 

@@ -44,6 +44,10 @@ class StepLog:
         self._pending: list[LocalStep] = []
         self._files: RunFiles | None = None
 
+    @property
+    def is_flushed(self) -> bool:
+        return not self._pending
+
     def open(self, step: int) -> None:
         if self._files is None and self._folder is not None:
             self._files = RunFiles(self._folder, step)

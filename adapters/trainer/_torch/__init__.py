@@ -1,0 +1,1 @@
+"""The trainer's parts that need PyTorch."""
