@@ -54,6 +54,8 @@ class Operator(ABC):
         self.steps = 0
         self.history: list[EpochResult] = []
         self._draws: Iterator[Draw] | None = None
+        self._drawn_from: Iterable[Any] | None = None
+        self._loaded_place: Any = None  # of the loader, which a Trainer gets only later
         self._epoch_is_over = False
         self._log = StepLog(self.comm, self.settings.output_dir)
         self._fit = Fit(self.settings)
@@ -198,7 +200,9 @@ class Operator(ABC):
         """Collective. All that training needs to go on, as dicts, lists, numbers and arrays."""
         self._log.flush()
         self.settle()
-        totals, loader = self._log.of_epoch.combined(self.comm), self.train_loader
+        totals, place = self._log.of_epoch.combined(self.comm), self._loaded_place
+        if self._draws is not None and isinstance(self._drawn_from, Loader):
+            place = self._drawn_from.state_dict()
         return {
             "model": self.get_parameters(),
             "training": self.training_state(),
@@ -207,7 +211,7 @@ class Operator(ABC):
                 "steps": self.steps,
                 "history": [list(result) for result in self.history],
                 "totals": [totals.means, totals.sums],
-                "loader": loader.state_dict() if isinstance(loader, Loader) else None,
+                "loader": place,
             },
             "custom": self.custom_state(),
         }
@@ -215,9 +219,7 @@ class Operator(ABC):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Collective. All ranks pass the same."""
         progress = state["progress"]
-        self._draws, self._epoch_is_over = None, False
-        if progress["loader"] is not None and isinstance(self.train_loader, Loader):
-            self.train_loader.load_state_dict(progress["loader"])
+        self._draws, self._epoch_is_over, self._loaded_place = None, False, progress["loader"]
         self.set_parameters(state["model"])
         self.load_training_state(state["training"])
         self.epoch, self.steps = progress["epoch"], progress["steps"]
@@ -255,18 +257,12 @@ class Operator(ABC):
 
     def _step(self) -> bool:
         """Makes the epoch's next update. False if it turns out to have no more."""
-        start, waited = time.perf_counter(), self._seconds_waiting()
         done = self.steps - (self.history[-1].steps if self.history else 0)
-        if self._draws is None:
-            assert self.train_loader is not None
-            if self.steps == 0 and self.comm.size > 1:
-                # Not before, so that all ranks have split their data alike.
-                seed_everything(self.settings.seed, self.comm.rank)
-            self._log.open(self.steps)
-            count = self.accumulation_steps
-            self._draws = draws_of(self.train_loader, self.comm, count, self.epoch, done)
-            start = time.perf_counter()
-        draw = next(self._draws, None)
+        draws, self._draws = self._draws, None  # it is spent if it raises
+        if draws is None or self._drawn_from is not self.train_loader:
+            draws = self._start_drawing(done)
+        start, waited = time.perf_counter(), self._seconds_waiting()
+        draw, self._draws = next(draws, None), draws
         self._epoch_is_over = draw is None or draw.is_last
         if draw is None:
             if not done:
@@ -290,6 +286,18 @@ class Operator(ABC):
         step = LocalStep(self.steps, self.epoch + 1, rate, metrics, sum(sizes), data, compute, waiting)
         self._log.add(step, period=10 if self.is_synchronous else 100)
         return True
+
+    def _start_drawing(self, done: int) -> Iterator[Draw]:
+        loader = self._drawn_from = self.train_loader
+        assert loader is not None
+        if self.steps == 0 and self.comm.size > 1:
+            # Not before, so that all ranks have split their data alike.
+            seed_everything(self.settings.seed, self.comm.rank)
+        if self._loaded_place is not None and isinstance(loader, Loader):
+            loader.load_state_dict(self._loaded_place)
+        self._loaded_place = None
+        self._log.open(self.steps)
+        return draws_of(loader, self.comm, self.accumulation_steps, self.epoch, done)
 
     def _close_epoch(self, *, validating: bool) -> EpochResult:
         self._draws, self._epoch_is_over = None, False

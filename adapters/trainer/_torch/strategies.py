@@ -1,0 +1,120 @@
+"""What differs between the strategies, behind one interface."""
+
+import contextlib
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import libddp.torch
+from libddp import Communicator, StateError
+
+from .._metrics import Metrics
+from .._operator import MicroBatch
+from .batches import call_model
+
+if TYPE_CHECKING:
+    from .operator import TorchOperator
+
+
+class Strategy(ABC):
+    """It holds no operator, so that an operator and its loader's workers end when it is dropped."""
+
+    is_synchronous = True
+    is_closed = False
+    has_outputs = True
+    """Whether `forward` gives this rank the model's outputs."""
+    communicators: Sequence[Communicator] = ()
+    """Besides the operator's."""
+
+    def __init__(self, operator: "TorchOperator") -> None:
+        self.model, self.optimizer = operator.model, operator.optimizer
+
+    @abstractmethod
+    def compute_gradients(
+        self, operator: "TorchOperator", batches: Sequence[MicroBatch]
+    ) -> list[Metrics]: ...
+
+    @abstractmethod
+    def clip(self, limit: float) -> None: ...
+
+    @abstractmethod
+    def forward(self, batch: Any) -> Any: ...
+
+    @abstractmethod
+    def stop_requested(self) -> bool: ...
+
+    def prepare_loader(self, loader: Iterable[Any]) -> None:  # noqa: B027
+        pass
+
+    def settle(self) -> None:  # noqa: B027
+        pass
+
+    def parameters_changed(self) -> None:  # noqa: B027
+        pass
+
+    def model_state(self) -> dict[str, Any]:
+        return dict(self.model.state_dict())
+
+    def optimizer_state(self) -> dict[str, Any]:
+        return self.optimizer.state_dict()
+
+    def load_optimizer_state(self, state: dict[str, Any]) -> None:
+        self.optimizer.load_state_dict(state)
+
+    def close(self) -> None:
+        self.is_closed = True
+
+
+class DataParallel(Strategy):
+    """Every rank runs the whole model."""
+
+    def __init__(self, operator: "TorchOperator") -> None:
+        super().__init__(operator)
+        self._sync = libddp.torch.sync_gradients(self.model, comm=operator.comm)
+
+    def compute_gradients(
+        self, operator: "TorchOperator", batches: Sequence[MicroBatch]
+    ) -> list[Metrics]:
+        sync, results = self._sync, []
+        before = self._step_number()
+        for place, (batch, weight) in enumerate(batches, 1):
+            sync.set_weight(weight)
+            with contextlib.nullcontext() if place == len(batches) else sync.no_sync():
+                results.append(operator.compute_gradients(batch))
+        if (ended := self._step_number() - before) > 1:
+            raise StateError(
+                f"compute_gradients ran {ended} backward passes through the model. Add up the "
+                "losses, and call self.backward once."
+            )
+        if not ended:
+            self._end_step(operator)
+        return results
+
+    def _end_step(self, operator: "TorchOperator") -> None:
+        """No backward pass has ended it: there was no batch, or the last one was left out."""
+        reached = next((p for p in self.model.parameters() if p.grad is not None), None)
+        if reached is None:
+            self._sync.sit_out()
+        else:  # sit_out would drop the earlier micro-batches
+            self._sync.set_weight(0)
+            operator.backward(reached.sum().real)
+
+    def _step_number(self) -> int:
+        return 0 if self._sync.last_step is None else self._sync.last_step.number
+
+    def clip(self, limit: float) -> None:
+        libddp.torch.clip_grad_norm_(self.model.parameters(), limit)
+
+    def forward(self, batch: Any) -> Any:
+        return call_model(self.model, batch)
+
+    def stop_requested(self) -> bool:
+        return self._sync.should_stop
+
+    def close(self) -> None:
+        super().close()
+        self._sync.remove()
+
+
+def choose_strategy(operator: "TorchOperator") -> Strategy:
+    return DataParallel(operator)
