@@ -185,6 +185,8 @@ class Operator(ABC):
         """The metrics of the validation data, or of each rank's first `num_steps` batches."""
         _require_steps(num_steps)
         loader, totals = self._require_loader("validation_loader"), Totals()
+        if isinstance(loader, Loader) and loader is not self._drawn_from:
+            loader.set_epoch(self.epoch)  # so that a resumed run sees the same random numbers
         with self._failing_together(), self.evaluating():
             for batch in itertools.islice(loader, num_steps):
                 if self.samples_in(batch):
@@ -201,7 +203,7 @@ class Operator(ABC):
         self._log.flush()
         self.settle()
         totals, place = self._log.of_epoch.combined(self.comm), self._loaded_place
-        if self._draws is not None and isinstance(self._drawn_from, Loader):
+        if place is None and isinstance(self._drawn_from, Loader):
             place = self._drawn_from.state_dict()
         return {
             "model": self.get_parameters(),
