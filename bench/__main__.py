@@ -19,6 +19,7 @@ from bench import (
     network,
     precision,
     torch_backend,
+    trainer,
     training,
 )
 from bench.contenders import PEERS
@@ -38,6 +39,8 @@ PARTS = (
     "compression",
     "torch",
     "torch-steps",
+    "trainer",
+    "trainer-memory",
     "jax",
     "jax-memory",
     "allocations",
@@ -126,6 +129,8 @@ def run_part(part: str, shop: Workshop, options: argparse.Namespace) -> Section:
         "memory": lambda: training.measure_memory(shop, with_gloo),
         "torch": lambda: torch_backend.measure_operations(shop),
         "torch-steps": lambda: torch_backend.measure_steps(shop, options.steps),
+        "trainer": lambda: trainer.measure_steps(shop, with_gloo, options.steps),
+        "trainer-memory": lambda: trainer.measure_memory(shop),
         "jax": lambda: jax_adapter.measure_psum(shop, options.peers),
         "jax-memory": lambda: jax_adapter.measure_memory(shop),
         "precision": lambda: precision.measure_passes(shop, with_gloo),

@@ -1,0 +1,152 @@
+"""Seconds per step of whole training loops, which take turns. Arguments: WIDTH ROUNDS WAY..."""
+
+import contextlib
+import itertools
+import logging
+import operator
+import statistics
+import sys
+import tempfile
+import time
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.functional import cross_entropy
+from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
+
+import libddp.torch
+from bench.ranks import common
+from libddp.trainer import Trainer, get_loader
+
+BATCH, WARM_UP_STEPS, TIMED_STEPS = 64, 3, 20
+Epoch = Callable[[], object]
+
+
+def make_model(width: int) -> nn.Module:
+    torch.manual_seed(0)
+    layers = [layer for _ in range(4) for layer in (nn.Linear(width, width), nn.ReLU())]
+    return nn.Sequential(*layers, nn.Linear(width, 10))
+
+
+def make_optimizer(model: nn.Module) -> torch.optim.Optimizer:
+    return torch.optim.SGD(model.parameters(), lr=0.01)
+
+
+def torch_loader(data: TensorDataset) -> DataLoader[Any]:
+    return DataLoader(data, BATCH, sampler=DistributedSampler(data, shuffle=False))
+
+
+def by_hand(model: nn.Module, data: TensorDataset) -> Epoch:
+    libddp.torch.sync_gradients(model)
+    optimizer, loader = make_optimizer(model), torch_loader(data)
+
+    def epoch() -> None:
+        for inputs, labels in loader:
+            optimizer.zero_grad()
+            torch.autograd.backward(cross_entropy(model(inputs), labels))
+            optimizer.step()
+
+    return epoch
+
+
+def with_trainer(model: nn.Module, data: TensorDataset, folder: str | None = None) -> Epoch:
+    trainer = Trainer(model, cross_entropy, make_optimizer(model), output_dir=folder)
+    loader = get_loader(data, BATCH)
+    return lambda: trainer.train(1, loader)
+
+
+def with_accelerate(model: nn.Module, data: TensorDataset) -> Epoch:
+    from accelerate import Accelerator, DistributedDataParallelKwargs
+
+    views = DistributedDataParallelKwargs(gradient_as_bucket_view=True)
+    accelerator = Accelerator(cpu=True, kwargs_handlers=[views])
+    wrapped, optimizer, loader = accelerator.prepare(
+        model, make_optimizer(model), DataLoader(data, BATCH)
+    )
+
+    def epoch() -> None:
+        for inputs, labels in loader:
+            optimizer.zero_grad()
+            accelerator.backward(cross_entropy(wrapped(inputs), labels))
+            optimizer.step()
+
+    return epoch
+
+
+def with_lightning(model: nn.Module, data: TensorDataset) -> Epoch:
+    """`barebones` turns off its bar, logs and checkpoints."""
+    import lightning
+    from lightning.pytorch.strategies import DDPStrategy
+
+    for name in "lightning.pytorch", "lightning.fabric":
+        logging.getLogger(name).setLevel(logging.ERROR)
+
+    class Module(lightning.LightningModule):
+        def __init__(self) -> None:
+            super().__init__()
+            self.model = model
+
+        def training_step(self, batch: list[Tensor]) -> Tensor:
+            return cross_entropy(self.model(batch[0]), batch[1])
+
+        def configure_optimizers(self) -> torch.optim.Optimizer:
+            return make_optimizer(model)
+
+    def epoch() -> None:
+        strategy = DDPStrategy(process_group_backend="gloo", gradient_as_bucket_view=True)
+        devices = dist.get_world_size()
+        lightning.Trainer(
+            accelerator="cpu", devices=devices, strategy=strategy, max_epochs=1, barebones=True
+        ).fit(Module(), torch_loader(data))
+
+    return epoch
+
+
+def seconds_per_step(model: nn.Module, epoch: Epoch) -> float:
+    """From one forward pass to the next, so that all that a loop does in between counts."""
+    starts: list[float] = []
+    with model.register_forward_pre_hook(lambda *_: starts.append(time.perf_counter())):
+        epoch()
+    return (starts[-1] - starts[WARM_UP_STEPS]) / TIMED_STEPS
+
+
+def main(width: str, rounds: str, *ways: str) -> None:
+    warnings.simplefilter("ignore")
+    dist.init_process_group("gloo")
+    count = BATCH * dist.get_world_size() * (WARM_UP_STEPS + TIMED_STEPS + 1)
+    inputs = torch.randn(count, int(width), generator=torch.Generator().manual_seed(1))
+    data = TensorDataset(inputs, inputs[:, :10].argmax(1))
+    with contextlib.ExitStack() as stack:
+        folder = [stack.enter_context(tempfile.TemporaryDirectory())]
+        dist.broadcast_object_list(folder)
+        makers: dict[str, Callable[[nn.Module, TensorDataset], Epoch]] = {
+            "hand": by_hand,
+            "trainer": with_trainer,
+            "logging": lambda model, data: with_trainer(model, data, folder[0]),
+            "accelerate": with_accelerate,
+            "lightning": with_lightning,
+        }
+        models = {way: make_model(int(width)) for way in ways}
+        epochs = {way: makers[way](models[way], data) for way in ways}
+        seconds: dict[str, list[float]] = {way: [] for way in ways}
+        for number in range(int(rounds)):
+            for way in itertools.islice(itertools.cycle(ways), number, number + len(ways)):
+                seconds[way].append(seconds_per_step(models[way], epochs[way]))
+            for way in ways if number == 0 else ():
+                torch.testing.assert_close(models[way].state_dict(), models["hand"].state_dict())
+        dist.barrier()
+    slowest = {way: common.greatest_over_ranks(seconds[way]) for way in ways}
+    for way, found in slowest.items():
+        common.report(way, statistics.median(found))
+        # Within a round, so that a drift in the machine's speed cancels.
+        ratios = list(map(operator.truediv, found, slowest["hand"]))
+        common.report(f"{way}/ratio", statistics.median(ratios))
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
