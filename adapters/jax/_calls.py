@@ -1,8 +1,8 @@
 """What the primitives share: dtypes, eager calls, and the call that handlers/call.h reads."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import numpy as np
@@ -15,6 +15,29 @@ from ._teams import Team, wait_for
 FLOATS = {"float32": 1, "float64": 2, "float16": 3, "bfloat16": 4}
 NUMBERS = FLOATS | {"int8": 5, "uint8": 6, "int32": 7, "int64": 8}
 COMPLEX = {"complex64": "float32", "complex128": "float64"}
+
+
+class Attribute(NamedTuple):
+    """Numbers for a handler, in a form that JAX can hash."""
+
+    name: str
+    dtype: str
+    values: tuple[float, ...]
+
+
+Attributes: TypeAlias = tuple[Attribute, ...]
+
+
+def integers(name: str, values: Iterable[int]) -> Attribute:
+    return Attribute(name, "int64", tuple(map(int, values)))
+
+
+def floats(name: str, values: Iterable[float]) -> Attribute:
+    return Attribute(name, "float64", tuple(map(float, values)))
+
+
+def for_xla(attributes: Attributes) -> dict[str, Any]:
+    return {name: np.array(values, dtype) for name, dtype, values in attributes if values}
 
 
 def elements(dtype: np.dtype[Any], count: int) -> tuple[int, int]:
@@ -45,14 +68,24 @@ def _compiled(primitive: Primitive, call: Any, *arrays: jax.Array) -> Any:
 
 
 def _run_eagerly(primitive: Primitive, *arrays: jax.Array, call: Any) -> Any:
-    """Waits, so that a failure is raised by the line that caused it."""
+    with jax.disable_jit(False):
+        return _run_now(functools.partial(_compiled, primitive, call, *arrays), call.team)
+
+
+def run_and_wait(program: Callable[[], Any], team: Team) -> Any:
+    """Unless it is being traced, waits, so that a failure is raised by the line that caused it."""
+    return _run_now(program, team) if _internals.current_trace() is None else program()
+
+
+def _run_now(program: Callable[[], Any], team: Team) -> Any:
     try:
-        with jax.disable_jit(False):
-            results = _compiled(primitive, call, *arrays)
+        results = program()
     except (jax.errors.JaxRuntimeError, ValueError) as error:
+        if (own := _order.translated(error)) is error and isinstance(error, ValueError):
+            raise
         _order.settle()
-        raise _order.translated(error) from None
-    wait_for([call.team.comm])
+        raise own from None
+    wait_for([team.comm])
     return results
 
 
