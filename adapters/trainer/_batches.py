@@ -1,7 +1,7 @@
 """Draws each step's batches, so that all ranks make the same number of steps."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from libddp import ArgumentError, Communicator
@@ -37,6 +37,17 @@ def draws_of(
         if not largest(comm, "libddp.trainer step", len(own)):
             return
         yield Draw(own, False)
+
+
+def in_step(loader: Iterable[Any], comm: Communicator) -> Iterator[tuple[Any, Sequence[int]]]:
+    """Collective. Each step's batch, or None, and its samples' indices if they are known."""
+    if isinstance(loader, Loader):
+        yield from ((batch.data, batch.indices) for batch in loader.steps())
+        return
+    for batch in itertools.chain(loader, itertools.repeat(None)):
+        if not largest(comm, "libddp.trainer batch", batch is not None):
+            return
+        yield batch, ()
 
 
 def require_iterable(name: str, loader: object) -> None:

@@ -123,6 +123,7 @@ class Fit:
                 operator.save(self._folder, None if metric is None or math.isnan(metric) else metric)
         operator._log.flush()
         operator.settle()
+        operator.end_training()
         return must_exit
 
     def _is_out_of_patience(self, operator: "Operator") -> bool:

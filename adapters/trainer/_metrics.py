@@ -80,5 +80,9 @@ class Totals:
             )
         return whole
 
+    def as_metrics(self) -> Metrics:
+        means = {name: Mean(total / weight, weight) for name, (total, weight) in self.means.items()}
+        return means | {name: Sum(total) for name, total in self.sums.items()}
+
     def values(self) -> dict[str, float]:
         return {name: total / weight for name, (total, weight) in self.means.items()} | self.sums

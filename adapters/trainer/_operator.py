@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, Self
 import libddp
 from libddp import ArgumentError, Communicator, StateError
 
-from ._batches import Draw, draws_of, first_length, require_iterable
+from ._batches import Draw, draws_of, first_length, in_step, require_iterable
 from ._config import Config
 from ._failure import failing_together
 from ._fit import Callback, Fit
@@ -50,6 +50,8 @@ class Operator(ABC):
         self.validation_loader: Iterable[Any] | None = None
         self.accumulation_steps = self.settings.accumulation_steps
         self.is_synchronous = True  # or ranks may be some steps apart, and should seldom meet
+        self.is_pipeline = False  # then validation_step is collective, and may get None
+        self.counts_samples = True  # of the ranks that get the same batches, only one does
         self.epoch = 0
         self.steps = 0
         self.history: list[EpochResult] = []
@@ -125,6 +127,9 @@ class Operator(ABC):
     def settle(self) -> None:  # noqa: B027
         """Collective. Gives all ranks the same parameters, if they are not synchronous."""
 
+    def end_training(self) -> None:  # noqa: B027
+        """Collective, at the end of `fit`."""
+
     def learning_rate(self) -> float:
         """For the log."""
         return math.nan
@@ -188,9 +193,12 @@ class Operator(ABC):
         if isinstance(loader, Loader) and loader is not self._drawn_from:
             loader.set_epoch(self.epoch)  # so that a resumed run sees the same random numbers
         with self._failing_together(), self.evaluating():
-            for batch in itertools.islice(loader, num_steps):
-                if self.samples_in(batch):
+            batches = (batch for batch, _ in in_step(loader, self.comm)) if self.is_pipeline else loader
+            for batch in itertools.islice(batches, num_steps):
+                if batch is not None and self.samples_in(batch):
                     totals.add(self.validation_step(batch), self.weight_of(batch))
+                elif self.is_pipeline:
+                    self.validation_step(None)
             return totals.combined(self.comm).values()
 
     @property
@@ -252,8 +260,10 @@ class Operator(ABC):
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *exception: object) -> None:
-        self.close()
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if kind is None:
+            self.close()
+        self._draws = None  # closing may be collective, and the others may not get here
 
     # ---- The loop, which Fit drives too
 
@@ -285,7 +295,8 @@ class Operator(ABC):
         data = max(0.0, drawn - start - waited_for_data)
         compute = max(0.0, time.perf_counter() - start - data - waiting)
         metrics = [(found, part.weight) for found, part in zip(results, parts, strict=True)]
-        step = LocalStep(self.steps, self.epoch + 1, rate, metrics, sum(sizes), data, compute, waiting)
+        samples = sum(sizes) if self.counts_samples else 0
+        step = LocalStep(self.steps, self.epoch + 1, rate, metrics, samples, data, compute, waiting)
         self._log.add(step, period=10 if self.is_synchronous else 100)
         return True
 

@@ -10,6 +10,8 @@ from torch.nn import functional
 
 from libddp import ArgumentError
 
+from .._metrics import Mean, Metrics, Sum
+
 LossFunction = Callable[[Any, Any], Any]
 
 
@@ -77,3 +79,21 @@ def counted_targets(loss_fn: object, targets: Any) -> float | None:
     if weights is None:
         return int((targets != ignored).sum())
     return float(weights.to(targets.device)[targets[targets != ignored].long()].sum())
+
+
+def detached(metrics: Metrics) -> Metrics:
+    """Metrics wait some steps to be read, and must not keep the steps' graphs."""
+    if not isinstance(metrics, Mapping):
+        raise ArgumentError(
+            f"A batch's metrics are a {type(metrics).__name__}. Return a dict, such as "
+            "{'loss': loss}."
+        )
+    return {name: _detach(value) for name, value in metrics.items()}
+
+
+def _detach(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return value.detach()
+    if isinstance(value, Mean):
+        return Mean(_detach(value.value), _detach(value.weight))
+    return Sum(_detach(value.value)) if isinstance(value, Sum) else value

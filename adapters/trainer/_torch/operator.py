@@ -13,16 +13,16 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 import libddp.torch
 from libddp import ArgumentError, Communicator, StateError
 
-from .._batches import require_iterable
+from .._batches import in_step, require_iterable
 from .._history import monitored
 from .._init import choose_device
-from .._loader import Loader
 from .._metrics import Mean, Metrics, Sum
 from .._operator import MicroBatch, Operator
 from ..checkpoint import load_weights
 from . import batches as _batches
+from .pipeline import Pipelined
 from .predictions import Part, gather_in_order, plain_outputs
-from .strategies import Strategy, choose_strategy
+from .strategies import DataParallel, Strategy
 
 _PRECISIONS = {"bfloat16": torch.bfloat16, "float16": torch.float16}
 # A model's next operator takes over, as when a notebook's cell runs again.
@@ -56,14 +56,18 @@ class TorchOperator(Operator):
         if self.loss_fn is not None:
             _batches.require_mean(self.loss_fn)
         if self.model in _strategies and (earlier := _strategies[self.model]()) is not None:
-            earlier.close()
+            if not earlier.is_closed:
+                earlier.close()
         if isinstance(self.loss_fn, nn.Module):
             self.loss_fn.to(self.device)
-        self.model.to(self.device)
+        if self.settings.strategy != "pipeline":  # which moves only this rank's stage
+            self.model.to(self.device)
         self._build_optimizer()
         self.scaler = libddp.torch.GradScaler(enabled=self.settings.precision == "float16")
-        self._strategy = choose_strategy(self)
+        self._strategy = self._start_strategy()
         self.is_synchronous = self._strategy.is_synchronous
+        self.is_pipeline = self._strategy.is_pipeline
+        self.counts_samples = self._strategy.has_outputs
         _strategies[self.model] = weakref.ref(self._strategy)
 
     @property
@@ -145,16 +149,11 @@ class TorchOperator(Operator):
         self.prepare_loader(loader)
         parts: list[Part] = []
         with self._failing_together(), self.evaluating():
-            is_dealt = isinstance(loader, Loader)
-            dealt = loader.steps() if isinstance(loader, Loader) else loader
-            for step, item in enumerate(dealt):
-                batch = item.data if is_dealt else item
-                if batch is None or not (samples := self.samples_in(batch)):
-                    continue
-                outputs = self.strategy.forward(_batches.to_device(batch, self.device))
-                if self.strategy.has_outputs:
-                    places = item.indices if is_dealt else None
-                    keys = list(places) if places else [(step, self.comm.rank)] * samples
+            for step, (batch, indices) in enumerate(in_step(loader, self.comm)):
+                samples = 0 if batch is None else self.samples_in(batch)
+                outputs = self.strategy.forward(self._on_device(batch) if samples else None)
+                if samples and self.strategy.has_outputs:
+                    keys = list(indices) if indices else [(step, self.comm.rank)] * samples
                     parts.append((keys, plain_outputs(select(outputs) if select else outputs, samples)))
             return gather_in_order(self.comm, parts)
 
@@ -164,12 +163,11 @@ class TorchOperator(Operator):
 
     def set_parameters(self, parameters: Mapping[str, Any]) -> None:
         load_weights(self.model, parameters)
-        self.strategy.parameters_changed()
 
     def close(self) -> None:
         """Leaves the model a plain one, with all its parameters. All ranks call it."""
         super().close()
-        if self._strategy is not None:
+        if self._strategy is not None and not self._strategy.is_closed:
             self._strategy.close()
 
     # ---- For the loop
@@ -184,15 +182,18 @@ class TorchOperator(Operator):
 
     def train_step(self, batches: Sequence[MicroBatch]) -> Sequence[Metrics]:
         self.optimizer.zero_grad()
-        moved = [MicroBatch(_batches.to_device(b, self.device), weight) for b, weight in batches]
+        moved = [MicroBatch(self._on_device(b), weight) for b, weight in batches]
         results = self.strategy.compute_gradients(self, moved)
         self.apply_gradients()
         if self.scheduler_interval == "step":
             self.scheduler.step()
-        return [_detached(metrics) for metrics in results]
+        return [_batches.detached(metrics) for metrics in results]
 
     def validation_step(self, batch: Any) -> Metrics:
-        return _detached(self.validate_batch(_batches.to_device(batch, self.device)))
+        if batch is None:
+            self.strategy.forward(None)
+            return {}
+        return _batches.detached(self.validate_batch(self._on_device(batch)))
 
     @contextlib.contextmanager
     def evaluating(self) -> Any:
@@ -236,11 +237,28 @@ class TorchOperator(Operator):
     def settle(self) -> None:
         self.strategy.settle()
 
+    def end_training(self) -> None:
+        self.strategy.end_training()
+
     def learning_rate(self) -> float:
         return float(self.optimizer.param_groups[0].get("lr", "nan"))
 
     def communicators(self) -> list[Communicator]:
         return [self.comm, *(self._strategy.communicators if self._strategy else ())]
+
+    def _on_device(self, batch: Any) -> Any:
+        return _batches.to_device(batch, self.device)
+
+    def _start_strategy(self) -> Strategy:
+        if self.settings.strategy != "pipeline":
+            return DataParallel(self)
+        for name in "compute_gradients", "validate_batch":
+            if getattr(type(self), name) is not getattr(TorchOperator, name):
+                raise ArgumentError(
+                    f"A pipeline runs the passes itself, so it cannot use your {name}. Set "
+                    "loss_fn and metrics in setup(), or choose another strategy."
+                )
+        return Pipelined(self)
 
     def _build_optimizer(self) -> None:
         settings = self.settings
@@ -278,21 +296,3 @@ class TorchOperator(Operator):
 
 def _on_host(state: Any) -> Any:
     return _batches.map_tensors(lambda tensor: tensor.detach().to("cpu", copy=True), state)
-
-
-def _detached(metrics: Metrics) -> Metrics:
-    """Metrics wait some steps to be read, and must not keep the steps' graphs."""
-    if not isinstance(metrics, Mapping):
-        raise ArgumentError(
-            f"A batch's metrics are a {type(metrics).__name__}. Return a dict, such as "
-            "{'loss': loss}."
-        )
-    return {name: _detach(value) for name, value in metrics.items()}
-
-
-def _detach(value: Any) -> Any:
-    if isinstance(value, Tensor):
-        return value.detach()
-    if isinstance(value, Mean):
-        return Mean(_detach(value.value), _detach(value.weight))
-    return Sum(_detach(value.value)) if isinstance(value, Sum) else value

@@ -20,6 +20,7 @@ class Strategy(ABC):
     """It holds no operator, so that an operator and its loader's workers end when it is dropped."""
 
     is_synchronous = True
+    is_pipeline = False
     is_closed = False
     has_outputs = True
     """Whether `forward` gives this rank the model's outputs."""
@@ -49,7 +50,7 @@ class Strategy(ABC):
     def settle(self) -> None:  # noqa: B027
         pass
 
-    def parameters_changed(self) -> None:  # noqa: B027
+    def end_training(self) -> None:  # noqa: B027
         pass
 
     def model_state(self) -> dict[str, Any]:
@@ -106,7 +107,7 @@ class DataParallel(Strategy):
         libddp.torch.clip_grad_norm_(self.model.parameters(), limit)
 
     def forward(self, batch: Any) -> Any:
-        return call_model(self.model, batch)
+        return None if batch is None else call_model(self.model, batch)
 
     def stop_requested(self) -> bool:
         return self._sync.should_stop
@@ -114,7 +115,3 @@ class DataParallel(Strategy):
     def close(self) -> None:
         super().close()
         self._sync.remove()
-
-
-def choose_strategy(operator: "TorchOperator") -> Strategy:
-    return DataParallel(operator)

@@ -154,8 +154,8 @@ class Trainer:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *exception: object) -> None:
-        self.close()
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        self._operator.__exit__(kind)
 
     def _output_dir(self) -> Path:
         if self._operator.settings.output_dir is None:
