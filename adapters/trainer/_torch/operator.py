@@ -26,8 +26,7 @@ from .strategies import DataParallel, Strategy
 
 _PRECISIONS = {"bfloat16": torch.bfloat16, "float16": torch.float16}
 # A model's next operator takes over, as when a notebook's cell runs again.
-_strategies: "weakref.WeakKeyDictionary[nn.Module, Callable[[], Strategy | None]]"
-_strategies = weakref.WeakKeyDictionary()
+_strategies: weakref.WeakKeyDictionary[nn.Module, Strategy] = weakref.WeakKeyDictionary()
 
 
 class TorchOperator(Operator):
@@ -55,9 +54,8 @@ class TorchOperator(Operator):
             raise ArgumentError(f"The model is a {found}. It must be a torch.nn.Module.")
         if self.loss_fn is not None:
             _batches.require_mean(self.loss_fn)
-        if self.model in _strategies and (earlier := _strategies[self.model]()) is not None:
-            if not earlier.is_closed:
-                earlier.close()
+        if (earlier := _strategies.pop(self.model, None)) and not earlier.is_closed:
+            earlier.close()
         if isinstance(self.loss_fn, nn.Module):
             self.loss_fn.to(self.device)
         if self.settings.strategy != "pipeline":  # which moves only this rank's stage
@@ -68,7 +66,7 @@ class TorchOperator(Operator):
         self.is_synchronous = self._strategy.is_synchronous
         self.is_pipeline = self._strategy.is_pipeline
         self.counts_samples = self._strategy.has_outputs
-        _strategies[self.model] = weakref.ref(self._strategy)
+        _strategies[self.model] = self._strategy
 
     @property
     def device(self) -> torch.device:

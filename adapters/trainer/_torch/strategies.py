@@ -1,9 +1,12 @@
 """What differs between the strategies, behind one interface."""
 
 import contextlib
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
+
+from torch import nn
 
 import libddp.torch
 from libddp import Communicator, StateError
@@ -17,7 +20,7 @@ if TYPE_CHECKING:
 
 
 class Strategy(ABC):
-    """It holds no operator, so that an operator and its loader's workers end when it is dropped."""
+    """It lasts as long as the model, so it keeps neither that nor the operator alive."""
 
     is_synchronous = True
     is_pipeline = False
@@ -28,7 +31,11 @@ class Strategy(ABC):
     """Besides the operator's."""
 
     def __init__(self, operator: "TorchOperator") -> None:
-        self.model, self.optimizer = operator.model, operator.optimizer
+        self._model, self.optimizer = weakref.ref(operator.model), operator.optimizer
+
+    @property
+    def model(self) -> nn.Module:
+        return cast("nn.Module", self._model())
 
     @abstractmethod
     def compute_gradients(
@@ -71,7 +78,16 @@ class DataParallel(Strategy):
 
     def __init__(self, operator: "TorchOperator") -> None:
         super().__init__(operator)
-        self._sync = libddp.torch.sync_gradients(self.model, comm=operator.comm)
+        settings = operator.settings
+        name: Any = settings.strategy
+        if name == "sharded" and settings.sharded.stage == 2:
+            name = "sharded_gradients"
+        staleness = settings.parameter_server.bound if name == "parameter_server" else 0
+        self.is_synchronous = staleness == 0
+        options = {"strategy": name, "optimizer": self.optimizer, "staleness": staleness}
+        self._sync = libddp.torch.sync_gradients(
+            self.model, comm=operator.comm, **({} if name == "allreduce" else options)
+        )
 
     def compute_gradients(
         self, operator: "TorchOperator", batches: Sequence[MicroBatch]
@@ -108,6 +124,11 @@ class DataParallel(Strategy):
 
     def forward(self, batch: Any) -> Any:
         return None if batch is None else call_model(self.model, batch)
+
+    def settle(self) -> None:
+        if not self.is_synchronous:
+            with self._sync.join(self.optimizer):
+                pass
 
     def stop_requested(self) -> bool:
         return self._sync.should_stop
