@@ -32,7 +32,9 @@ class VaeConfig(Config):
 class Vae(nn.Module):
     def __init__(self, hidden: int, latent: int) -> None:
         super().__init__()
-        self.encoder = nn.Sequential(nn.Linear(64, hidden), nn.ReLU(), nn.Linear(hidden, 2 * latent))
+        self.encoder = nn.Sequential(
+            nn.Linear(64, hidden), nn.ReLU(), nn.Linear(hidden, 2 * latent)
+        )
         self.decoder = nn.Sequential(nn.Linear(latent, hidden), nn.ReLU(), nn.Linear(hidden, 64))
 
     def forward(self, images: Tensor) -> dict[str, Tensor]:

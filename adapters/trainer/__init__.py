@@ -7,20 +7,20 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from ._config import Config as Config
+    from ._config import ConfigError as ConfigError
+    from ._config import ConfigSection as ConfigSection
     from ._fit import Callback as Callback
     from ._history import EpochResult as EpochResult
     from ._init import Job as Job
     from ._init import init as init
-    from ._run_files import StepRecord as StepRecord
-    from ._plot import plot as plot
-    from ._torch.operator import TorchOperator as TorchOperator
-    from ._torch.trainer import Trainer as Trainer
-    from ._config import Config as Config
-    from ._config import ConfigError as ConfigError
-    from ._config import ConfigSection as ConfigSection
     from ._metrics import Mean as Mean
     from ._metrics import Sum as Sum
     from ._operator import Operator as Operator
+    from ._plot import plot as plot
+    from ._run_files import StepRecord as StepRecord
+    from ._torch.operator import TorchOperator as TorchOperator
+    from ._torch.trainer import Trainer as Trainer
 
 _MODULES = {
     "Callback": "_fit",

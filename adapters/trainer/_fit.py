@@ -116,11 +116,15 @@ class Fit:
             if operator.is_synchronous or has_ended or operator._log.is_flushed:
                 must_exit = operator.stop_requested()
                 if has_callbacks or not operator.is_synchronous:
-                    wish = largest(comm, "libddp.trainer stop", 2 * must_exit or self.stop_is_wanted)
+                    wish = largest(
+                        comm, "libddp.trainer stop", 2 * must_exit or self.stop_is_wanted
+                    )
                     must_exit, is_done = wish == 2, is_done or wish == 1
                 is_done |= must_exit
             if self._folder is not None and (is_due or is_done):
-                operator.save(self._folder, None if metric is None or math.isnan(metric) else metric)
+                operator.save(
+                    self._folder, None if metric is None or math.isnan(metric) else metric
+                )
         operator._log.flush()
         operator.settle()
         operator.end_training()

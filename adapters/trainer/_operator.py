@@ -152,7 +152,11 @@ class Operator(ABC):
     # ---- For whoever drives it
 
     def fit(
-        self, epochs: int | None = None, *, callbacks: Sequence[Callback] = (), progress: bool = True
+        self,
+        epochs: int | None = None,
+        *,
+        callbacks: Sequence[Callback] = (),
+        progress: bool = True,
     ) -> list[EpochResult]:
         """Trains as `Trainer.train` does, with validation, checkpoints and early stopping."""
         self._require_loader("train_loader")
@@ -193,7 +197,9 @@ class Operator(ABC):
         if isinstance(loader, Loader) and loader is not self._drawn_from:
             loader.set_epoch(self.epoch)  # so that a resumed run sees the same random numbers
         with self._failing_together(), self.evaluating():
-            batches = (batch for batch, _ in in_step(loader, self.comm)) if self.is_pipeline else loader
+            batches = (
+                (batch for batch, _ in in_step(loader, self.comm)) if self.is_pipeline else loader
+            )
             for batch in itertools.islice(batches, num_steps):
                 if batch is not None and self.samples_in(batch):
                     totals.add(self.validation_step(batch), self.weight_of(batch))
@@ -316,7 +322,9 @@ class Operator(ABC):
         self._draws, self._epoch_is_over = None, False
         train = self._log.end_epoch()
         self.settle()
-        result = EpochResult(self.epoch + 1, self.steps, train, self.validate() if validating else {})
+        result = EpochResult(
+            self.epoch + 1, self.steps, train, self.validate() if validating else {}
+        )
         self.epoch += 1
         self.history.append(result)
         self._log.add_epoch(result)

@@ -149,7 +149,9 @@ def validate_and_predict(strategy):
         "correct": lambda scores, labels: Sum((scores.argmax(1) == labels).sum()),
         "beyond float64": lambda _, labels: Sum(len(labels) * (2**53 + 1)),
         "accuracy": lambda scores, labels: (scores.argmax(1) == labels).float().mean(),
-        "of class 0": lambda scores, labels: Mean(scores[labels == 0, 0].mean(), (labels == 0).sum()),
+        "of class 0": lambda scores, labels: Mean(
+            scores[labels == 0, 0].mean(), (labels == 0).sum()
+        ),
     }
     model, plain = make_model(dropout=0.5), make_model().eval()
     model[0].eval()
@@ -170,7 +172,9 @@ def validate_and_predict(strategy):
     data = make_data(101)
     scores = plain(data.tensors[0]).detach()
     torch.testing.assert_close(trainer.predict(get_loader(data, 6, shuffle=True)), scores)
-    picked = trainer.predict(get_loader(data, 50), lambda s: {"best": s.argmax(1), "rest": (s, None)})
+    picked = trainer.predict(
+        get_loader(data, 50), lambda s: {"best": s.argmax(1), "rest": (s, None)}
+    )
     assert picked["best"].equal(scores.argmax(1)) and picked["rest"][1] is None
     assert len(trainer.predict([])) == 0
     assert [layer.training for layer in model[:3]] == [False, True, True]

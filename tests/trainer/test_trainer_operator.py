@@ -185,7 +185,9 @@ def test_the_failed_ranks_traceback_comes_first_and_alone(ddp_command, tmp_path)
     script = tmp_path / "train.py"
     script.write_text(WITHOUT_A_FRAMEWORK)
     command = [ddp_command, "run", "-n", "3", "--grace", "60", sys.executable, script]
-    ended = subprocess.run(command, capture_output=True, text=True, timeout=120, start_new_session=True)
+    ended = subprocess.run(
+        command, capture_output=True, text=True, timeout=120, start_new_session=True
+    )
     lines = ended.stderr.splitlines()
     assert ended.returncode == 1
     assert "Rank 1 has failed" in lines[0] and "Traceback" in lines[1], ended.stderr

@@ -159,7 +159,9 @@ def interrupted_and_resumed(strategy, folder):
             assert ended.value.code == 0
             assert signal.getsignal(signal.SIGUSR1) is signal.SIG_DFL
             recorder = Recorder()
-            model, history = long_run(strategy, base / str(step), recorder, plain_loader=plain_loader)
+            model, history = long_run(
+                strategy, base / str(step), recorder, plain_loader=plain_loader
+            )
             assert recorder.calls[0] in (f"start {step - 1}", f"start {step}")
             assert_close(model.state_dict(), whole, 0, f"resumed at {step}")
             for found, result in zip(history, expected, strict=True):
@@ -193,7 +195,13 @@ def one_leg(strategy, folder, last_step):
 
 
 def test_a_run_resumes_with_another_strategy_and_number_of_ranks(run_ranks, tmp_path):
-    legs = [("sharded", 3), ("pipeline", 2), ("parameter_server", 2), ("byteps", 2), ("allreduce", 1)]
+    legs = [
+        ("sharded", 3),
+        ("pipeline", 2),
+        ("parameter_server", 2),
+        ("byteps", 2),
+        ("allreduce", 1),
+    ]
     for (strategy, size), last_step in zip(legs, [3, 7, 10, 12, 15], strict=True):
         found = run_ranks(size, one_leg, strategy, tmp_path, last_step, preload=PRELOAD)
     plain = make_model()
@@ -218,7 +226,9 @@ def from_a_config(folder):
         )
     optimizer = torch.optim.SGD(plain.parameters(), lr=0.2)
     scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.7)
-    train_plainly(plain, optimizer, batches_of(data, 8), 2, clip_norm=0.5, after_step=scheduler.step)
+    train_plainly(
+        plain, optimizer, batches_of(data, 8), 2, clip_norm=0.5, after_step=scheduler.step
+    )
     assert_close(model.state_dict(), plain)
 
     with pytest.raises(ArgumentError, match="another run's checkpoints"):
@@ -251,16 +261,28 @@ def with_bad_arguments(folder):
         (ArgumentError, "reduction", lambda: Trainer(model, nn.MSELoss(reduction="sum"))),
         (ArgumentError, "dict of functions", lambda: trainer_of(metrics=["accuracy"])),
         (ArgumentError, "'epoch' or 'step'", lambda: trainer_of(scheduler_interval="batch")),
-        (ArgumentError, "Plateau", lambda: trainer_of(scheduler=plateau, scheduler_interval="step")),
+        (
+            ArgumentError,
+            "Plateau",
+            lambda: trainer_of(scheduler=plateau, scheduler_interval="step"),
+        ),
         (ArgumentError, "whole number", lambda: trainer_of().train(loader, loader)),
         (ArgumentError, "get_loader", lambda: trainer_of().train(1, make_data(8))),
         (ArgumentError, "not a callback", lambda: trainer_of(callbacks=[print]).train(1, loader)),
         (ArgumentError, "no batch on any rank", lambda: trainer_of().train(1, [])),
         (ArgumentError, "generator", lambda: trainer_of().train(2, iter(loader))),
         (ArgumentError, "'loss'", lambda: trainer_of(monitor="f1", patience=1).train(2, loader)),
-        (ArgumentError, "'all'", lambda: trainer_of(metrics={"all": lambda s, _: s}).validate(loader)),
+        (
+            ArgumentError,
+            "'all'",
+            lambda: trainer_of(metrics={"all": lambda s, _: s}).validate(loader),
+        ),
         (ArgumentError, "each sample", lambda: trainer_of().predict(loader, torch.sum)),
-        (ArgumentError, "shape", lambda: Trainer(model, lambda s, _: s, sgd(model)).train(1, loader)),
+        (
+            ArgumentError,
+            "shape",
+            lambda: Trainer(model, lambda s, _: s, sgd(model)).train(1, loader),
+        ),
         (StateError, "no output_dir", lambda: trainer_of().save()),
         (StateError, "no latest checkpoint", lambda: trainer_of(output_dir=folder).load()),
     ]

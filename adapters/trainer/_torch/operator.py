@@ -77,7 +77,9 @@ class TorchOperator(Operator):
     def autocast(self) -> contextlib.AbstractContextManager[Any]:
         """The block for a forward pass in the config's precision."""
         dtype = _PRECISIONS.get(self.settings.precision)
-        return contextlib.nullcontext() if dtype is None else torch.autocast(self.device.type, dtype)
+        return (
+            contextlib.nullcontext() if dtype is None else torch.autocast(self.device.type, dtype)
+        )
 
     def backward(self, loss: Tensor) -> None:
         """Call it once in `compute_gradients`, with the batch's mean loss."""
@@ -152,7 +154,9 @@ class TorchOperator(Operator):
                 outputs = self.strategy.forward(self._on_device(batch) if samples else None)
                 if samples and self.strategy.has_outputs:
                     keys = list(indices) if indices else [(step, self.comm.rank)] * samples
-                    parts.append((keys, plain_outputs(select(outputs) if select else outputs, samples)))
+                    parts.append(
+                        (keys, plain_outputs(select(outputs) if select else outputs, samples))
+                    )
             return gather_in_order(self.comm, parts)
 
     def get_parameters(self) -> dict[str, Any]:

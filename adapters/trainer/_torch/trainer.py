@@ -135,7 +135,9 @@ class Trainer:
         """Adds a checkpoint to a folder, by default that of the run."""
         self._operator.save(self._output_dir() / CHECKPOINTS_FOLDER if folder is None else folder)
 
-    def load(self, which: str | int = "latest", folder: str | os.PathLike[str] | None = None) -> None:
+    def load(
+        self, which: str | int = "latest", folder: str | os.PathLike[str] | None = None
+    ) -> None:
         """Goes back to the checkpoint "latest", "best" or of a step."""
         folder = self._output_dir() / CHECKPOINTS_FOLDER if folder is None else folder
         if not self._operator.load(folder, which):
