@@ -12,7 +12,6 @@ PRELOAD = (
     "tensorboard.compat.proto.event_pb2",
     "tensorboard.summary.writer.record_writer",
     "tqdm.auto",
-    "trainer_support",
 )
 STRATEGIES = ["allreduce", "sharded", "parameter_server", "byteps", "pipeline"]
 CLASSES = 4
