@@ -40,8 +40,8 @@ def measure_steps(shop: Workshop, with_gloo: bool, steps: int) -> Section:
             targets.append(Target(f"Trainer / {peer.title()}, {title}", ratio, "at most", 1))
     return Section(
         "## The Trainer\n\n"
-        "A step of a perceptron with so many parameters, loader included; batch 64, SGD, 2 ranks of\n"
-        "one thread. The ways take turns for 20 steps; medians over the rounds.\n\n"
+        "A step of a perceptron with so many parameters, loader included; batch 64, SGD,\n"
+        "2 ranks of one thread. The ways take turns for 20 steps; medians over the rounds.\n\n"
         + table(header, rows),
         found,
         targets,
@@ -55,7 +55,8 @@ def measure_memory(shop: Workshop) -> Section:
     return Section(
         "## The Trainer's memory\n\n"
         f"With validation, logs and checkpoints, a rank's {found['resident'] / MIB:.0f} MiB of "
-        f"resident memory change by {growth:+.2f} MiB from step {LONG_RUN // 10:,} to {LONG_RUN:,}.",
+        f"resident memory change by {growth:+.2f} MiB "
+        f"from step {LONG_RUN // 10:,} to {LONG_RUN:,}.",
         found,
         [Target(f"Trainer: growth of memory in {LONG_RUN:,} steps", growth, "under", 1, " MiB")],
     )

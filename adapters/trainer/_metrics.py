@@ -1,4 +1,4 @@
-"""Metrics that come out as in one process, however the samples are spread over ranks and batches."""
+"""Metrics that come out as in one process, however ranks and batches divide the samples."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass

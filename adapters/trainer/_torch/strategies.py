@@ -84,9 +84,8 @@ class DataParallel(Strategy):
             name = "sharded_gradients"
         staleness = settings.parameter_server.bound if name == "parameter_server" else 0
         self.is_synchronous = staleness == 0
-        options = {"strategy": name, "optimizer": self.optimizer, "staleness": staleness}
         self._sync = libddp.torch.sync_gradients(
-            self.model, comm=operator.comm, **({} if name == "allreduce" else options)
+            self.model, comm=operator.comm, strategy=name, optimizer=self.optimizer, staleness=staleness
         )
 
     def compute_gradients(
@@ -126,9 +125,7 @@ class DataParallel(Strategy):
         return None if batch is None else call_model(self.model, batch)
 
     def settle(self) -> None:
-        if not self.is_synchronous:
-            with self._sync.join(self.optimizer):
-                pass
+        self._sync.settle()
 
     def stop_requested(self) -> bool:
         return self._sync.should_stop
