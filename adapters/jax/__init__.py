@@ -18,10 +18,13 @@ from ._collectives import (
 )
 from ._gradients import average_gradients, broadcast_parameters, value_and_grad
 from ._loss_scale import LossScale
+from ._pipeline import Layer, Pipeline, split_sequential
 from ._teams import synchronize, world
 
 __all__ = [
+    "Layer",
     "LossScale",
+    "Pipeline",
     "Step",
     "all_gather",
     "all_to_all",
@@ -35,6 +38,7 @@ __all__ = [
     "ppermute",
     "psum",
     "psum_scatter",
+    "split_sequential",
     "synchronize",
     "value_and_grad",
     "world",
