@@ -891,6 +891,55 @@ unsafe extern "C" {
     pub fn ddp_buckets_state_bytes(buckets: *const ddp_buckets) -> usize;
 }
 
+// ---- Pipelines
+
+pub type ddp_schedule = i32;
+pub const DDP_SCHEDULE_1F1B: ddp_schedule = 1;
+pub const DDP_SCHEDULE_GPIPE: ddp_schedule = 2;
+pub const DDP_SCHEDULE_FORWARD: ddp_schedule = 3;
+
+pub type ddp_action_kind = i32;
+pub const DDP_ACTION_FORWARD: ddp_action_kind = 1;
+pub const DDP_ACTION_BACKWARD: ddp_action_kind = 2;
+pub const DDP_ACTION_RECV_ACTIVATION: ddp_action_kind = 3;
+pub const DDP_ACTION_SEND_ACTIVATION: ddp_action_kind = 4;
+pub const DDP_ACTION_RECV_GRADIENT: ddp_action_kind = 5;
+pub const DDP_ACTION_SEND_GRADIENT: ddp_action_kind = 6;
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct ddp_action {
+    pub struct_size: usize,
+    pub kind: ddp_action_kind,
+    pub micro_batch: i32,
+}
+
+sized_default!(ddp_action);
+
+unsafe extern "C" {
+    pub fn ddp_pipeline_schedule(
+        schedule: ddp_schedule,
+        stages: i32,
+        stage: i32,
+        micro_batches: i32,
+        actions: *mut ddp_action,
+        capacity: usize,
+        count: *mut usize,
+    ) -> ddp_status;
+    pub fn ddp_pipeline_split_batch(
+        samples: usize,
+        most: i32,
+        bounds: *mut usize,
+        count: *mut i32,
+    ) -> ddp_status;
+    pub fn ddp_pipeline_split_layers(
+        costs: *const f64,
+        layers: usize,
+        stages: i32,
+        bounds: *mut usize,
+    ) -> ddp_status;
+}
+
 // ---- Loss scaling
 
 #[repr(C)]

@@ -29,6 +29,7 @@ mod join;
 mod library;
 mod memory;
 mod optimizer;
+pub mod pipeline;
 mod scaler;
 pub mod tensors;
 mod work;

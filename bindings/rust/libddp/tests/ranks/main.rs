@@ -8,5 +8,6 @@ mod collectives;
 mod devices;
 mod failures;
 mod library;
+mod pipeline;
 mod sharded;
 mod work;
