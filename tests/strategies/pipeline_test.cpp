@@ -184,10 +184,12 @@ TEST_P(Schedules, NeverDeadlockAndHaveTheLeastBubbleAndTheStatedActivations) {
                 const int held = check_stage(plan[static_cast<size_t>(stage)], stage == 0,
                                              stage == stages - 1, all, trains);
                 if (!trains) continue;
-                ASSERT_EQ(held, GetParam() == DDP_SCHEDULE_1F1B ? std::min(all, stages - stage) : all);
+                ASSERT_EQ(held,
+                          GetParam() == DDP_SCHEDULE_1F1B ? std::min(all, stages - stage) : all);
             }
             // The last stage cannot begin sooner, and what it sends back cannot arrive sooner.
-            const int least = all ? (all + stages - 1) * (forward_time + trains * backward_time) : 0;
+            const int least =
+                all ? (all + stages - 1) * (forward_time + trains * backward_time) : 0;
             ASSERT_EQ(Simulation(plan, {Messages::independent}).run(), least);
             ASSERT_EQ(Simulation(plan, {Messages::in_order}).run(), least);
             ASSERT_GE(Simulation(plan, {Messages::blocking}).run(), least);
