@@ -17,6 +17,7 @@ from bench import (
     jax_adapter,
     machine,
     network,
+    pipeline,
     precision,
     torch_backend,
     training,
@@ -38,6 +39,7 @@ PARTS = (
     "compression",
     "torch",
     "torch-steps",
+    "pipeline",
     "jax",
     "jax-memory",
     "jax-strategies",
@@ -127,6 +129,7 @@ def run_part(part: str, shop: Workshop, options: argparse.Namespace) -> Section:
         "memory": lambda: training.measure_memory(shop, with_gloo),
         "torch": lambda: torch_backend.measure_operations(shop),
         "torch-steps": lambda: torch_backend.measure_steps(shop, options.steps),
+        "pipeline": lambda: pipeline.measure(shop, options.steps, options.loopback),
         "jax": lambda: jax_adapter.measure_psum(shop, options.peers),
         "jax-memory": lambda: jax_adapter.measure_memory(shop),
         "jax-strategies": lambda: jax_adapter.measure_strategies(shop),
@@ -150,7 +153,7 @@ def main(options: argparse.Namespace) -> int:
     """A missed target is a result. Only a part that could not be measured is a failure."""
     peers = [peer for peer in options.peers if PARTS_OF_PEER[peer] & set(options.parts)]
     uses_torch = "gloo" in peers or bool(
-        {"step", "drift", "memory", "precision", "torch", "torch-steps"} & set(options.parts)
+        {"step", "drift", "memory", "precision", "pipeline", "torch", "torch-steps"} & set(options.parts)
     )
     if uses_torch and not importlib.util.find_spec("torch"):
         raise BenchError(f"{sys.executable} has no torch. Install it, or choose other --parts.")

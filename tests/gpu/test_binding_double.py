@@ -11,6 +11,9 @@ import pytest
 from binding_support import eventually
 
 import libddp
+from libddp.pipeline._channel import Block, Parcel
+from libddp.pipeline._grid import Grid
+from libddp.pipeline._runner import Runner, Tally
 
 BUILD = Path(__file__).parents[2] / "build" / "release"
 DRIVER, NCCL = BUILD / "lib" / "libcuda_double.so", BUILD / "tests" / "nccl_double" / "libnccl.so.2"
@@ -199,3 +202,59 @@ def refuse(double, comm):
 
 def test_bad_arrays_and_a_failed_device_are_reported(run):
     run(1, refuse)
+
+
+class DoublingStage:
+    """Both sides of what a framework gives the pipeline's runner. Its sizes keep changing."""
+
+    has_device = True
+
+    def __init__(self, double):
+        self.double, self.seen = double, []
+
+    def stream(self):
+        return None
+
+    def allocate(self, nbytes, is_on_device):
+        return self.double.array([0] * nbytes, dtype=np.uint8) if is_on_device else bytearray(nbytes)
+
+    def lend(self, array):
+        return array
+
+    def relay(self, parcel, first):
+        values = self.double.read(parcel.blocks[0].array) if isinstance(parcel, Parcel) else first
+        self.seen.append(values)
+        doubled = self.double.array([2 * value for value in values], dtype=np.uint8)
+        return Parcel(None, [Block(doubled, len(values), True), Block(b"on the host", 11)])
+
+    def forward(self, index, rows, activations):
+        return self.relay(activations, [1] * (index + 1))
+
+    def finish(self, index, rows, activations):
+        self.relay(activations, None)
+        return 1.0
+
+    def backward(self, index, gradients):
+        return self.relay(gradients, [3] * (9 - index))
+
+    def loss_sum(self):
+        return 0.0
+
+
+def run_a_pipeline(double, comm):
+    comm.attach_device(0)
+    grid, stage = Grid(comm, comm.size), DoublingStage(double)
+    grid.stage_comm.attach_device(0)
+    runner = Runner(grid, stage, micro_batches=5)
+    for kind in "1f1b", "gpipe":
+        stage.seen.clear()
+        rows = runner.begin(kind, lambda: (5, None))
+        assert runner.run(kind, rows, stage, Tally()).end().weight == 5
+        expected = [[2**comm.rank] * (index + 1) for index in range(5)]
+        expected += [[3 * 2 ** (2 - comm.rank)] * (9 - index) for index in range(5)]
+        assert sorted(stage.seen) == sorted(expected)
+
+
+@pytest.mark.parametrize("transport", ["nccl", "staged"])
+def test_a_pipeline_passes_arrays_of_changing_sizes_between_devices(run, transport):
+    run(3, run_a_pipeline, transport)

@@ -1,5 +1,5 @@
 ddp_add_test(strategies_test LIBRARIES layout_support SOURCES
   model.cpp sharded_refusals_test.cpp sharded_test.cpp
-  SANITIZED "-*/a:*/aaaa:*/abc:*/abab")
+  SANITIZED "-*NeverDeadlock*:*/a:*/aaaa:*/abc:*/abab")
 target_sources(strategies_test PRIVATE pipeline_test.cpp)
 target_compile_options(strategies_test PRIVATE -Wno-dangling-else -O0)

@@ -1,15 +1,22 @@
 """libddp.torch.Pipeline against a plain copy of the model, trained on whole batches."""
 
+import contextlib
 import copy
+import io
 import math
+import re
+import runpy
 import signal
+import sys
 import weakref
+from pathlib import Path
 
 import pytest
 import torch
+from spreading import spread
 from torch import nn
 from torch.nn import functional
-from torch_support import Fail, assert_close, assert_identical, batch, rank, size
+from torch_support import Fail, assert_close, batch, rank, size
 
 import libddp
 from libddp.torch import GradScaler, Pipeline, count_flops, split_sequential
@@ -50,34 +57,70 @@ def assert_gradients(pipeline, oracle):
         assert_close(parameter.grad, expected[name].grad)
 
 
-def follow_one_process(stages, schedule):
-    model = make_model()
-    oracle = copy.deepcopy(model)
+def batches():
+    return (batch(step, samples=(14, 3, 23)[step % 3]) for step in range(100))
+
+
+def one_process():
+    model, losses = make_model(), []
+    optimizer = adamw(model.parameters())
+    for inputs, targets in batches():
+        optimizer.zero_grad()
+        loss = functional.mse_loss(model(inputs), targets)
+        loss.backward()
+        optimizer.step()
+        losses.append(loss.item())
+    return losses, model.state_dict()
+
+
+@pytest.fixture(scope="module")
+def expected(run_ranks):
+    return run_ranks(1, one_process)[0]
+
+
+def follow_one_process(expected, stages, schedule, enter):
+    enter()
     pipeline = Pipeline(
-        model, functional.mse_loss, micro_batches=4, stages=stages, schedule=schedule
+        make_model(), functional.mse_loss, micro_batches=4, stages=stages, schedule=schedule
     )
-    optimizer, oracle_optimizer = adamw(pipeline.parameters()), adamw(oracle.parameters())
-    losses = []
-    for step in range(100):
-        data = batch(step, samples=(14, 3, 23)[step % 3])
+    optimizer, losses = adamw(pipeline.parameters()), []
+    for step, data in enumerate(batches()):
         losses.append(pipeline.step(*share_of(pipeline, data, step)))
         optimizer.step()
-        oracle_optimizer.zero_grad()
-        expected = functional.mse_loss(oracle(data[0]), data[1])
-        expected.backward()
-        oracle_optimizer.step()
-        assert losses[-1] == pytest.approx(expected.item(), rel=1e-9)
         assert pipeline.last_weight == len(data[0])
-    assert_close(pipeline.state_dict(), oracle.state_dict())
-    return losses
+    assert losses == pytest.approx(expected[0], rel=1e-9)
+    assert_close(pipeline.state_dict(), expected[1])
+    return len({pipeline.comm.host(other) for other in range(size())})
 
 
 @pytest.mark.parametrize(
-    ("ranks", "stages", "schedule"),
-    [(2, 2, "gpipe"), (3, 3, "1f1b"), (4, 4, "1f1b"), (4, 2, "1f1b")],
+    ("hosts", "stages", "schedule"),
+    [
+        ("aa", 2, "1f1b"),
+        ("aaa", 3, "gpipe"),
+        ("aaaa", 4, "1f1b"),
+        ("ab", 2, "gpipe"),
+        ("abc", 3, "1f1b"),
+        ("aabb", 2, "1f1b"),
+    ],
 )
-def test_100_steps_follow_one_process(run_ranks, ranks, stages, schedule):
-    assert_identical(run_ranks(ranks, follow_one_process, stages, schedule))
+def test_100_steps_follow_one_process(run_ranks, expected, hosts, stages, schedule):
+    with spread(hosts) as (enter, env):
+        arguments = expected, stages, schedule, enter
+        found = run_ranks(len(hosts), follow_one_process, *arguments, env=env)
+    assert set(found) == {len(set(hosts))}
+
+
+def run_example():
+    sys.argv = [str(Path(__file__).parents[2] / "examples" / "pipeline_torch.py"), "--steps", "40"]
+    with contextlib.redirect_stdout(io.StringIO()) as output:
+        runpy.run_path(sys.argv[0], run_name="__main__")
+    return output.getvalue()
+
+
+def test_the_example_learns(run_ranks):
+    [accuracy] = re.findall(r"test accuracy: ([\d.]+)%", run_ranks(2, run_example)[0])
+    assert float(accuracy) > 90
 
 
 # ---- A language model: tuples, integers, changing shapes, token weights and tied weights
@@ -133,10 +176,10 @@ def train_language_model(cuts):
     optimizer, oracle_optimizer = adamw(model.parameters()), adamw(oracle.parameters())
     scaler = GradScaler(init_scale=1024, growth_interval=3)
     for step in range(8):
-        batches = [text(step), text(step + 11, samples=9)][: 1 + step % 2]
-        for data in batches:
+        texts = [text(step), text(step + 11, samples=9)][: 1 + step % 2]
+        for data in texts:
             own = share_of(pipeline, data, step)
-            pipeline.step(*own, accumulate=data is not batches[-1], scaler=scaler)
+            pipeline.step(*own, accumulate=data is not texts[-1], scaler=scaler)
         if step == 5 and pipeline.stage == 0:
             model[0].weight.grad[0, 0] = math.inf
         scaler.unscale_(optimizer)
@@ -147,7 +190,7 @@ def train_language_model(cuts):
             assert norm == math.inf
             continue
         oracle_optimizer.zero_grad()
-        losses = [token_loss(oracle(tokens), labels) for tokens, labels in batches]
+        losses = [token_loss(oracle(tokens), labels) for tokens, labels in texts]
         (sum(loss * count for loss, count in losses) / sum(n for _, n in losses)).backward()
         expected = nn.utils.clip_grad_norm_(oracle.parameters(), 0.3, (2, math.inf)[step == 3])
         assert_close(norm, expected)

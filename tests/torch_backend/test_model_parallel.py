@@ -49,7 +49,7 @@ def run_example(path):
     return bool(output.getvalue())
 
 
-@pytest.mark.parametrize("name", ["fsdp2", "tensor_parallel", "pipeline"])
+@pytest.mark.parametrize("name", ["fsdp2", "tensor_parallel", "torch_pipelining"])
 def test_the_examples_match_one_process(run, name):
     assert sum(run(2, run_example, str(ROOT / "examples" / f"{name}.py"))) == 1
 

@@ -1,6 +1,6 @@
-"""Gives each of two ranks one half of a model, and streams micro-batches through them.
+"""PyTorch's own torch.distributed.pipelining over the "ddp" backend, with two stages.
 
-torchrun --nproc-per-node 2 examples/pipeline.py
+torchrun --nproc-per-node 2 examples/torch_pipelining.py
 """
 
 import torch
