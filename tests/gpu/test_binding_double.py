@@ -213,10 +213,12 @@ class DoublingStage:
         self.double, self.seen = double, []
 
     def stream(self):
-        return None
+        return 0
 
     def allocate(self, nbytes, is_on_device):
-        return self.double.array([0] * nbytes, dtype=np.uint8) if is_on_device else bytearray(nbytes)
+        return (
+            self.double.array([0] * nbytes, dtype=np.uint8) if is_on_device else bytearray(nbytes)
+        )
 
     def lend(self, array):
         return array

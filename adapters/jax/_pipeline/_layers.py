@@ -36,7 +36,9 @@ def split_sequential(
         leaves = [jax.tree.leaves(params.get(layer.name or "")) for layer in layers]
         costs = [sum(math.prod(leaf.shape) for leaf in each) for each in leaves]
     elif len(costs) != len(layers):
-        raise ArgumentError(f"There are {len(costs)} costs for {len(layers)} layers. Give one each.")
+        raise ArgumentError(
+            f"There are {len(costs)} costs for {len(layers)} layers. Give one each."
+        )
     return [layers[part] for part in split_layers(costs, stages)]
 
 

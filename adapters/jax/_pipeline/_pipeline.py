@@ -151,7 +151,9 @@ class Pipeline:
             return outcome.loss, None
         with self._grid.failing_together():
             if self._trees.tied:
-                gradients |= self._jit_sum_tied({name: gradients[name] for name in self._trees.tied})
+                gradients |= self._jit_sum_tied(
+                    {name: gradients[name] for name in self._trees.tied}
+                )
                 synchronize()
             if clip is not None:
                 gradients = self._clip(gradients, clip)
@@ -176,7 +178,9 @@ class Pipeline:
         factor = limit / (self.last_norm + 1e-6)
         return _scale(gradients, factor) if factor < 1 and self.last_norm < np.inf else gradients
 
-    def evaluate(self, params: Params, inputs: Any, targets: Any = None, *, key: Any = None) -> float:
+    def evaluate(
+        self, params: Params, inputs: Any, targets: Any = None, *, key: Any = None
+    ) -> float:
         """The loss of `value_and_grad`, from forward passes alone."""
         rows = self._begin("evaluate", params, inputs, targets, needs_loss=True)
         passes = self._passes(params, inputs, targets, key, has_loss=True)
