@@ -13,6 +13,7 @@ from bench import (
     allreduce,
     collectives,
     costs,
+    growth,
     hosts,
     jax_adapter,
     machine,
@@ -46,6 +47,7 @@ PARTS = (
     "allocations",
     "traffic",
     "waiting",
+    "growth",
 )
 PARTS_OF_PEER = {
     "probe": {"allreduce"},
@@ -138,6 +140,7 @@ def run_part(part: str, shop: Workshop, options: argparse.Namespace) -> Section:
         "allocations": lambda: costs.measure_allocations(shop),
         "traffic": lambda: costs.measure_traffic(shop),
         "waiting": lambda: costs.measure_waiting(shop),
+        "growth": lambda: growth.measure_growth(shop),
     }
     progress(f"Measuring: {part}")
     return parts[part]()
