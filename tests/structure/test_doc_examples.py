@@ -23,9 +23,16 @@ def test_the_python_examples_pass_their_assertions(ddp_command, tmp_path, page):
     output_of(ddp_command, "run", "-n", "2", script)
 
 
-def test_the_c_example_averages(ddp_command, tmp_path):
+@pytest.mark.parametrize(
+    ("page", "line"),
+    {
+        "c-api.md": "loss 0.5, gradient 0.5, of 64 samples",
+        "strategies.md": "y = 2.00 x + 1.00",
+    }.items(),
+)
+def test_the_c_examples_print_their_results(ddp_command, tmp_path, page, line):
     program, library = tmp_path / "example", Path(libddp.library_path())
     flags = ["-Wall", "-Werror", "-I", HEADER.parent, f"-Wl,-rpath,{library.parent}", "-o", program]
-    output_of("cc", *flags, "-xc", "-", "-xnone", library, source=program_in("c-api.md", "c"))
+    output_of("cc", *flags, "-xc", "-", "-xnone", library, source=program_in(page, "c"))
     lines = output_of(ddp_command, "run", "-n", "2", program).splitlines()
-    assert lines == ["loss 0.5, gradient 0.5, of 64 samples"] * 2
+    assert lines == [line] * 2
