@@ -629,6 +629,12 @@ typedef struct ddp_buckets_options {
     /* For a parameter server: by how many updates a worker may be ahead of the slowest. 0 is
      * synchronous training, and -1 sets no bound. */
     int32_t staleness;
+    /* For the strategies with servers. The dedicated ones' addresses, with commas between; default
+     * LIBDDP_SERVERS. The set uses those that any rank names. */
+    const char *servers;
+    /* How many ranks, from 0 on, run a parameter server too, or -1 for none. The default is
+     * LIBDDP_SHARED_SERVERS, and else all ranks if there is no dedicated server. */
+    int64_t shared_servers;
 } ddp_buckets_options;
 
 ddp_status ddp_buckets_create(ddp_comm *comm, const ddp_buckets_options *options,
@@ -892,6 +898,56 @@ ddp_status ddp_buckets_load_state(ddp_buckets *buckets, int32_t index,
 
 /* This rank's memory for the built-in optimizers' state so far, or 0 for null. */
 size_t ddp_buckets_state_bytes(const ddp_buckets *buckets);
+
+/* ---- Servers ---------------------------------------------------------------------------------
+ *
+ * A server sums, and for a parameter server updates, its share of any number of bucket sets. It is
+ * not a rank: a set connects to its servers when it is committed, and calls its ranks workers.
+ *
+ * With a staleness other than 0 only commit and ddp_buckets_settle are collective. A step's result
+ * is of the worker's own gradient, and each worker's update is applied by itself. It completes once
+ * no worker is more than that many steps behind, and gives the servers' newest parameters. Of the
+ * workers' equal calls of ddp_buckets_load_state, the first to arrive counts. */
+
+/* Blocks until all workers that live and still have the set have called it, and gives them the same
+ * parameters. Meanwhile this one holds no other back. Steps may follow, and are counted anew. Does
+ * nothing for a set whose staleness is 0. */
+ddp_status ddp_buckets_settle(ddp_buckets *buckets);
+
+/* Copies, in ascending order, the ranks that have died or failed while the others trained on.
+ * *count gets how many there are, which may be more than the capacity. */
+ddp_status ddp_buckets_lost_workers(ddp_buckets *buckets, int32_t *ranks, size_t capacity,
+                                    size_t *count);
+
+typedef struct ddp_server ddp_server;
+
+typedef struct ddp_server_options {
+    size_t struct_size;
+    /* "host:port" or "[IPv6]:port", where port 0 takes a free one; or "@name", for this user's
+     * workers on this host and their jobs. The default is a new name. */
+    const char *address;
+    const char *token; /* the jobs' secret; default LIBDDP_TOKEN */
+} ddp_server_options;
+
+/* Listens, and serves on a thread of its own until it is destroyed. */
+ddp_status ddp_server_create(const ddp_server_options *options, ddp_server **server);
+
+/* Sets that still use the server fail. Null is accepted. */
+ddp_status ddp_server_destroy(ddp_server *server);
+
+/* For the workers' `servers`. Lives as long as the server; empty for null. */
+const char *ddp_server_address(const ddp_server *server);
+
+typedef struct ddp_server_load {
+    size_t struct_size;
+    uint64_t open_sets;
+    uint64_t served_sets;    /* so far, the open ones included */
+    uint64_t bytes_received; /* so far, with libddp's headers */
+    uint64_t bytes_sent;
+    uint64_t state_bytes; /* its memory for optimizers' state now */
+} ddp_server_load;
+
+ddp_status ddp_server_get_load(const ddp_server *server, ddp_server_load *load);
 
 /* ---- Loss scaling ----------------------------------------------------------------------------
  *
