@@ -37,6 +37,7 @@ target_compile_options(ddp_core PRIVATE -fno-math-errno -fopenmp-simd)
 target_include_directories(ddp_core PUBLIC ${PROJECT_SOURCE_DIR}/include ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_libraries(ddp_core PUBLIC Threads::Threads)
 target_sources(ddp_core PRIVATE train/device_scaler.c train/tensors_on_device.c)
+add_subdirectory(train/server)
 add_subdirectory(kernels)
 add_subdirectory(kernels/cuda)
 add_subdirectory(control)
@@ -45,7 +46,7 @@ add_subdirectory(link/ucx)
 add_library(ddp_api OBJECT
   api/blocks.c api/buckets.c api/call.c api/checks.c api/collectives.c api/comm.c api/derive.c
   api/groups.c api/insight.c api/library.c api/recovery.c api/replicas.c api/scaler.c
-  api/local_call.c api/tensor_list.c api/tensors.c api/update.c api/work.c)
+  api/local_call.c api/servers.c api/tensor_list.c api/tensors.c api/update.c api/work.c)
 target_compile_definitions(ddp_api PRIVATE VERSION_TEXT="${PROJECT_VERSION}")
 target_link_libraries(ddp_api PRIVATE ddp_core)
 

@@ -48,8 +48,16 @@ static ddp_status check_strategy(const ddp_buckets_options *options) {
         problem = "staleness is only for a parameter server. Leave it 0.";
     } else if (options->staleness < -1) {
         problem = "staleness must be 0 or more, or -1 for no bound.";
+    } else if (options->shared_servers < -1) {
+        problem = "shared_servers must be a number of ranks, or -1 for none.";
     }
     if (problem) return status_fail(DDP_ERROR_ARGUMENT, "ddp_buckets_create: %s", problem);
+    if (chosen->has_servers && (options->device_type || options->compression)) {
+        return status_fail(DDP_ERROR_UNSUPPORTED,
+                           "ddp_buckets_create: the %s strategy takes only uncompressed buckets on "
+                           "the host. For %s, use DDP_STRATEGY_ALLREDUCE or DDP_STRATEGY_SHARDED.",
+                           chosen->name, options->device_type ? "a device" : "compression");
+    }
     if (options->strategy != DDP_STRATEGY_SHARDED_GRADIENTS || !options->device_type) return DDP_OK;
     return status_fail(DDP_ERROR_UNSUPPORTED,
                        "ddp_buckets_create: a device keeps whole gradients. Use "

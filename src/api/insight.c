@@ -16,8 +16,8 @@ ddp_status ddp_comm_counters(ddp_comm *comm, ddp_counters *counters) {
     if (slowest.rank != comm->rank && ours.seconds_waiting > slowest.waited)
         ours.seconds_for_slowest = ours.seconds_waiting - slowest.waited;
     network_traffic network = post_traffic(comm->context->office);
-    ours.network_bytes_sent = network.sent;
-    ours.network_bytes_received = network.received;
+    ours.network_bytes_sent = network.sent + comm->context->bytes_to_servers;
+    ours.network_bytes_received = network.received + comm->context->bytes_from_servers;
     return write_struct(counters, &ours, sizeof ours, __func__, "counters");
 }
 

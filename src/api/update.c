@@ -24,7 +24,7 @@ static ddp_status check_tensor(const ddp_buckets *set, int32_t index, const char
 
 /* A collective call that fails its checks still takes its place in the order. */
 static ddp_status refuse(ddp_buckets *set, ddp_status status) {
-    if (set && status != DDP_ERROR_FORKED) comm_refuse(set->comm, status_message());
+    if (set && status != DDP_ERROR_FORKED) buckets_refuse(set);
     return status;
 }
 

@@ -36,7 +36,7 @@ void *pool_take(pool *self, size_t bytes) {
 void pool_give(pool *self, void *data) {
     if (!data) return;
     pool_piece *piece = (void *)((char *)data - offsetof(pool_piece, data));
-    if (self->spare_bytes + capacity(piece->shift) > MOST_SPARE) {
+    if (!self->keeps_all && self->spare_bytes + capacity(piece->shift) > MOST_SPARE) {
         free(piece);
         return;
     }

@@ -93,6 +93,13 @@ static bool parse_host_ranks(const char *text, void *field) {
     return true;
 }
 
+static bool parse_shared_servers(const char *text, void *field) {
+    int64_t number = SHARED_SERVERS_AUTO;
+    if (strcmp(text, "auto") != 0 && !text_to_integer(text, 0, LIMIT_RANKS, &number)) return false;
+    *(int32_t *)field = (int32_t)number;
+    return true;
+}
+
 static bool parse_history(const char *text, void *field) {
     int64_t number = 0;
     if (!text_to_integer(text, 1, LIMIT_HISTORY, &number)) return false;
@@ -119,6 +126,7 @@ static const setting_type log_level = {parse_log_level, "off, warning or debug"}
 static const setting_type algorithm = {parse_algorithm, "auto, latency or bandwidth"};
 static const setting_type ports = {parse_ports, "a range of ports, such as 40000-40999"};
 static const setting_type host_ranks = {parse_host_ranks, "a whole number from 1 to 1024"};
+static const setting_type shared_servers = {parse_shared_servers, "auto, or a number of ranks"};
 static const setting_type history = {parse_history, "a whole number from 1 to 16777216"};
 static const setting_type on_or_off = {parse_switch, "on or off"};
 static const setting_type any_text = {parse_text, "text"};
@@ -167,6 +175,10 @@ static const struct {
      "At most this many ranks of a machine count as one host. 1 sends everything through UCX."},
     {"LIBDDP_ALGORITHM", "auto", &algorithm, offsetof(settings, algorithm),
      "Between hosts: auto, or latency or bandwidth wherever it applies. Equal on all ranks."},
+    {"LIBDDP_SERVERS", "", &any_text, offsetof(settings, servers),
+     "The dedicated servers, each host:port or @name, with commas between. ddp run may set it."},
+    {"LIBDDP_SHARED_SERVERS", "auto", &shared_servers, offsetof(settings, shared_servers),
+     "How many ranks also run a parameter server. auto: all, unless there are dedicated ones."},
     {"LIBDDP_UCX_LIBRARY", "", &any_text, offsetof(settings, ucx_library),
      "Path of the libucp.so.0 to load, in place of the process's or the system's."},
     {"LIBDDP_CUDA_LIBRARY", "", &any_text, offsetof(settings, cuda_library),

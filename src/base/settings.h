@@ -19,6 +19,8 @@ typedef enum algorithm_choice {
 
 const char *algorithm_name(algorithm_choice choice);
 
+enum { SHARED_SERVERS_AUTO = -1 };
+
 /* The strings point into the environment or the table, and are never null. */
 typedef struct settings {
     double timeout;
@@ -39,6 +41,8 @@ typedef struct settings {
     const char *interface;
     port_range ports;
     int32_t host_ranks;
+    const char *servers;
+    int32_t shared_servers;
     algorithm_choice algorithm;
     const char *ucx_library, *cuda_library, *nccl_library;
 } settings;

@@ -101,7 +101,8 @@ static ddp_status set_up(context *self, const ddp_comm_options *options) {
     if (options->timeout_seconds > 0) chosen->timeout = options->timeout_seconds;
     if (options->token && *options->token) chosen->token = options->token;
 
-    if (*chosen->timeline && !(self->timeline_folder = strdup(chosen->timeline)))
+    self->token = strdup(chosen->token);
+    if (!self->token || (*chosen->timeline && !(self->timeline_folder = strdup(chosen->timeline))))
         return status_fail_errno(ENOMEM, "Cannot create a context");
 
     const kernel_set *kernels = NULL;
@@ -216,6 +217,7 @@ void context_release(context *self) {
     job_free(&self->job);
     history_free(&self->history);
     free(self->timeline_folder);
+    free(self->token);
     pthread_mutex_destroy(&self->timeline_lock);
     pthread_cond_destroy(&self->callback_needed);
     pthread_cond_destroy(&self->progress_needed);

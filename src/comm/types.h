@@ -163,6 +163,7 @@ struct context {
     atomic_int references;
     job job;
     settings settings; /* its strings are not kept */
+    char *token;       /* for servers; empty if there is none */
     victim_card victim_card;
     ddp_interrupted_fn interrupted;
     void *interrupted_user;
@@ -192,6 +193,7 @@ struct context {
     bool has_callback_thread; /* until it has run its last callback */
 
     device_watch watch;
+    _Atomic uint64_t bytes_to_servers, bytes_from_servers; /* over TCP */
 
     ddp_work *spare_handles;
     int handles_in_use;

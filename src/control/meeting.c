@@ -13,8 +13,8 @@
 #include "control/ancestry.h"
 #include "control/master.h"
 
-/* Never 0. It only has to differ from those of other joins, so the time will do at a pinch. */
-static uint64_t fresh_number(void) {
+/* It only has to differ from those of other joins, so the time will do at a pinch. */
+uint64_t meeting_fresh_number(void) {
     uint64_t number = 0;
     if (getrandom(&number, sizeof number, GRND_NONBLOCK) != sizeof number) {
         double now = clock_now();
@@ -28,7 +28,7 @@ static greeting describe_self(int32_t rank, int32_t size) {
                      .rank = rank,
                      .size = size,
                      .pid = getpid(),
-                     .nonce = fresh_number()};
+                     .nonce = meeting_fresh_number()};
     struct utsname names;
     text_copy_printable(self.host, sizeof self.host, uname(&names) ? "?" : names.nodename);
     return self;
@@ -115,7 +115,7 @@ static ddp_status ask_launcher(const ddp_comm_options *options, const meeting *p
 }
 
 static ddp_status identify_job(const launch *found, const settings *config, meeting *plan) {
-    plan->location = fresh_number();
+    plan->location = meeting_fresh_number();
     /* To share a store is to be one job. The ranks learn its number there. */
     plan->self.job = plan->location;
     if (*config->generation) plan->generation = hash_text(HASH_START, config->generation);
@@ -138,7 +138,7 @@ static ddp_status identify_job(const launch *found, const settings *config, meet
     ddp_status status = master_find(found, plan);
     if (plan->uses_agent) {
         plan->launcher_job = identity.hash;
-        plan->self.job = plan->location = fresh_number();
+        plan->self.job = plan->location = meeting_fresh_number();
     }
     return status;
 }

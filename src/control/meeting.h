@@ -40,6 +40,9 @@ typedef struct meeting {
     const char *remedy;    /* for two jobs that meet in one place */
 } meeting;
 
+/* Random, and never 0. */
+uint64_t meeting_fresh_number(void);
+
 /* Checks the options. With a size of 1, only `self` is filled in. */
 ddp_status meeting_plan(const ddp_comm_options *options, const settings *config, meeting *plan);
 

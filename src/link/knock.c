@@ -33,7 +33,7 @@ doorstep doorstep_find(const network_choice *network, int port) {
     return found;
 }
 
-static doorstep doorstep_of(const job_member *member) {
+doorstep doorstep_of(const job_member *member) {
     doorstep found = {0};
     if (member->address_bytes < sizeof found) return found;
     memcpy(&found, (const char *)member->address + member->address_bytes - sizeof found,

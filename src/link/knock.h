@@ -16,6 +16,9 @@ typedef struct doorstep {
 /* Finds the address at which this process listens on the port. */
 doorstep doorstep_find(const network_choice *network, int port);
 
+/* Zeros if the member has none. */
+doorstep doorstep_of(const job_member *member);
+
 typedef enum knock_result {
     KNOCK_PENDING,
     KNOCK_ANSWERED,

@@ -26,7 +26,9 @@ ddp_status buckets_create(ddp_comm *comm, const ddp_buckets_options *options,
     if (!options->bucket_bytes) set->options.bucket_bytes = comm->context->settings.bucket_bytes;
     comm_retain(comm);
     if (options->reduce_comm) comm_retain(options->reduce_comm);
-    if (options->device_type == DDP_DEVICE_CUDA) status = device_set_create(set);
+    if (options->servers && !(set->options.servers = strdup(options->servers)))
+        status = status_fail_errno(ENOMEM, "Cannot create a bucket set");
+    if (status == DDP_OK && options->device_type == DDP_DEVICE_CUDA) status = device_set_create(set);
     if (status != DDP_OK) buckets_destroy(set);
     if (status == DDP_OK) *created = set;
     return status;
@@ -55,6 +57,7 @@ void buckets_destroy(ddp_buckets *set) {
     for (int32_t i = 0; i < set->tensor_count; i++) free(set->tensors[i].name);
     free(set->tensors);
     free(set->update.groups);
+    free((char *)set->options.servers);
     free(set->device);
     if (set->options.reduce_comm) comm_release(set->options.reduce_comm);
     comm_release(set->comm);
@@ -155,6 +158,17 @@ ddp_status buckets_commit(ddp_buckets *set) {
     set->queue.bucket_set = set->id;
     queue_open_locked(&set->queue, comm, comm->engine, own_end);
     context_unlock(comm->context);
-    set->is_committed = true;
-    return DDP_OK;
+    if (set->strategy->connect) status = set->strategy->connect(set);
+    set->is_committed = status == DDP_OK;
+    if (set->is_committed) return DDP_OK;
+    context_lock(comm->context);
+    queue_close_locked(&set->queue);
+    set->queue = (queue){0};
+    context_unlock(comm->context);
+    free_storage(set);
+    return status;
+}
+
+void buckets_refuse(ddp_buckets *set) {
+    if (!buckets_are_asynchronous(set)) comm_refuse(set->comm, status_message());
 }

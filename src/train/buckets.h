@@ -147,6 +147,11 @@ struct ddp_buckets {
     update update;
 };
 
+/* Its steps are each rank's own, and take no place in the communicator's order. */
+static inline bool buckets_are_asynchronous(const ddp_buckets *set) {
+    return set->options.staleness != 0;
+}
+
 static inline char *parameter_data(const ddp_buckets *set, const gradient *tensor) {
     return set->parameters + tensor->offset;
 }
@@ -195,6 +200,8 @@ ddp_status buckets_create(ddp_comm *comm, const ddp_buckets_options *options,
 void buckets_destroy(ddp_buckets *set);
 ddp_status buckets_declare(ddp_buckets *set, const ddp_tensor *tensor, int32_t *index);
 ddp_status buckets_commit(ddp_buckets *set);
+/* For a call of a step that is refused: takes its place in the order, if it has one. */
+void buckets_refuse(ddp_buckets *set);
 
 /* layout.c: a pure function of the declaration. Makes set->buckets. */
 ddp_status layout_plan(ddp_buckets *set, size_t *total_bytes);

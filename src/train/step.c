@@ -155,6 +155,12 @@ static void end_reduction(ddp_work *reduction, ddp_status status) {
 /* The terms go just ahead of the first bucket, so that begin need not wake a thread. */
 static void launch_terms(ddp_buckets *set) {
     step *self = &set->step;
+    if (buckets_are_asynchronous(set)) { /* as if all other ranks had weight 0 */
+        self->all_terms[set->comm->rank] = self->terms;
+        self->share_terms.owner = set;
+        arithmetic_weigh(&self->share_terms);
+        return;
+    }
     step_prepare_locked(set, &self->share_terms, "start", gather_of(sizeof self->terms),
                         &self->terms, self->all_terms);
     self->share_terms.on_success = arithmetic_weigh;
@@ -338,6 +344,10 @@ static void launch_summary(ddp_buckets *set) {
     step *self = &set->step;
     size_t votes = (size_t)set->tensor_count + (size_t)set->bucket_count;
     if (self->terms.weight == 0) memset(self->votes, 0, votes * sizeof *self->votes);
+    if (buckets_are_asynchronous(set)) {
+        set->strategy->conclude_alone_locked(set);
+        return;
+    }
     signature maximum = {
         .kind = COLLECTIVE_ALLREDUCE, .dtype = DDP_INT32, .op = DDP_MAX, .count = votes};
     step_prepare_locked(set, &self->share_votes, "end", maximum, self->votes, self->votes);
@@ -371,14 +381,17 @@ static void launch_rest(ddp_buckets *set, bool cancels, ddp_work *outcome) {
     self->outcome = outcome;
     outcome->awaits_callbacks = set->options.on_bucket != NULL;
 
-    step_prepare_locked(set, &self->keep_order, "end", (signature){.kind = COLLECTIVE_BARRIER},
-                        NULL, NULL);
-    queue_submit_locked(&set->comm->order, &self->keep_order);
+    if (!buckets_are_asynchronous(set)) {
+        step_prepare_locked(set, &self->keep_order, "end", (signature){.kind = COLLECTIVE_BARRIER},
+                            NULL, NULL);
+        queue_submit_locked(&set->comm->order, &self->keep_order);
+    }
 
     if (set->bucket_count == 0) launch_terms(set);
     while (self->launched < set->bucket_count) launch_next(set);
 
-    if (!set->options.reduce || set->substitute.done == set->bucket_count) launch_summary(set);
+    bool is_substituted = set->options.reduce || set->strategy->has_servers;
+    if (!is_substituted || set->substitute.done == set->bucket_count) launch_summary(set);
     step_end_part_locked(set);
 }
 
@@ -428,7 +441,7 @@ ddp_status step_end(ddp_buckets *set, bool cancels, const char *function, ddp_wo
     /* The caller takes a failed finish for the end of the step, and its gradients for its own. */
     if (status != DDP_OK && set->comm->failure.status != DDP_OK) drain(set);
     context_unlock(shared);
-    if (status != DDP_OK) comm_refuse(set->comm, status_message());
+    if (status != DDP_OK) buckets_refuse(set);
     return status;
 }
 

@@ -9,13 +9,18 @@
 struct strategy_functions {
     const char *name;      /* for messages */
     bool holds_parameters; /* in set->parameters, laid out as the gradients are */
+    bool has_servers;      /* its buckets end in a queue of its own, as substitutions do */
 
     /* The part of commit that can fail on this rank alone, once the buckets have their memory. */
     ddp_status (*prepare)(ddp_buckets *set);
+    /* Collective, once the ranks agree on the set. A failure reaches all of them. */
+    ddp_status (*connect)(ddp_buckets *set);
     /* Frees set->strategy_state, also after a commit that failed anywhere. */
     void (*release)(ddp_buckets *set);
     /* Submits a bucket's reduction on the host, which has been prepared as an allreduce. */
     void (*launch_locked)(bucket *next);
+    /* For an asynchronous set: submits what takes the place of the step's last exchanges. */
+    void (*conclude_alone_locked)(ddp_buckets *set);
     /* The first tensor that is not finite in this rank's share of the result, or -1. */
     int32_t (*find_not_finite)(const ddp_buckets *set);
 

@@ -111,7 +111,7 @@ ddp_status update_apply(ddp_buckets *set, const int32_t *group_of, ddp_work **ha
     ddp_status status = assign_groups(set, group_of);
     if (status == DDP_OK) status = set->strategy->prepare_update(set);
     if (status != DDP_OK) {
-        comm_refuse(comm, status_message());
+        buckets_refuse(set);
         return status;
     }
     if (set->device) return sharded_publish_on_device(set, handle);

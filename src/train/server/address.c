@@ -30,11 +30,13 @@ bool server_address_parse(const char *text, size_t length, server_address *parse
     return true;
 }
 
-server_address server_address_draw(void) {
-    server_address drawn = {.is_name = true};
-    snprintf(drawn.text, sizeof drawn.text, "@%016" PRIx64, meeting_fresh_number());
-    return drawn;
+server_address server_address_of_number(uint64_t number) {
+    server_address name = {.is_name = true};
+    snprintf(name.text, sizeof name.text, "@%016" PRIx64, number);
+    return name;
 }
+
+server_address server_address_draw(void) { return server_address_of_number(meeting_fresh_number()); }
 
 endpoint server_address_socket(const server_address *name) {
     return endpoint_local(hash_number(hash_text(HASH_START, name->text), geteuid()));

@@ -18,6 +18,8 @@ typedef struct server_address {
  */
 bool server_address_parse(const char *text, size_t length, server_address *parsed);
 
+server_address server_address_of_number(uint64_t number);
+
 /* A name that no other server has. */
 server_address server_address_draw(void);
 

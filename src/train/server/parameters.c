@@ -65,9 +65,7 @@ static void send_parameter(session *self, const held_slice *whole, caller *to) {
 }
 
 void parameters_send(session *self, caller *to) {
-    for (int32_t i = 0; i < self->plan.slice_count; i++) {
-        if (self->slices[i].loads) send_parameter(self, &self->slices[i], to);
-    }
+    for (int32_t i = 0; i < self->plan.slice_count; i++) send_parameter(self, &self->slices[i], to);
 }
 
 /* ---- Updates ---- */
@@ -167,7 +165,8 @@ int parameters_hear_load(session *self, caller *from, const frame *head) {
         return -EPROTO;
     }
     /* A worker that comes late must not undo what the others have trained since. */
-    if (head->number > whole->loads) load(self, whole, head, from->body->data);
+    bool is_untrained = whole->loads == FIRST_LOAD && whole->piece.updates == 0;
+    if (head->number > whole->loads || is_untrained) load(self, whole, head, from->body->data);
     caller_tell_done(from);
     return 0;
 }

@@ -32,14 +32,24 @@ ddp_status partition_plan(partition *self, const ddp_buckets *set, const int64_t
                           int32_t server_count, bool keeps_tensors_apart);
 void partition_free(partition *self);
 
+/* Where a slice of one tensor starts in that tensor's arrays of state. */
+static inline size_t slice_state_offset(const slice *part, const ddp_buckets *set) {
+    size_t bytes = part->offset - set->tensors[part->plan.tensor].offset;
+    return bytes / dtype_size(part->plan.dtype) * dtype_size(state_dtype(part->plan.dtype));
+}
+
 static inline int32_t partition_count_at(const partition *self, int32_t server) {
     return self->first_of_server[server + 1] - self->first_of_server[server];
+}
+
+static inline int32_t partition_index_at(const partition *self, int32_t server, int64_t slot) {
+    return self->by_server[self->first_of_server[server] + slot];
 }
 
 /* NULL if the server has no such slot. */
 static inline const slice *partition_find(const partition *self, int32_t server, int64_t slot) {
     if (slot < 0 || slot >= partition_count_at(self, server)) return NULL;
-    return &self->slices[self->by_server[self->first_of_server[server] + slot]];
+    return &self->slices[partition_index_at(self, server, slot)];
 }
 
 #endif

@@ -60,6 +60,9 @@ enum {
     FLAG_LOST = 4 << PIECE_ARRAYS,       /* in DEPARTURE */
 };
 
+/* The number of a LOAD that gives a server the parameter to start with. */
+enum { FIRST_LOAD = 1 };
+
 typedef struct frame {
     uint16_t kind, flags;
     int32_t index;
