@@ -45,6 +45,7 @@ int command_run(char **arguments) {
     messages_set_speaker("ddp run");
     enum {
         RANKS = NODE_OPTION_COUNT,
+        SERVERS,
         MAX_RESTARTS,
         KEEP_GOING,
         TAG,
@@ -57,6 +58,7 @@ int command_run(char **arguments) {
     };
     cli_option options[OPTION_COUNT] = {
         [RANKS] = {"--ranks", 'n', "N", "The number of ranks on this host. Required.", NULL},
+        [SERVERS] = {"--servers", 0, "K", "Start K servers on this host, beside the ranks.", "0"},
         [MAX_RESTARTS] = {"--max-restarts", 0, "N",
                           "Start all ranks anew after a failure, N times at most.", "0"},
         [KEEP_GOING] = {"--keep-going", 0, NULL,
@@ -89,6 +91,7 @@ int command_run(char **arguments) {
     launch_plan plan = {.command = command,
                         .nodes = nodes_read(options),
                         .ranks = (int)option_integer(&options[RANKS], 1, LAUNCH_MOST_RANKS),
+                        .servers = (int)option_integer(&options[SERVERS], 0, LAUNCH_MOST_SERVERS),
                         .port =
                             options[PORT].value ? (int)option_integer(&options[PORT], 1, 65535) : 0,
                         .max_restarts = (int)option_integer(&options[MAX_RESTARTS], 0, INT_MAX),

@@ -1,6 +1,6 @@
 """Distributed training for any framework: collectives and gradient buckets over libddp's C ABI."""
 
-from libddp import _ext, _paths
+from libddp import _ext, _paths, pipeline
 from libddp._errors import (
     AbortedError,
     ArgumentError,
@@ -43,6 +43,7 @@ from libddp._records import (
     Message,
     Operation,
     Optimizer,
+    ServerLoad,
     Setting,
     Shard,
     Shrunk,
@@ -50,6 +51,7 @@ from libddp._records import (
     StepResult,
 )
 from libddp._scaler import LossScaler, ScalerState
+from libddp._server import Server
 from libddp._world import world
 
 __all__ = [
@@ -77,6 +79,8 @@ __all__ = [
     "PeerLostError",
     "ResourceError",
     "ScalerState",
+    "Server",
+    "ServerLoad",
     "Setting",
     "SettingError",
     "Shard",
@@ -98,6 +102,7 @@ __all__ = [
     "info",
     "launch",
     "library_path",
+    "pipeline",
     "scale_tensors",
     "settings",
     "world",

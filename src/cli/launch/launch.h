@@ -4,6 +4,7 @@
  *     |- signal-witness    sees signals sent to the whole process group (witness.c)
  *     |- node-liaison      talks to the job's other nodes, if any       (liaison.c)
  *     `- rank-keeper       starts, watches and stops the ranks          (keeper.c)
+ *        |- servers        if any are asked for                      (servers.c)
  *        `- ranks
  *
  * The ranks stay in ddp's process group, so a terminal treats the job as one program. The keeper
@@ -16,7 +17,7 @@
 
 #include "nodes.h"
 
-enum { LAUNCH_MOST_RANKS = 4096 };
+enum { LAUNCH_MOST_RANKS = 4096, LAUNCH_MOST_SERVERS = 256 };
 
 /* As in a shell. */
 enum { EXIT_NOT_RUNNABLE = 126, EXIT_NOT_FOUND = 127, EXIT_SIGNAL_BASE = 128 };
@@ -24,6 +25,7 @@ enum { EXIT_NOT_RUNNABLE = 126, EXIT_NOT_FOUND = 127, EXIT_SIGNAL_BASE = 128 };
 typedef struct launch_plan {
     char **command; /* null-terminated */
     int ranks;      /* on this node */
+    int servers;    /* likewise */
     node_choice nodes;
     int max_restarts;
     int port;         /* 0: a free one */

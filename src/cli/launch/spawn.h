@@ -12,4 +12,7 @@
 int spawn_rank(const launch_plan *plan, int rank, tagged_output *output, const sigset_t *mask,
                pid_t *pid);
 
+/* Likewise for a server, whose command is the plan's, and which gets no input. */
+int spawn_server(const launch_plan *plan, int number, const sigset_t *mask, pid_t *pid);
+
 #endif

@@ -3,6 +3,7 @@
 #define DDP_TRAIN_SERVER_STREAM_H
 
 #include <stdalign.h>
+#include <string.h>
 
 #include "base/pool.h"
 #include "train/server/protocol.h"
