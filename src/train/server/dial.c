@@ -22,70 +22,70 @@ static void warn_if_late(const server_link *to, waiter *wait) {
     waiter_warn(wait, named.message);
 }
 
-/* Sets line->error if there is no whole answer by then. */
-static ddp_status greet(connection *line, const server_link *to, const char *token,
+/* Sets call->error if there is no whole answer by then. */
+static ddp_status greet(connection *call, const server_link *to, const char *token,
                         const greeting *hello, waiter *wait, double until) {
     ddp_status status = DDP_OK;
-    for (bool has_greeted = false; status == DDP_OK && !line->error && !line->whole;) {
-        struct pollfd watched = {.fd = line->fd, .events = has_greeted ? POLLIN : POLLOUT};
+    for (bool has_greeted = false; status == DDP_OK && !call->error && !call->whole;) {
+        struct pollfd watched = {.fd = call->fd, .events = has_greeted ? POLLIN : POLLOUT};
         status = waiter_poll(wait, &watched, 1, CLOCK_TICK);
         warn_if_late(to, wait);
         if (watched.revents && has_greeted) {
-            connection_read(line);
+            connection_read(call);
         } else if (watched.revents) {
-            line->error = socket_error(line->fd);
-            if (!line->error) line->error = connection_greet(line, token, hello, NULL);
+            call->error = socket_error(call->fd);
+            if (!call->error) call->error = connection_greet(call, token, hello, NULL);
             has_greeted = true;
         } else if (waiter_expired(wait) || (!has_greeted && clock_now() >= until)) {
-            line->error = -ETIMEDOUT;
+            call->error = -ETIMEDOUT;
         }
     }
     return status;
 }
 
 /* DDP_PENDING if another try may go better. */
-static ddp_status judge(const connection *line, server_link *to) {
+static ddp_status judge(const connection *call, server_link *to) {
     uint64_t pid = 0;
     ddp_status told = DDP_OK;
-    if (line->whole && wire_read_number(&line->message, WIRE_WELCOME, &pid)) {
+    if (call->whole && wire_read_number(&call->message, WIRE_WELCOME, &pid)) {
         to->pid = (int32_t)pid;
         return DDP_OK;
     }
-    if (line->whole && wire_kind_of(&line->message) == WIRE_FAILURE &&
-        wire_read_failure(&line->message, &told)) {
+    if (call->whole && wire_kind_of(&call->message) == WIRE_FAILURE &&
+        wire_read_failure(&call->message, &told)) {
         return fail_naming(to, told, status_message());
     }
-    if (handshake_is_about_token(line->error)) {
+    if (handshake_is_about_token(call->error)) {
         const char *cause = "has another token than this rank";
-        if (line->error == HANDSHAKE_WE_LACK_TOKEN) cause = "asks for a token, and this rank has none";
-        if (line->error == HANDSHAKE_THEY_LACK_TOKEN) cause = "has no token, and this rank has one";
+        if (call->error == HANDSHAKE_WE_LACK_TOKEN) cause = "asks for a token, and this rank has none";
+        if (call->error == HANDSHAKE_THEY_LACK_TOKEN) cause = "has no token, and this rank has one";
         status_set_message("%s. Give the servers and the workers the same LIBDDP_TOKEN.", cause);
         return fail_naming(to, DDP_ERROR_MISMATCH, status_message());
     }
-    if (line->whole || line->error == -EPROTO || line->error == HANDSHAKE_OTHER_JOB) {
+    if (call->whole || call->error == -EPROTO || call->error == HANDSHAKE_OTHER_JOB) {
         return fail_naming(to, DDP_ERROR_MISMATCH,
                            "is some other program. Give the address that `ddp serve` shows.");
     }
-    if (!connection_error_is_local(line->error)) return DDP_PENDING;
-    return status_fail_errno(-line->error, "Cannot connect to a server");
+    if (!connection_error_is_local(call->error)) return DDP_PENDING;
+    return status_fail_errno(-call->error, "Cannot connect to a server");
 }
 
 static ddp_status try_endpoint(server_link *to, const endpoint *at, const char *token,
                                const greeting *hello, waiter *wait, double patience, int *error) {
-    connection line;
+    connection call;
     int fd = socket_connect(at);
-    connection_open(&line, fd);
-    if (fd < 0) line.error = fd;
+    connection_open(&call, fd);
+    if (fd < 0) call.error = fd;
     if (fd >= 0 && at->address.ss_family == AF_UNIX && !socket_peer_is_same_user(fd))
-        line.error = -EACCES;
-    ddp_status status = greet(&line, to, token, hello, wait, clock_now() + patience);
-    if (status == DDP_OK) status = judge(&line, to);
+        call.error = -EACCES;
+    ddp_status status = greet(&call, to, token, hello, wait, clock_now() + patience);
+    if (status == DDP_OK) status = judge(&call, to);
     if (status == DDP_OK) {
         stream_open(&to->link, fd, to->owner->set->comm->context->settings.heartbeat);
-        line.fd = -1;
+        call.fd = -1;
     }
-    *error = line.error;
-    connection_close(&line);
+    *error = call.error;
+    connection_close(&call);
     return status;
 }
 

@@ -54,12 +54,12 @@ static ddp_status read_wishes(const ddp_buckets_options *options, wishes *own) {
     return DDP_OK;
 }
 
-/* Reads the entry at *list, and moves on to the next. */
-static bool take_entry(const char **list, server_address *entry) {
-    size_t length = strcspn(*list, ",");
-    bool is_sound = server_address_parse(*list, length, entry) &&
+/* Reads the entry at *rest, and moves on to the next. */
+static bool take_entry(const char **rest, server_address *entry) {
+    size_t length = strcspn(*rest, ",");
+    bool is_sound = server_address_parse(*rest, length, entry) &&
                     (entry->is_name || entry->network.port != 0);
-    *list += length + ((*list)[length] == ',');
+    *rest += length + ((*rest)[length] == ',');
     return is_sound;
 }
 
@@ -197,9 +197,9 @@ static ddp_status list_dedicated(roster *all) {
         char *own = all->lists + (size_t)rank * all->list_bytes;
         own[all->list_bytes - 1] = '\0';
         if (rank > 0 && strcmp(own, own - all->list_bytes) == 0) continue;
-        for (const char *list = own; status == DDP_OK && *list;) {
+        for (const char *rest = own; status == DDP_OK && *rest;) {
             server_address entry;
-            if (take_entry(&list, &entry)) status = add_server(all->self, &entry, rank, false);
+            if (take_entry(&rest, &entry)) status = add_server(all->self, &entry, rank, false);
         }
     }
     return status;

@@ -8,6 +8,7 @@
 #include <poll.h>
 
 #include "control/waiter.h"
+#include "control/wire.h"
 #include "train/server/partition.h"
 #include "train/server/server.h"
 #include "train/server/stream.h"
