@@ -50,6 +50,7 @@ from libddp._records import (
     Statistics,
     StepResult,
 )
+from libddp._sampler import Sampler
 from libddp._scaler import LossScaler, ScalerState
 from libddp._server import Server
 from libddp._world import world
@@ -78,6 +79,7 @@ __all__ = [
     "Optimizer",
     "PeerLostError",
     "ResourceError",
+    "Sampler",
     "ScalerState",
     "Server",
     "ServerLoad",
