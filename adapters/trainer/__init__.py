@@ -10,24 +10,48 @@ if TYPE_CHECKING:
     from ._config import Config as Config
     from ._config import ConfigError as ConfigError
     from ._config import ConfigSection as ConfigSection
+    from ._fit import Callback as Callback
+    from ._history import EpochResult as EpochResult
+    from ._init import Job as Job
+    from ._init import init as init
     from ._loader import Batch as Batch
     from ._loader import Loader as Loader
     from ._loader import get_loader as get_loader
     from ._metrics import Mean as Mean
     from ._metrics import Sum as Sum
     from ._operator import Operator as Operator
+    from ._plot import plot as plot
     from ._randomness import seed_everything as seed_everything
+    from ._run_files import StepRecord as StepRecord
+    from ._torch.operator import TorchOperator as TorchOperator
+    from ._torch.trainer import Trainer as Trainer
+    from .checkpoint import Checkpoint as Checkpoint
+    from .checkpoint import CheckpointError as CheckpointError
+    from .checkpoint import Checkpoints as Checkpoints
+    from .checkpoint import load_weights as load_weights
 
 _MODULES = {
     "Batch": "_loader",
+    "Callback": "_fit",
+    "Checkpoint": "checkpoint",
+    "CheckpointError": "checkpoint",
+    "Checkpoints": "checkpoint",
     "Config": "_config",
     "ConfigError": "_config",
     "ConfigSection": "_config",
+    "EpochResult": "_history",
+    "Job": "_init",
     "Loader": "_loader",
     "Mean": "_metrics",
     "Operator": "_operator",
+    "StepRecord": "_run_files",
     "Sum": "_metrics",
+    "TorchOperator": "_torch.operator",
+    "Trainer": "_torch.trainer",
     "get_loader": "_loader",
+    "init": "_init",
+    "load_weights": "checkpoint",
+    "plot": "_plot",
     "seed_everything": "_randomness",
 }
 

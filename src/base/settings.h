@@ -21,6 +21,11 @@ const char *algorithm_name(algorithm_choice choice);
 
 enum { SHARED_SERVERS_AUTO = -1 };
 
+/* Where one algorithm takes over from another. 0 leaves it to the library. */
+typedef struct thresholds {
+    size_t inline_bytes, latency_bytes, piece_bytes;
+} thresholds;
+
 /* The strings point into the environment or the table, and are never null. */
 typedef struct settings {
     double timeout;
@@ -44,6 +49,7 @@ typedef struct settings {
     const char *servers;
     int32_t shared_servers;
     algorithm_choice algorithm;
+    thresholds thresholds;
     const char *ucx_library, *cuda_library, *nccl_library;
 } settings;
 

@@ -85,7 +85,8 @@ int command_serve(char **arguments) {
     ddp_server *server = NULL;
     ddp_status status = ddp_server_create(&wanted, &server);
     if (status == DDP_ERROR_ARGUMENT)
-        usage_error("--address is \"%s\". Write it as HOST:PORT, [IPv6]:PORT or @NAME.", wanted.address);
+        usage_error("--address is \"%s\". Write it as HOST:PORT, [IPv6]:PORT or @NAME.",
+                    wanted.address);
     if (status != DDP_OK) give_up("%s", ddp_last_error());
     if (!options[QUIET].value) show("Serving at %s", ddp_server_address(server));
     fflush(stdout);

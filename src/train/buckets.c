@@ -28,7 +28,8 @@ ddp_status buckets_create(ddp_comm *comm, const ddp_buckets_options *options,
     if (options->reduce_comm) comm_retain(options->reduce_comm);
     if (options->servers && !(set->options.servers = strdup(options->servers)))
         status = status_fail_errno(ENOMEM, "Cannot create a bucket set");
-    if (status == DDP_OK && options->device_type == DDP_DEVICE_CUDA) status = device_set_create(set);
+    if (status == DDP_OK && options->device_type == DDP_DEVICE_CUDA)
+        status = device_set_create(set);
     if (status != DDP_OK) buckets_destroy(set);
     if (status == DDP_OK) *created = set;
     return status;

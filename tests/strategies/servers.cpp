@@ -38,9 +38,9 @@ void Servers::serve(const char *address, const char *token, Report &report) {
 }
 
 Servers::Servers(int count, const char *token)
-    : reports_(static_cast<Report *>(mmap(nullptr, (count + 1) * sizeof(Report),
-                                          PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1,
-                                          0))) {
+    : reports_(
+          static_cast<Report *>(mmap(nullptr, (count + 1) * sizeof(Report), PROT_READ | PROT_WRITE,
+                                     MAP_SHARED | MAP_ANONYMOUS, -1, 0))) {
     fflush(nullptr);
     for (int i = 0; i < count; i++) {
         reports_[i].asked = 1;

@@ -110,7 +110,8 @@ TEST_P(Stale, UnequalAndSkippedStepsEndInTheSameParameters) {
             for (int step = 0; step < 4; step++) { // equal steps may have collectives between them
                 if (rank == 0) {
                     REQUIRE_OK(ddp_buckets_begin(tally, 1, 1, 1));
-                    REQUIRE_OK((step % 2 ? ddp_buckets_cancel : ddp_buckets_finish)(tally, nullptr));
+                    REQUIRE_OK(
+                        (step % 2 ? ddp_buckets_cancel : ddp_buckets_finish)(tally, nullptr));
                 } else {
                     tally.train(1);
                 }
@@ -185,7 +186,8 @@ TEST(StaleWorkers, AWorkerThatIsStuckIsNamedOnceTheBoundIsReached) {
         if (rank == 1) return has_failed.wait();
         tally.train(2);
         tally.compute();
-        EXPECT_TRUE(fails_with(tally.update(), DDP_ERROR_TIMEOUT, {"update of step 3", "rank 1 ("}));
+        EXPECT_TRUE(
+            fails_with(tally.update(), DDP_ERROR_TIMEOUT, {"update of step 3", "rank 1 ("}));
         has_failed.count_down();
     });
 }

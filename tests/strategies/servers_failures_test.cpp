@@ -57,7 +57,8 @@ class ServerFault : public testing::TestWithParam<Mode> {
 };
 
 INSTANTIATE_TEST_SUITE_P(Modes, ServerFault,
-                         testing::Values(Mode{"synchronous", "aaa", DDP_STRATEGY_PARAMETER_SERVER, 0},
+                         testing::Values(Mode{"synchronous", "aaa", DDP_STRATEGY_PARAMETER_SERVER,
+                                              0},
                                          Mode{"bounded", "ab", DDP_STRATEGY_PARAMETER_SERVER, 2},
                                          Mode{"byteps", "aabc", DDP_STRATEGY_BYTEPS, 0}),
                          testing::PrintToStringParamName());
@@ -69,7 +70,6 @@ TEST_P(ServerFault, AKilledServerIsNamedToEveryWorker) {
 TEST_P(ServerFault, AStoppedServerIsNamedToEveryWorker) {
     expect_all_to_hear(SIGTERM, DDP_ERROR_PEER_LOST, "");
 }
-
 
 void run_with_short_timeout(int size, int host_ranks,
                             const std::function<void(ddp_comm *, int rank)> &body) {
@@ -104,23 +104,23 @@ TEST(ServerFaults, AWorkerThatDiesInMidPushIsNamedToTheOthers) {
     for (const Mode &mode : {Mode{"", "aaa", DDP_STRATEGY_PARAMETER_SERVER, 0},
                              Mode{"", "aab", DDP_STRATEGY_BYTEPS, 0}}) {
         const Servers servers(2);
-        run_layout(
-            mode.layout,
-            [&](OwnedComm &comm, int rank) {
-                const Set set(comm, {3000000}, servers.options(mode.strategy));
-                if (rank == 1) kill(servers.pids[0], SIGSTOP);
-                REQUIRE_OK(ddp_buckets_begin(set, 1, 1, 1));
-                ddp_work *step = nullptr;
-                REQUIRE_OK(ddp_buckets_finish(set, &step));
-                if (rank == 1) {
-                    ddp_work_wait(step, 0.3);
-                    raise(SIGKILL);
-                }
-                ddp_work_wait(step, 0.6);
-                kill(servers.pids[0], SIGCONT);
-                EXPECT_TRUE(fails_with(wait_and_release(step), DDP_ERROR_PEER_LOST, {"rank 1 ("}));
-            },
-            {{1}});
+        run_layout(mode.layout,
+                   [&](OwnedComm &comm, int rank) {
+                       const Set set(comm, {3000000}, servers.options(mode.strategy));
+                       if (rank == 1) kill(servers.pids[0], SIGSTOP);
+                       REQUIRE_OK(ddp_buckets_begin(set, 1, 1, 1));
+                       ddp_work *step = nullptr;
+                       REQUIRE_OK(ddp_buckets_finish(set, &step));
+                       if (rank == 1) {
+                           ddp_work_wait(step, 0.3);
+                           raise(SIGKILL);
+                       }
+                       ddp_work_wait(step, 0.6);
+                       kill(servers.pids[0], SIGCONT);
+                       EXPECT_TRUE(
+                           fails_with(wait_and_release(step), DDP_ERROR_PEER_LOST, {"rank 1 ("}));
+                   },
+                   {{1}});
     }
 }
 
@@ -164,11 +164,13 @@ TEST(ServerSetUps, ThoseThatCannotWorkAreRefusedAndHarmNothing) {
         };
         EXPECT_TRUE(is_refused(parameter_server(0, -1), DDP_ERROR_SETTING, "there is no server"));
         EXPECT_TRUE(is_refused(parameter_server(0, 3), DDP_ERROR_SETTING, "more ranks"));
-        EXPECT_TRUE(is_refused(parameter_server(0, 1 + rank), DDP_ERROR_MISMATCH, "rank 1 and rank 0"));
+        EXPECT_TRUE(
+            is_refused(parameter_server(0, 1 + rank), DDP_ERROR_MISMATCH, "rank 1 and rank 0"));
         EXPECT_TRUE(is_refused(parameter_server(0, -2), DDP_ERROR_ARGUMENT, "shared_servers"));
         for (const char *list : {"node", "node:0", "@", "a:1,,b:2", "a:1, b:2", "@a\nb", "::1:80"})
             EXPECT_TRUE(is_refused(served_by(list), DDP_ERROR_ARGUMENT, "host:port")) << list;
-        EXPECT_TRUE(is_refused(served_by(guarded.list.c_str()), DDP_ERROR_MISMATCH, "LIBDDP_TOKEN"));
+        EXPECT_TRUE(
+            is_refused(served_by(guarded.list.c_str()), DDP_ERROR_MISMATCH, "LIBDDP_TOKEN"));
         ddp_buckets_options options = with_strategy(DDP_STRATEGY_BYTEPS);
         options.compression = DDP_BFLOAT16;
         EXPECT_TRUE(is_refused(options, DDP_ERROR_UNSUPPORTED, "compression"));
@@ -215,7 +217,8 @@ TEST(ServerSetUps, AServerMayStartLateButNotNever) {
 
 TEST(ServerSetUps, StrangersAndEarlierSetsLeaveNothingBehind) {
     const Servers servers(1, "shared by all");
-    sockaddr_in port{AF_INET, htons(std::stoi(servers.list.substr(10))), {htonl(INADDR_LOOPBACK)}, {}};
+    sockaddr_in port{
+        AF_INET, htons(std::stoi(servers.list.substr(10))), {htonl(INADDR_LOOPBACK)}, {}};
     std::vector<int> strangers;
     for (size_t bytes : {0, 3, 16, 5000}) {
         strangers.push_back(socket(AF_INET, SOCK_STREAM, 0));

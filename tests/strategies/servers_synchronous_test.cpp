@@ -56,7 +56,8 @@ TEST_P(TwoWays, SixteenBitParametersHaveMastersOnTheServers) {
         }
         model.expect_like_one_process(1e-4);
         size_t all_state = 0;
-        for (int64_t bytes : gather_values(comm, ddp_buckets_state_bytes(model))) all_state += bytes;
+        for (int64_t bytes : gather_values(comm, ddp_buckets_state_bytes(model)))
+            all_state += bytes;
         EXPECT_EQ(all_state, (131 + 1203) * sizeof(float));
     });
 }
@@ -198,8 +199,8 @@ INSTANTIATE_LAYOUTS(BytePs, "a", "aaa", "ab", "abc", "aab", "abab", "abcd");
 TEST_P(BytePs, GivesWhatAllreduceDoesForAHundredSteps) {
     const Servers spares(size() == 1 ? 0 : 5 - size());
     run([&](OwnedComm &comm, int rank) {
-        const std::vector<Shape> shapes = {
-            {301}, {131, DDP_BFLOAT16}, {0}, {67, DDP_FLOAT64}, {17}, {45, DDP_FLOAT16}, {1}};
+        const std::vector<Shape> shapes = {{301}, {131, DDP_BFLOAT16}, {0}, {67, DDP_FLOAT64},
+                                           {17},  {45, DDP_FLOAT16},   {1}};
         std::vector<float> registered(301);
         std::atomic<int> hooks = 0;
         ddp_buckets_options options = spares.options(DDP_STRATEGY_BYTEPS);
@@ -215,7 +216,8 @@ TEST_P(BytePs, GivesWhatAllreduceDoesForAHundredSteps) {
         const auto place = [&](int t) { return t ? Set::region(set, t).data : registered.data(); };
         for (int step = 0; step < 100; step++) {
             const StepPlan plan = varied_step(step);
-            REQUIRE_OK(ddp_buckets_begin(set, plan.weight(rank), plan.weight(rank), plan.loss_scale));
+            REQUIRE_OK(
+                ddp_buckets_begin(set, plan.weight(rank), plan.weight(rank), plan.loss_scale));
             for (int t = 6; t >= 0; t--) {
                 if (!plan.uses(t, rank)) continue;
                 oracle::fill(place(t), shapes[t].count, shapes[t].dtype, plan.seed + t, rank);
@@ -234,7 +236,8 @@ TEST_P(BytePs, GivesWhatAllreduceDoesForAHundredSteps) {
                 expect_weighted_sum(set, t, place(t), shapes[t], plan, size());
                 const double scale = dtype == DDP_FLOAT16 ? plan.loss_scale : 1;
                 for (size_t i = 0; i < count; i++)
-                    squares += std::pow(oracle::to_double(oracle::bits_at(place(t), i, dtype), dtype) / scale, 2);
+                    squares += std::pow(
+                        oracle::to_double(oracle::bits_at(place(t), i, dtype), dtype) / scale, 2);
             }
             EXPECT_NEAR(Set::result(set).sum_of_squares, squares, 1e-9 * squares);
         }

@@ -110,9 +110,10 @@ static bool read_reduce_comm(PyObject *argument, ddp_comm **handle) {
 }
 
 static PyObject *create(PyTypeObject *type, PyObject *arguments, PyObject *keywords) {
-    static char *names[] = {"comm",           "bucket_bytes", "on_bucket",   "compression",
-                            "error_feedback", "reduce",       "reduce_comm", "device",
-                            "strategy",       "staleness", "servers", "shared_servers", NULL};
+    static char *names[] = {
+        "comm",    "bucket_bytes",   "on_bucket", "compression", "error_feedback",
+        "reduce",  "reduce_comm",    "device",    "strategy",    "staleness",
+        "servers", "shared_servers", NULL};
     PyObject *comm = NULL;
     PyObject *bytes = Py_None;
     PyObject *on_bucket = Py_None;
@@ -658,7 +659,8 @@ static PyMemberDef members[] = {
 static PyType_Slot slots[] = {
     {Py_tp_doc, "Buckets(comm, *, bucket_bytes=None, on_bucket=None, compression=None, "
                 "error_feedback=False, reduce=None, reduce_comm=None, device=None, "
-                "strategy='allreduce', staleness=0, servers=None, shared_servers=None)\n--\n\nA model's gradients, "
+                "strategy='allreduce', staleness=0, servers=None, shared_servers=None)\n--\n\nA "
+                "model's gradients, "
                 "averaged in the background as they become ready. on_bucket(bucket) runs on the "
                 "library's callback thread when a bucket holds its result. reduce(bucket, memory) "
                 "replaces the memory with its sum over the ranks, through reduce_comm."},

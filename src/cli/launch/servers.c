@@ -14,7 +14,8 @@
 static void announce(const char *address) {
     const char *before = getenv("LIBDDP_SERVERS");
     char *list = NULL;
-    if (asprintf(&list, "%s%s%s", before ? before : "", before && *before ? "," : "", address) < 0 ||
+    if (asprintf(&list, "%s%s%s", before ? before : "", before && *before ? "," : "", address) <
+            0 ||
         setenv("LIBDDP_SERVERS", list, 1) != 0) {
         give_up("cannot set LIBDDP_SERVERS: %s.", strerror(errno));
     }
@@ -46,7 +47,8 @@ int servers_start(server_crew *crew, const launch_plan *plan, const roster *roll
 bool servers_blame(server_crew *crew, pid_t pid, int status) {
     for (int i = 0; i < crew->count; i++) {
         if (crew->pids[i] != pid) continue;
-        if (!crew->failed.pid) crew->failed = (rank_record){.rank = i, .pid = pid, .status = status};
+        if (!crew->failed.pid)
+            crew->failed = (rank_record){.rank = i, .pid = pid, .status = status};
         return true;
     }
     return false;

@@ -57,7 +57,8 @@ static int explain_exec_failure(const char *program, int error) {
 }
 
 static int explain_start_failure(int rank, int error) {
-    complain("cannot start %s %d: %s.%s", rank < 0 ? "server" : "rank", rank < 0 ? -1 - rank : rank, strerror(error),
+    complain("cannot start %s %d: %s.%s", rank < 0 ? "server" : "rank", rank < 0 ? -1 - rank : rank,
+             strerror(error),
              error == EMFILE   ? " Raise `ulimit -n`."
              : error == EAGAIN ? " Raise `ulimit -u`."
                                : "");

@@ -37,7 +37,9 @@ server_address server_address_of_number(uint64_t number) {
     return name;
 }
 
-server_address server_address_draw(void) { return server_address_of_number(meeting_fresh_number()); }
+server_address server_address_draw(void) {
+    return server_address_of_number(meeting_fresh_number());
+}
 
 endpoint server_address_socket(const server_address *name) {
     return endpoint_local(hash_number(hash_text(HASH_START, name->text), geteuid()));

@@ -55,7 +55,8 @@ static void push_what_fits(worker *self) {
 
 static bool note_landings(worker *self) {
     uint64_t count = self->landed_count;
-    while (count < self->pushed_count && !self->trips[bucket_index(*handed(self, count))].unanswered)
+    while (count < self->pushed_count &&
+           !self->trips[bucket_index(*handed(self, count))].unanswered)
         count++;
     return atomic_exchange(&self->landed_count, count) != count;
 }

@@ -57,7 +57,8 @@ static ddp_status judge(const connection *call, server_link *to) {
     }
     if (handshake_is_about_token(call->error)) {
         const char *cause = "has another token than this rank";
-        if (call->error == HANDSHAKE_WE_LACK_TOKEN) cause = "asks for a token, and this rank has none";
+        if (call->error == HANDSHAKE_WE_LACK_TOKEN)
+            cause = "asks for a token, and this rank has none";
         if (call->error == HANDSHAKE_THEY_LACK_TOKEN) cause = "has no token, and this rank has one";
         status_set_message("%s. Give the servers and the workers the same LIBDDP_TOKEN.", cause);
         return fail_naming(to, DDP_ERROR_MISMATCH, status_message());
@@ -100,8 +101,8 @@ ddp_status dial_server(server_link *to, const server_address *at, const char *to
         if (status != DDP_OK) break;
         status = DDP_PENDING;
         if (at->is_name || names.found.count > 0) {
-            endpoint next = at->is_name ? server_address_socket(at)
-                                        : names.found.at[turn % names.found.count];
+            endpoint next =
+                at->is_name ? server_address_socket(at) : names.found.at[turn % names.found.count];
             if (!at->is_name) endpoint_set_port(&next, at->network.port);
             status = try_endpoint(to, &next, token, hello, wait, patience, &error);
             if (error == -ETIMEDOUT) patience *= 2;

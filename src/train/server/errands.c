@@ -128,7 +128,8 @@ ddp_status errands_prepare_update(ddp_buckets *set) {
     }
     pthread_mutex_lock(&self->lock);
     parcel_release(&self->order);
-    if (order_bytes(set) <= LONGEST_BODY) self->order = parcel_create(&self->pool, order_bytes(set));
+    if (order_bytes(set) <= LONGEST_BODY)
+        self->order = parcel_create(&self->pool, order_bytes(set));
     pthread_mutex_unlock(&self->lock);
     if (!self->order) return status_fail_errno(ENOMEM, "Cannot send the optimizer's settings");
     update_order *order = (update_order *)self->order->data;
@@ -144,9 +145,8 @@ ddp_status errands_prepare_update(ddp_buckets *set) {
 }
 
 static void send_update(worker *self) {
-    const frame head = {.kind = FRAME_UPDATE,
-                        .bytes = order_bytes(self->set),
-                        .number = steps_since_meeting(self)};
+    const frame head = {
+        .kind = FRAME_UPDATE, .bytes = order_bytes(self->set), .number = steps_since_meeting(self)};
     send_first_parameters(self);
     self->takes_parameters = true;
     for (int32_t i = 0; i < self->link_count; i++)
@@ -155,16 +155,18 @@ static void send_update(worker *self) {
 
 static void compare_settings(ddp_work *agreement) {
     ddp_buckets *set = agreement->owner;
-    update_compare_hashes(set, agreement, worker_of(set)->hashes,
-                          "the optimizer's settings, its groups or the clipping. Give all ranks the "
-                          "same, and step their schedulers alike.");
+    update_compare_hashes(
+        set, agreement, worker_of(set)->hashes,
+        "the optimizer's settings, its groups or the clipping. Give all ranks the "
+        "same, and step their schedulers alike.");
 }
 
 static void follow_agreement(ddp_work *agreement, ddp_status status) {
     (void)status; /* a failure has poisoned the communicator, which fails the rest too */
     worker *self = worker_of(agreement->owner);
     submit_locked(self, &self->errands[0], "update", send_update, end_transfers);
-    if (self->has_shared_servers) submit_locked(self, &self->errands[1], "update", send_parting, NULL);
+    if (self->has_shared_servers)
+        submit_locked(self, &self->errands[1], "update", send_parting, NULL);
     step_end_part_locked(self->set);
 }
 
@@ -277,8 +279,8 @@ static ddp_status move_state(worker *self, const collective *purpose, void (*sen
 ddp_status errands_gather_state(ddp_buckets *set, int32_t index, ddp_optimizer_state *state) {
     worker *self = worker_of(set);
     collective purpose = {.signature = no_data};
-    collective_set_purpose(&purpose, "gathering of tensor %" PRId32 " in bucket set %" PRIu64, index,
-                           set->id);
+    collective_set_purpose(&purpose, "gathering of tensor %" PRId32 " in bucket set %" PRIu64,
+                           index, set->id);
     self->tensor = index;
     self->state = *state;
     ddp_status status = move_state(self, &purpose, send_gather, "ddp_buckets_gather_state");

@@ -67,7 +67,8 @@ static int take_state(server_link *from, const frame *head) {
     }
     size_t offset = slice_state_offset(whole, self->set);
     for (piece_array which = 0; head->bytes && which < PIECE_ARRAYS; which++) {
-        const char *sent = slice_find_array(&whole->plan, head->flags, from->body->data, 1U << which);
+        const char *sent =
+            slice_find_array(&whole->plan, head->flags, from->body->data, 1U << which);
         char *wanted = state_array(&self->state, which);
         if (sent && wanted) memcpy(wanted + offset, sent, slice_array_bytes(&whole->plan));
     }
@@ -178,9 +179,10 @@ ddp_status link_explain_end(const server_link *ended, failure *cause) {
     }
     roster_append_server(cause, ended);
     if (ended->told_status == DDP_ERROR_PEER_LOST) {
-        const char *remedy = buckets_are_asynchronous(set)
-                                 ? "Call ddp_buckets_settle on all ranks before any destroys the set"
-                                 : "Look for an error on that rank";
+        const char *remedy =
+            buckets_are_asynchronous(set)
+                ? "Call ddp_buckets_settle on all ranks before any destroys the set"
+                : "Look for an error on that rank";
         failure_append(cause, " %s. %s.", ended->told,
                        ended->is_shared ? remedy : "Keep it running until the job has ended");
     } else if (ended->told_status) {

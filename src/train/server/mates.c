@@ -73,7 +73,8 @@ static void announce(const worker *self, _Atomic uint64_t *counter, uint64_t cou
     if (atomic_exchange(counter, count) == count) return;
     const neighbours *host = self->set->comm->context->neighbours;
     for (int32_t i = 0; i < self->mate_count; i++) {
-        if (i != self->place) doorbell_ring(neighbours_bell(host, job_rank_of(self, &self->mates[i])));
+        if (i != self->place)
+            doorbell_ring(neighbours_bell(host, job_rank_of(self, &self->mates[i])));
     }
 }
 

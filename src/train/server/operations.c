@@ -142,7 +142,8 @@ static double find_late_server(worker *self, double gap, failure *cause) {
         failure_append(cause, " has not answered");
         /* Ranks that wait for this one would give up at the same moment, and blame it. */
         double lead = deadline_timeout_of(self->running) / 10;
-        return silent->silence + (lead < SECONDS_TO_ANSWER_A_PING ? lead : SECONDS_TO_ANSWER_A_PING);
+        return silent->silence +
+               (lead < SECONDS_TO_ANSWER_A_PING ? lead : SECONDS_TO_ANSWER_A_PING);
     }
     begin_failure(self, DDP_ERROR_TIMEOUT, -1, cause);
     failure_append(cause, "the servers have not answered");
@@ -152,8 +153,10 @@ static double find_late_server(worker *self, double gap, failure *cause) {
 static bool is_overdue(worker *self, double seconds, failure *cause) {
     double timeout = deadline_timeout_of(self->running);
     if (seconds >= timeout) {
-        failure_append(cause, " within %g s. It may be suspended, swapped out or overloaded. Look "
-                              "there, or raise LIBDDP_TIMEOUT.", timeout);
+        failure_append(cause,
+                       " within %g s. It may be suspended, swapped out or overloaded. Look "
+                       "there, or raise LIBDDP_TIMEOUT.",
+                       timeout);
         return true;
     }
     bool is_late = seconds >= self->set->comm->context->settings.late_warning;

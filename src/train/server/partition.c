@@ -49,7 +49,8 @@ static bool append(partition *self, slice next) {
 static bool cut(partition *self, dealer *turn, slice next, size_t bytes) {
     while (bytes > 0) {
         while (turn->dealt == turn->due) turn_to_next_server(turn);
-        size_t taken = size_min(bytes, size_min((turn->due - turn->dealt) * CACHE_LINE, SLICE_BYTES));
+        size_t taken =
+            size_min(bytes, size_min((turn->due - turn->dealt) * CACHE_LINE, SLICE_BYTES));
         next.plan.bytes = (uint32_t)taken;
         next.stripe = turn->stripe;
         next.server = turn->server;
@@ -63,7 +64,8 @@ static bool cut(partition *self, dealer *turn, slice next, size_t bytes) {
 
 static bool cut_bucket(partition *self, dealer *turn, const bucket *whole, bool by_tensor) {
     const ddp_buckets *set = whole->set;
-    slice next = {.plan.dtype = whole->dtype, .offset = whole->offset, .bucket = bucket_index(whole)};
+    slice next = {
+        .plan.dtype = whole->dtype, .offset = whole->offset, .bucket = bucket_index(whole)};
     turn->lines_left = whole->bytes / CACHE_LINE;
     if (!by_tensor) return cut(self, turn, next, whole->bytes);
     for (int32_t i = whole->first_tensor; i >= 0; i = set->tensors[i].next_in_bucket) {

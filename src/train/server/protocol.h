@@ -9,9 +9,8 @@
  *     UPDATE     ------->   <-------      PARAMETER for each slice, then DONE
  *     LOAD       ------->   <-------      DONE
  *     GATHER     ------->   <-------      STATE
- *     MEET       ------->   <-------      DONE      once all workers have; after PARAMETERs, if asked
- *     PING       ------->   <-------      PONG
- *     STEP, STOP, GOODBYE ------->
+ *     MEET       ------->   <-------      DONE      once all workers have; after PARAMETERs, if
+ * asked PING       ------->   <-------      PONG STEP, STOP, GOODBYE ------->
  *                           <-------      STOP, DEPARTURE, FAILURE
  *
  * A source is a worker, or in BytePS a host, whose ranks take turns to push its slices. */
@@ -37,7 +36,8 @@ typedef enum frame_kind {
     FRAME_PUSH,      /* of slice `index`; with a multiplier of 0 it has no body */
     FRAME_SUM,       /* its body is the sum, unless that is zero or the server keeps it */
     FRAME_STEP,      /* this worker has ended `number` steps since the last meeting */
-    FRAME_UPDATE,    /* of step `number`; the body is an update_order, its groups, and a group by tensor */
+    FRAME_UPDATE,    /* of step `number`; the body is an update_order, its groups, and a group by
+                        tensor */
     FRAME_PARAMETER, /* of slice `index` */
     FRAME_LOAD,      /* the `number`th for slice `index`; the body has the arrays of the flags */
     FRAME_GATHER,    /* asks for the arrays of the flags */
@@ -45,14 +45,15 @@ typedef enum frame_kind {
     FRAME_MEET,
     FRAME_DONE,
     FRAME_PING,
-    FRAME_PONG,      /* `index` is the awaited source or -1, for `slice`; `number` counts progress */
-    FRAME_STOP,      /* worker `index` asks all to stop */
-    FRAME_GOODBYE,   /* without this, a worker whose connection ends is lost */
+    FRAME_PONG,    /* `index` is the awaited source or -1, for `slice`; `number` counts progress */
+    FRAME_STOP,    /* worker `index` asks all to stop */
+    FRAME_GOODBYE, /* without this, a worker whose connection ends is lost */
     FRAME_DEPARTURE, /* of worker `index` */
     FRAME_FAILURE,   /* `index` is a status, and the body completes a sentence about the server */
 } frame_kind;
 
-/* The lowest bits stand for the piece_arrays, and a body has its arrays in the order of the bits. */
+/* The lowest bits stand for the piece_arrays, and a body has its arrays in the order of the bits.
+ */
 enum {
     FLAGS_OF_STATE = (1 << PIECE_ARRAYS) - 1,
     FLAG_PARAMETER = 1 << PIECE_ARRAYS,  /* in LOAD and MEET */

@@ -50,15 +50,16 @@ static ddp_status read_wishes(const ddp_buckets_options *options, wishes *own) {
     ddp_status status = settings_read(&config);
     if (status != DDP_OK) return status;
     *own = (wishes){options->servers ? options->servers : config.servers, config.shared_servers};
-    if (options->shared_servers) own->shared_servers = options->shared_servers < 0 ? 0 : options->shared_servers;
+    if (options->shared_servers)
+        own->shared_servers = options->shared_servers < 0 ? 0 : options->shared_servers;
     return DDP_OK;
 }
 
 /* Reads the entry at *rest, and moves on to the next. */
 static bool take_entry(const char **rest, server_address *entry) {
     size_t length = strcspn(*rest, ",");
-    bool is_sound = server_address_parse(*rest, length, entry) &&
-                    (entry->is_name || entry->network.port != 0);
+    bool is_sound =
+        server_address_parse(*rest, length, entry) && (entry->is_name || entry->network.port != 0);
     *rest += length + ((*rest)[length] == ',');
     return is_sound;
 }
@@ -106,7 +107,8 @@ static ddp_status exchange(const roster *all, signature agreed, const void *in, 
 }
 
 static ddp_status gather(const roster *all, const void *own, void *out, size_t bytes) {
-    return exchange(all, (signature){.kind = COLLECTIVE_ALLGATHER, .dtype = DDP_UINT8, .count = bytes},
+    return exchange(all,
+                    (signature){.kind = COLLECTIVE_ALLGATHER, .dtype = DDP_UINT8, .count = bytes},
                     own, out);
 }
 
@@ -155,7 +157,7 @@ static ddp_status share_wishes(roster *all) {
     ddp_status agreed = agree_on_outcome(all, status);
     if (agreed != DDP_OK || status != DDP_OK) return agreed != DDP_OK ? agreed : status;
     const offer own = {.nonce = meeting_fresh_number(),
-.secret = meeting_fresh_number(),
+                       .secret = meeting_fresh_number(),
                        .data_offset = self->set->memory->offset,
                        .board_offset = self->board_memory ? self->board_memory->offset : 0,
                        .shared_servers = wished.shared_servers,
@@ -163,7 +165,8 @@ static ddp_status share_wishes(roster *all) {
     status = gather(all, &own, all->offers, sizeof own);
     if (status != DDP_OK) return status;
     for (size_t rank = 0; rank < ranks; rank++)
-        all->list_bytes = size_max(all->list_bytes, size_min(all->offers[rank].list_bytes, LONGEST_LIST));
+        all->list_bytes =
+            size_max(all->list_bytes, size_min(all->offers[rank].list_bytes, LONGEST_LIST));
     all->list_bytes++;
     status = agree_on_outcome(all, allocate((void **)&all->lists, ranks * all->list_bytes, 1));
     if (status != DDP_OK || !all->lists) return status;
@@ -174,7 +177,8 @@ static ddp_status share_wishes(roster *all) {
 
 /* ---- Who the servers are: the same on every rank ---- */
 
-static ddp_status add_server(worker *self, const server_address *at, int32_t sponsor, bool is_shared) {
+static ddp_status add_server(worker *self, const server_address *at, int32_t sponsor,
+                             bool is_shared) {
     for (int32_t i = 0; !is_shared && i < self->link_count; i++) {
         if (strcmp(self->links[i].address.text, at->text) == 0) return DDP_OK;
     }
@@ -270,8 +274,8 @@ static ddp_status set_up(roster *all) {
     size_t count = (size_t)self->link_count;
     /* BytePS on one host may have no server, and still deals the stripes among its ranks. */
     if (status == DDP_OK) {
-        status = partition_plan(&self->parts, self->set, all->weights,
-                                count ? self->link_count : 1, !self->is_byteps);
+        status = partition_plan(&self->parts, self->set, all->weights, count ? self->link_count : 1,
+                                !self->is_byteps);
     }
     if (status == DDP_OK)
         status = allocate((void **)&self->found, (size_t)self->parts.count, sizeof *self->found);
@@ -283,7 +287,8 @@ static ddp_status set_up(roster *all) {
         status = mates_meet(self, i, theirs->data_offset, theirs->board_offset);
     }
     snprintf(all->own_token, sizeof all->own_token, "%016" PRIx64, all->offers->secret);
-    for (const server_link *each = self->links; status == DDP_OK && each < self->links + count; each++) {
+    for (const server_link *each = self->links; status == DDP_OK && each < self->links + count;
+         each++) {
         if (each->is_shared && each->sponsor == all->comm->rank)
             status = server_create(&each->address, token_for(all, each), &self->own_server);
     }

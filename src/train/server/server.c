@@ -86,8 +86,8 @@ static void count_traffic(ddp_server *self, stream *link) {
 static void dismiss(ddp_server *self, client *leaving) {
     caller *who = &leaving->caller;
     if (who->link.error == -EPROTO || who->link.error == -ENOMEM) {
-        const char *why = who->link.error == -EPROTO ? "has got a malformed message."
-                                                     : "has run out of memory.";
+        const char *why =
+            who->link.error == -EPROTO ? "has got a malformed message." : "has run out of memory.";
         log_write(DDP_LOG_WARNING, "server: drops rank %d (%s, pid %d), as it %s", who->hello.rank,
                   who->hello.host, who->hello.pid, why);
         ddp_status status = who->link.error == -EPROTO ? DDP_ERROR_MISMATCH : DDP_ERROR_RESOURCE;

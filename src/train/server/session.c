@@ -130,7 +130,8 @@ static session *find_session(const session_table *table, uint64_t id) {
 
 static int hear_plan(session_table *table, caller *from, const frame *head) {
     if (head->kind != FRAME_PLAN || !is_sound_plan(from, head)) return -EPROTO;
-    uint64_t hash = hash_number(hash_block(from->body->data, head->bytes), (uint64_t)from->hello.size);
+    uint64_t hash =
+        hash_number(hash_block(from->body->data, head->bytes), (uint64_t)from->hello.size);
     session *self = find_session(table, from->hello.nonce);
     ddp_status status = self ? DDP_OK : open_session(table, from, hash, &self);
     if (status != DDP_OK) {

@@ -40,8 +40,8 @@ typedef enum attendance {
 
 typedef struct attendee {
     attendance state;
-    caller *by;      /* NULL unless it is connected */
-    uint64_t steps;  /* that it has ended since the last meeting */
+    caller *by;            /* NULL unless it is connected */
+    uint64_t steps;        /* that it has ended since the last meeting */
     bool wants_parameters; /* from the meeting */
 } attendee;
 

@@ -53,9 +53,10 @@ static void release(ddp_buckets *set) {
     pool_empty(&self->pool);
     partition_free(&self->parts);
     pthread_mutex_destroy(&self->lock);
-    void *const arrays[] = {self->links, self->watched, self->mates, (void *)self->terms,
-                            self->multipliers, (void *)self->handed, self->trips, self->found,
-                            self->fates, self->hashes, self->loads};
+    void *const arrays[] = {self->links,         self->watched,     self->mates,
+                            (void *)self->terms, self->multipliers, (void *)self->handed,
+                            self->trips,         self->found,       self->fates,
+                            self->hashes,        self->loads};
     for (size_t i = 0; i < sizeof arrays / sizeof *arrays; i++) free(arrays[i]);
     free(self);
 }

@@ -112,7 +112,7 @@ struct worker {
     /* These belong to the thread that drives the queue. */
     queue queue;
     ddp_work *running;
-    uint64_t done_count; /* buckets */
+    uint64_t done_count;    /* buckets */
     uint64_t moves_checked; /* as of the last inspection, and the queue's stall then */
     double stall_checked;
     double suspected_at; /* when a loss was first seen whose cause may yet be told; else 0 */
