@@ -19,6 +19,8 @@ typedef enum algorithm_choice {
 
 const char *algorithm_name(algorithm_choice choice);
 
+enum { SHARED_SERVERS_AUTO = -1 };
+
 /* Where one algorithm takes over from another. 0 leaves it to the library. */
 typedef struct thresholds {
     size_t inline_bytes, latency_bytes, piece_bytes;
@@ -44,6 +46,8 @@ typedef struct settings {
     const char *interface;
     port_range ports;
     int32_t host_ranks;
+    const char *servers;
+    int32_t shared_servers;
     algorithm_choice algorithm;
     thresholds thresholds;
     const char *ucx_library, *cuda_library, *nccl_library;

@@ -4,6 +4,7 @@
 #define DDP_CLI_COMMANDS_H
 
 int command_run(char **arguments);
+int command_serve(char **arguments);
 int command_bench(char **arguments);
 int command_doctor(char **arguments);
 int command_info(char **arguments);
