@@ -133,7 +133,8 @@ const char *ddp_dtype_name(ddp_dtype dtype);
  * products wrap; an integer average is the exact one, rounded towards zero.
  *
  * Across hosts, floats may be combined in another order, which depends only on the call, the ranks'
- * hosts and the settings, and 16-bit ones may be rounded once more, for each host's part. */
+ * hosts and the settings, and 16-bit ones may be rounded again, for each host's part and, among
+ * many hosts, for each group's. */
 typedef int32_t ddp_op;
 enum {
     DDP_SUM = 1,

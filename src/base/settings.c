@@ -105,6 +105,13 @@ static bool parse_shared_servers(const char *text, void *field) {
     return true;
 }
 
+static bool parse_hosts(const char *text, void *field) {
+    int64_t number = 0;
+    if (!text_to_integer(text, 1, LIMIT_RANKS, &number)) return false;
+    *(size_t *)field = (size_t)number;
+    return true;
+}
+
 static bool parse_history(const char *text, void *field) {
     int64_t number = 0;
     if (!text_to_integer(text, 1, LIMIT_HISTORY, &number)) return false;
@@ -134,6 +141,7 @@ static const setting_type algorithm = {parse_algorithm, "auto, latency or bandwi
 static const setting_type ports = {parse_ports, "a range of ports, such as 40000-40999"};
 static const setting_type host_ranks = {parse_host_ranks, "a whole number from 1 to 1024"};
 static const setting_type shared_servers = {parse_shared_servers, "auto, or a number of ranks"};
+static const setting_type hosts = {parse_hosts, "a whole number from 1 to 16384"};
 static const setting_type history = {parse_history, "a whole number from 1 to 16777216"};
 static const setting_type on_or_off = {parse_switch, "on or off"};
 static const setting_type any_text = {parse_text, "text"};
@@ -192,6 +200,8 @@ static const struct {
      "Between hosts: the largest reduction that is not pipelined, 1M at most. Equal on all ranks."},
     {"LIBDDP_PIECE_BYTES", "", &optional_bytes, offsetof(settings, thresholds.piece_bytes),
      "Between hosts: the largest piece of a pipelined operation. Equal on all ranks."},
+    {"LIBDDP_DIRECT_HOSTS", "64", &hosts, offsetof(settings, thresholds.direct_hosts),
+     "Beyond this many hosts, large operations go through relays. Equal on all ranks."},
     {"LIBDDP_UCX_LIBRARY", "", &any_text, offsetof(settings, ucx_library),
      "Path of the libucp.so.0 to load, in place of the process's or the system's."},
     {"LIBDDP_CUDA_LIBRARY", "", &any_text, offsetof(settings, cuda_library),

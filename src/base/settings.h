@@ -21,9 +21,10 @@ const char *algorithm_name(algorithm_choice choice);
 
 enum { SHARED_SERVERS_AUTO = -1 };
 
-/* Where one algorithm takes over from another. 0 leaves it to the library. */
+/* Where one algorithm takes over from another. */
 typedef struct thresholds {
-    size_t inline_bytes, latency_bytes, piece_bytes;
+    size_t inline_bytes, latency_bytes, piece_bytes; /* 0 leaves it to the library */
+    size_t direct_hosts;
 } thresholds;
 
 /* The strings point into the environment or the table, and are never null. */

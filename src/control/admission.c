@@ -52,7 +52,8 @@ ddp_status admission_check_fit(const meeting *plan, const greeting *hello) {
     if (hello->thresholds != root->thresholds) {
         return status_fail(DDP_ERROR_MISMATCH,
                            "rank %d (%s, pid %d) and rank 0 differ in LIBDDP_INLINE_BYTES, "
-                           "LIBDDP_LATENCY_BYTES or LIBDDP_PIECE_BYTES. Give all ranks the same.",
+                           "LIBDDP_LATENCY_BYTES, LIBDDP_PIECE_BYTES or LIBDDP_DIRECT_HOSTS. Give "
+                           "all ranks the same.",
                            hello->rank, hello->host, hello->pid);
     }
     if (hello->bucket_bytes != root->bucket_bytes) {

@@ -141,7 +141,7 @@ void run_uniform_step(const Set &set, int tensors, float value) {
 
 class BucketNumbers : public LayoutTest {};
 INSTANTIATE_LAYOUTS(BucketNumbers, "ab", "abc_latency", "abc_bandwidth", "aabb", "aabbc_latency",
-                    "abbab_bandwidth");
+                    "abbab_bandwidth", "abcdd_relays");
 
 TEST_P(BucketNumbers, WeightedMeansAndStatisticsMatchTheOracle) {
     run([](OwnedComm &comm, int) {

@@ -67,7 +67,10 @@ void run_layout(const std::string &layout, const std::function<void(OwnedComm &,
     const Latch have_communicators(processes);
     const auto run_process = [&](int process) {
         simulate_hosts(host_ranks);
-        if (layout != hosts) setenv("LIBDDP_ALGORITHM", layout.substr(size + 1).c_str(), 1);
+        const std::string forced = layout == hosts ? "" : layout.substr(size + 1);
+        if (forced == "relays") setenv("LIBDDP_DIRECT_HOSTS", "1", 1);
+        if (!forced.empty())
+            setenv("LIBDDP_ALGORITHM", forced == "relays" ? "bandwidth" : forced.c_str(), 1);
         const int rank = rank_of_process[process];
         OwnedComm comm =
             needs_split ? split(create(), rank < 0 ? DDP_NO_COLOUR : 0, rank) : create();

@@ -2,7 +2,7 @@
 //
 // A layout has a letter for each rank, which names its host: "aaa" is one host, "abc" is three, and
 // "abab" is two whose ranks alternate. "_latency" or "_bandwidth" may follow, to force an
-// algorithm.
+// algorithm, or "_relays" for the second through relays.
 #ifndef DDP_TESTS_CORE_LAYOUTS_H
 #define DDP_TESTS_CORE_LAYOUTS_H
 

@@ -96,7 +96,7 @@ void check_nan_wins(ddp_comm *comm) {
 
 class Numbers : public LayoutTest {};
 INSTANTIATE_LAYOUTS(Numbers, "aaa", "abc_latency", "abc_bandwidth", "aabbc_latency",
-                    "aabbc_bandwidth", "aaabbb", "aaabbbc");
+                    "aabbc_bandwidth", "aaabbb", "aaabbbc", "abbcde_relays");
 
 TEST_P(Numbers, AveragesAreExactAndDoNotOverflowAndNaNWins) {
     run([](OwnedComm &comm, int) {

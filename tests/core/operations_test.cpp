@@ -64,7 +64,7 @@ void cover_a_queue(ddp_comm *comm) {
 class Operations : public LayoutTest {};
 INSTANTIATE_LAYOUTS(Operations, "a", "aa", "aaa", "aaaaa", "aaaaaaaa", "ab", "ab_latency",
                     "ab_bandwidth", "abc_latency", "abc_bandwidth", "abcd", "abcde_latency",
-                    "abcdef_bandwidth", "abcdefg_latency", "abcdefgh", "aabb", "aabb_latency",
+                    "abcde_relays", "abcdefg_latency", "abcdefgh", "aabb", "aabb_latency",
                     "aabb_bandwidth", "aabbc_latency", "aabbc_bandwidth", "aaabbbcc", "abab",
                     "abbb_bandwidth", "abcbab_latency", "abcbab_bandwidth");
 

@@ -36,7 +36,7 @@ Bytes copy_of(const ddp_region &region) {
 }
 
 class Compression : public LayoutTest {};
-INSTANTIATE_LAYOUTS(Compression, "ab", "abc", "aabbc");
+INSTANTIATE_LAYOUTS(Compression, "ab", "abcd_relays", "aabbc");
 
 TEST_P(Compression, HalfTheBytesGiveTheWeightedMeanWithinTwoRoundings) {
     run([](OwnedComm &comm, int rank) {

@@ -31,7 +31,7 @@ static void must(bool holds) {
     if (!holds) abort();
 }
 
-static void open_rank(world *self, int rank, algorithm_choice choice) {
+static void open_rank(world *self, int rank, plan_rules rules) {
     simulated_rank *own = &self->ranks[rank];
     const kernel_set *kernels = NULL;
     channel_address unused = 0;
@@ -40,8 +40,7 @@ static void open_rank(world *self, int rank, algorithm_choice choice) {
     must(team_init(&own->team, &own->job, NULL, self->size) == DDP_OK);
     must(post_create(&own->job, network_link(self->network, rank, false),
                      network_link(self->network, rank, true), &own->bell, &own->office) == DDP_OK);
-    must(p2p_engine_create(own->office, NULL, kernels, (plan_rules){.choice = choice},
-                           &own->engine) == DDP_OK);
+    must(p2p_engine_create(own->office, NULL, kernels, rules, &own->engine) == DDP_OK);
     must(own->engine->functions->open(own->engine, 0, &own->team, &own->channel, &unused) ==
          DDP_OK);
 }
@@ -57,9 +56,16 @@ world *world_create(const int *host_of, int size, const char *algorithm, uint64_
         int32_t *first = &self->members[rank].host_id;
         while (host_of[*first] != host_of[rank]) ++*first;
     }
-    algorithm_choice choice = ALGORITHM_AUTO;
-    while (strcmp(algorithm_name(choice), algorithm) != 0) must(++choice <= ALGORITHM_BANDWIDTH);
-    for (int rank = 0; rank < size; rank++) open_rank(self, rank, choice);
+    settings defaults;
+    must(settings_read(&defaults) == DDP_OK);
+    plan_rules rules = {ALGORITHM_AUTO, defaults.thresholds};
+    if (strcmp(algorithm, "relays") == 0) {
+        algorithm = "bandwidth";
+        rules.thresholds.direct_hosts = 1;
+    }
+    while (strcmp(algorithm_name(rules.choice), algorithm) != 0)
+        must(++rules.choice <= ALGORITHM_BANDWIDTH);
+    for (int rank = 0; rank < size; rank++) open_rank(self, rank, rules);
     return self;
 }
 

@@ -29,7 +29,8 @@ typedef struct far_traffic {
     int peers;
 } far_traffic;
 
-/* `algorithm` is a value of LIBDDP_ALGORITHM. A seed of 0 runs in steps: all ranks work until they
+/* `algorithm` is a value of LIBDDP_ALGORITHM, or "relays" for bandwidth with those on any number of
+ * hosts. A seed of 0 runs in steps: all ranks work until they
  * are blocked, and then all packets arrive. Any other picks ranks and packets at random. */
 world *world_create(const int *host_of, int size, const char *algorithm, uint64_t seed);
 void world_destroy(world *self);

@@ -109,7 +109,7 @@ TEST_P(Sharded, AnOverflowInOneShardIsKnownToAllRanks) {
 }
 
 class ShardedHosts : public LayoutTest {};
-INSTANTIATE_LAYOUTS(ShardedHosts, "aaa", "aabbc");
+INSTANTIATE_LAYOUTS(ShardedHosts, "aaa", "aabcd_relays");
 
 TEST_P(ShardedHosts, GatheredStateGoesOnAtAnotherSizeWithTheSameBits) {
     run([](OwnedComm &comm, int rank) {

@@ -2,12 +2,14 @@
  * each host, its carrier, does all that crosses the network:
  *
  *   collect   the ranks of a host send the piece to their carrier, which reduces it;
- *   forward   the carriers send that to the one of the owner host, which reduces again;
- *   spread    the owner sends the result to the carriers, and each gives it to its ranks.
+ *   forward   the carriers send that along its route to the owner host, which reduces again;
+ *   spread    the result goes back the same way, and each carrier gives it to its ranks.
  *
  * Owners and carriers take turns, so every rank and link has an equal share, and each host sends
- * the least that is possible. A value is rounded twice at most, however many hosts there are. */
+ * the least that is possible. A value is rounded once for its host, once for its group if there
+ * are several, and once for the whole. */
 #include "engine/p2p/compression.h"
+#include "engine/p2p/route.h"
 
 enum { STAGE_COLLECTING, STAGE_FORWARDING, STAGE_SPREADING, STAGE_SENDING };
 
@@ -30,6 +32,23 @@ static bool is_owner(const channel *self, const piece *part) {
     return carrier_of(self, part, part->owner_host) == self->team->rank;
 }
 
+static int parent_of(const channel *self, const piece *part) {
+    return carrier_of(self, part, route_parent_of(&self->plan, part, own_host(self)));
+}
+
+static int child_count(const channel *self, const piece *part) {
+    return is_carrier(self, part) ? route_child_count(&self->plan, part, own_host(self)) : 0;
+}
+
+static int child_at(const channel *self, const piece *part, int index) {
+    return carrier_of(self, part, route_child_at(&self->plan, part, own_host(self), index));
+}
+
+static bool is_relay(const channel *self, const piece *part) {
+    int group = route_group_of(&self->plan, own_host(self));
+    return carrier_of(self, part, route_relay_of(&self->plan, part, group)) == self->team->rank;
+}
+
 /* ---- Cutting the data into pieces ---- */
 
 /* With a root, the other hosts share the work, and the root's sends or receives the data once. */
@@ -44,7 +63,8 @@ static void assign_in_turn(const channel *self, piece *part, size_t turn, int ro
     }
     part->owner_host = (int)(turn % owners);
     part->owner_host += spares_root && part->owner_host >= hosts->host_of[root];
-    part->rail = (int)(turn / owners % INT32_MAX);
+    /* With many hosts there may be fewer pieces than owners, so a round is that of the relays. */
+    part->rail = (int)(turn / size_divide_up(owners, (size_t)self->plan.groups) % INT32_MAX);
 }
 
 static span block_at(const channel *self, int block) {
@@ -83,12 +103,12 @@ static piece cut(const channel *self, int block, size_t row) {
     return part;
 }
 
-/* A carrier has a slot for each rank of its host, its own for the host's part. An owner has one
- * more for each other host. The last, if the call is compressed, is for what it packs and unpacks.
+/* A carrier has a slot for each rank of its host, its own for the host's part. A relay has one
+ * more for each child. The last, if the call is compressed, is for what it packs and unpacks.
  */
 static size_t scratch_for(const channel *self, const piece *part) {
     if (part->source != EVERY_RANK || !is_carrier(self, part)) return 0;
-    int slots = own_host_size(self) + (is_owner(self, part) ? self->plan.hosts->host_count - 1 : 0);
+    int slots = own_host_size(self) + child_count(self, part);
     slots += collective_is_compressed(self->call);
     return (size_t)slots * size_round_up(part->bytes, CACHE_LINE);
 }
@@ -119,8 +139,8 @@ static char *slot_of_rank(const task *running, int place) {
     return running->scratch + (size_t)place * size_round_up(running->piece.bytes, CACHE_LINE);
 }
 
-static char *slot_of_host(const channel *self, const task *running, int host) {
-    return slot_of_rank(running, own_host_size(self) + host - (host > own_host(self)));
+static char *slot_of_child(const channel *self, const task *running, int index) {
+    return slot_of_rank(running, own_host_size(self) + index);
 }
 
 static char *own_slot(const channel *self, const task *running) {
@@ -130,8 +150,8 @@ static char *own_slot(const channel *self, const task *running) {
 typedef enum { PACKED_OUTWARD, PACKED_INWARD } packed_half;
 
 static char *packed_slot(const channel *self, const task *running, packed_half half) {
-    int others = is_owner(self, &running->piece) ? self->plan.hosts->host_count - 1 : 0;
-    return slot_of_rank(running, own_host_size(self) + others) + half * (running->piece.bytes / 2);
+    return slot_of_child(self, running, child_count(self, &running->piece)) +
+           half * (running->piece.bytes / 2);
 }
 
 static bool travels_packed(const channel *self, int peer) {
@@ -145,7 +165,10 @@ static size_t bytes_for(const channel *self, const task *running, int peer) {
 
 /* If it travels packed, that has been done, and `data` is not read. */
 static void give(channel *self, task *running, int to, tag_stage stage, const char *data) {
-    if (travels_packed(self, to)) data = packed_slot(self, running, PACKED_OUTWARD);
+    if (travels_packed(self, to)) {
+        bool passes_on = stage == TAG_SPREAD && !is_owner(self, &running->piece);
+        data = packed_slot(self, running, passes_on ? PACKED_INWARD : PACKED_OUTWARD);
+    }
     line_send(self->line, &running->sent, to, tag_of(self, stage, running->index),
               (letter){.data = data, .bytes = bytes_for(self, running, to)});
 }
@@ -162,8 +185,8 @@ static int giver_of_result(const channel *self, const piece *part) {
     int owner = carrier_of(self, part, part->owner_host);
     if (!part->out || rank == part->source) return -1;
     if (rank == owner) return part->source;
-    bool comes_straight = part->target == rank || is_carrier(self, part);
-    return comes_straight ? owner : carrier_of(self, part, own_host(self));
+    if (part->target == rank) return owner;
+    return is_carrier(self, part) ? parent_of(self, part) : carrier_of(self, part, own_host(self));
 }
 
 static void expect_parts(channel *self, task *started) {
@@ -174,10 +197,9 @@ static void expect_parts(channel *self, task *started) {
         if (rank == self->team->rank) continue;
         expect(self, started, &started->collected, rank, TAG_COLLECT, slot_of_rank(started, place));
     }
-    for (int host = 0; is_owner(self, part) && host < hosts->host_count; host++) {
-        if (host == own_host(self)) continue;
-        expect(self, started, &started->forwarded, carrier_of(self, part, host), TAG_FORWARD,
-               slot_of_host(self, started, host));
+    for (int i = 0, count = child_count(self, part); i < count; i++) {
+        expect(self, started, &started->forwarded, child_at(self, part, i), TAG_FORWARD,
+               slot_of_child(self, started, i));
     }
 }
 
@@ -201,18 +223,26 @@ static void start(channel *self, task *started) {
     }
 }
 
-/* What a host's part of an average is divided by. A sum of float16 could overflow where the average
- * does not, and a power of two costs no precision. */
-static double host_divisor(const channel *self) {
+/* What the sum of that many parts of an average is divided by. A sum of float16 could overflow
+ * where the average does not, and a power of two costs no precision. */
+static double divisor_for(const channel *self, int parts) {
     const signature *agreed = &self->call->signature;
     int divisor = 1;
-    while (agreed->op == DDP_AVG && agreed->dtype == DDP_FLOAT16 &&
-           divisor < self->plan.hosts->most)
-        divisor *= 2;
+    while (agreed->op == DDP_AVG && agreed->dtype == DDP_FLOAT16 && divisor < parts) divisor *= 2;
     return divisor;
 }
 
-/* A host of one rank has nothing to reduce, and leaves its multiplier to the owner. */
+static double host_divisor(const channel *self) {
+    return divisor_for(self, self->plan.hosts->most);
+}
+
+static double group_divisor(const channel *self) {
+    int groups = self->plan.groups;
+    return groups == 1 ? 1
+                       : divisor_for(self, (self->plan.hosts->host_count + groups - 1) / groups);
+}
+
+/* A host of one rank has nothing to reduce, and leaves its multiplier to the relay. */
 static void reduce_host(channel *self, task *running) {
     const collective *call = self->call;
     int size = own_host_size(self);
@@ -235,25 +265,45 @@ static void reduce_host(channel *self, task *running) {
                                .is_weighted = call->fused != NULL});
 }
 
-static void reduce_hosts(channel *self, task *running) {
+/* Of the sources and multipliers that the caller has set. */
+static void reduce_parts(channel *self, task *running, int count, bool is_whole) {
     const collective *call = self->call;
-    const topology *hosts = self->plan.hosts;
-    for (int host = 0; host < hosts->host_count; host++) {
-        self->reducer.sources[host] =
-            host == own_host(self) ? running->partial : slot_of_host(self, running, host);
-        bool is_weighed = !call->fused || topology_host_size(hosts, host) > 1;
-        self->reducer.multipliers[host] =
-            is_weighed ? 1 : call->fused->multipliers[topology_rank_at(hosts, host, 0)];
-    }
-    self->reducer.targets[0] = running->piece.out ? running->piece.out : own_slot(self, running);
+    char *out = running->piece.out;
+    running->partial = self->reducer.targets[0] = is_whole && out ? out : own_slot(self, running);
+    double rest = self->team->size / host_divisor(self) / group_divisor(self);
     reducer_run(&self->reducer, call,
                 (reduce_order){.bytes = running->piece.bytes,
-                               .source_count = hosts->host_count,
+                               .source_count = count,
                                .target_count = 1,
                                .op = call->signature.op,
-                               .divisor = self->team->size / host_divisor(self),
+                               .divisor = is_whole ? rest : group_divisor(self),
                                .is_weighted = call->fused != NULL,
-                               .counts_stats = true});
+                               .counts_stats = is_whole});
+}
+
+static void reduce_hosts(channel *self, task *running) {
+    const fused_pass *fused = self->call->fused;
+    const topology *hosts = self->plan.hosts;
+    int groups = self->plan.groups;
+    int own_group = route_group_of(&self->plan, own_host(self));
+    host_range members = route_hosts_of(&self->plan, own_group);
+    int child = 0;
+    for (int i = 0; i < members.count; i++) {
+        int host = members.first + i;
+        self->reducer.sources[i] =
+            host == own_host(self) ? running->partial : slot_of_child(self, running, child++);
+        bool is_weighed = !fused || topology_host_size(hosts, host) > 1;
+        self->reducer.multipliers[i] =
+            is_weighed ? 1 : fused->multipliers[topology_rank_at(hosts, host, 0)];
+    }
+    reduce_parts(self, running, members.count, groups == 1);
+    if (groups == 1 || !is_owner(self, &running->piece)) return;
+    for (int group = 0; group < groups; group++) {
+        self->reducer.sources[group] =
+            group == own_group ? running->partial : slot_of_child(self, running, child++);
+        self->reducer.multipliers[group] = 1;
+    }
+    reduce_parts(self, running, groups, true);
 }
 
 static void pack_own_slot(channel *self, task *running) {
@@ -263,11 +313,11 @@ static void pack_own_slot(channel *self, task *running) {
 
 /* The owner too keeps the rounded result, so that all ranks have the same bits. */
 static void reduce_packed_hosts(channel *self, task *running) {
-    for (int host = 0; host < self->plan.hosts->host_count; host++) {
-        if (host == own_host(self)) continue;
-        compression_add(self, &running->piece, slot_of_host(self, running, host),
+    for (int i = 0, count = child_count(self, &running->piece); i < count; i++) {
+        compression_add(self, &running->piece, slot_of_child(self, running, i),
                         own_slot(self, running));
     }
+    if (!is_owner(self, &running->piece)) return;
     pack_own_slot(self, running);
     compression_unpack(self, &running->piece, packed_slot(self, running, PACKED_OUTWARD),
                        &self->call->fused->stats);
@@ -279,9 +329,12 @@ static void spread_to_all(channel *self, task *running, const char *result) {
     if (part->source == self->team->rank && !is_owner(self, part)) {
         give(self, running, carrier_of(self, part, part->owner_host), TAG_SPREAD, result);
     }
-    for (int i = 1; is_owner(self, part) && i < hosts->host_count; i++) {
-        int carrier = carrier_of(self, part, (own_host(self) + i) % hosts->host_count);
-        if (carrier != part->source) give(self, running, carrier, TAG_SPREAD, result);
+    /* Each starts with the host after its own, so that they do not all send to one at once. */
+    int after = own_host(self) -
+                route_hosts_of(&self->plan, route_group_of(&self->plan, own_host(self))).first;
+    for (int i = 0, count = child_count(self, part); i < count; i++) {
+        int child = child_at(self, part, (after + i) % count);
+        if (child != part->source) give(self, running, child, TAG_SPREAD, result);
     }
     for (int place = 0; is_carrier(self, part) && place < own_host_size(self); place++) {
         int rank = topology_rank_at(hosts, own_host(self), place);
@@ -303,20 +356,23 @@ static void spread(channel *self, task *running) {
     if (is_source) reducer_copy(&self->reducer, part->out, part->in, part->bytes);
 }
 
+static void forward(channel *self, task *running) {
+    if (collective_is_compressed(self->call)) pack_own_slot(self, running);
+    give(self, running, parent_of(self, &running->piece), TAG_FORWARD, running->partial);
+}
+
 static bool proceed(channel *self, task *running) {
     const piece *part = &running->piece;
     int stage_before = running->stage;
     if (running->stage == STAGE_COLLECTING && batch_has_succeeded(&running->collected)) {
         reduce_host(self, running);
-        running->stage = is_owner(self, part) ? STAGE_FORWARDING : STAGE_SPREADING;
-        if (running->stage == STAGE_SPREADING) {
-            if (collective_is_compressed(self->call)) pack_own_slot(self, running);
-            give(self, running, carrier_of(self, part, part->owner_host), TAG_FORWARD,
-                 running->partial);
-        }
+        running->stage = STAGE_FORWARDING;
     }
     if (running->stage == STAGE_FORWARDING && batch_has_succeeded(&running->forwarded)) {
-        (collective_is_compressed(self->call) ? reduce_packed_hosts : reduce_hosts)(self, running);
+        if (is_relay(self, part))
+            (collective_is_compressed(self->call) ? reduce_packed_hosts : reduce_hosts)(self,
+                                                                                        running);
+        if (!is_owner(self, part)) forward(self, running);
         running->stage = STAGE_SPREADING;
     }
     if (running->stage == STAGE_SPREADING && batch_has_succeeded(&running->spread)) {

@@ -62,25 +62,38 @@ static double gather_seconds(const collective_shape *shape, const topology *host
 }
 
 /* Each host sends and receives the others' share, twice if it is reduced and then spread. */
-static double pipeline_seconds(const collective_shape *shape, const topology *hosts, double total) {
+static double pipeline_seconds(const collective_shape *shape, const plan *self, double total) {
+    const topology *hosts = self->hosts;
+    double hops = self->groups > 1 ? 2 : 1;
     double passes = shape->reduces && !shape->deals ? 2 : 1;
     double far_bytes = total * (hosts->host_count - 1) / hosts->host_count;
     double near_bytes = total * (hosts->most - 1) / hosts->most;
     if (shape->root_sends) far_bytes = total;
-    return passes * (FAR_MESSAGE + far_bytes * FAR_BYTE + NEAR_MESSAGE + near_bytes * NEAR_BYTE);
+    return passes *
+           (hops * FAR_MESSAGE + far_bytes * FAR_BYTE + NEAR_MESSAGE + near_bytes * NEAR_BYTE);
 }
 
 static double direct_seconds(const topology *hosts, int size, double block) {
     return (size - hosts->fewest) * (FAR_MESSAGE / 2 + block * FAR_BYTE) + FAR_MESSAGE / 2;
 }
 
+static int groups_for(int hosts, plan_rules rules) {
+    int groups = 1;
+    while ((size_t)hosts > rules.thresholds.direct_hosts && (groups + 1) * (groups + 1) <= hosts)
+        groups++;
+    return groups;
+}
+
 /* Small enough that each rank owns one, and that its parts from all ranks fit the scratch. */
-static size_t chunk_bytes_for(const topology *hosts, size_t total, size_t set_largest) {
+static size_t chunk_bytes_for(const plan *self, size_t total, size_t set_largest) {
+    const topology *hosts = self->hosts;
     size_t largest = set_largest ? size_max(set_largest / CACHE_LINE * CACHE_LINE, SMALLEST_CHUNK)
                                  : LARGEST_CHUNK;
     size_t share = size_divide_up(total, (size_t)hosts->host_count * (size_t)hosts->most);
     size_t wanted = size_min(size_max(size_round_up(share, CACHE_LINE), SMALLEST_CHUNK), largest);
-    size_t fitting = PLAN_MOST_SCRATCH / 4 / (size_t)(hosts->host_count + hosts->most);
+    size_t parts = size_divide_up((size_t)hosts->host_count, (size_t)self->groups) +
+                   (size_t)(self->groups - 1 + hosts->most);
+    size_t fitting = PLAN_MOST_SCRATCH / 4 / parts;
     return size_min(wanted, fitting / CACHE_LINE * CACHE_LINE);
 }
 
@@ -134,11 +147,13 @@ plan plan_make(const collective *call, const team *ranks, plan_rules rules) {
         }
         self.method = METHOD_PIPELINE;
         self.hosts = needs_all_values(&call->signature) ? &ranks->flat : &ranks->hosts;
-        self.chunk_bytes = chunk_bytes_for(self.hosts, total, rules.thresholds.piece_bytes);
+        self.groups =
+            needs_all_values(&call->signature) ? 1 : groups_for(self.hosts->host_count, rules);
+        self.chunk_bytes = chunk_bytes_for(&self, total, rules.thresholds.piece_bytes);
         if (!collective_is_varied(call)) {
             self.chunk_bytes = size_min(self.chunk_bytes, size_round_up(call->bytes, CACHE_LINE));
         }
-        seconds += pipeline_seconds(shape, self.hosts, (double)total);
+        seconds += pipeline_seconds(shape, &self, (double)total);
     }
     self.seconds[self.method] = seconds;
     if (collective_is_compressed(call)) return self; /* which only a pipeline is */

@@ -28,6 +28,7 @@ typedef struct plan_rules {
 typedef struct plan {
     method method;
     const topology *hosts;        /* for a pipeline */
+    int groups;                   /* of those hosts: see route.h */
     size_t chunk_bytes;           /* likewise */
     double seconds[METHOD_COUNT]; /* estimates; 0 for a method that cannot serve the call */
 } plan;
