@@ -152,7 +152,6 @@ def interrupted_and_resumed(strategy, folder):
         base = folder / str(plain_loader)
         whole, expected = long_run(strategy, base / "whole", plain_loader=plain_loader)
         for step in 3, expected[0].steps, expected[0].steps + 2:
-            # Each start has a communicator of its own, as a new process would.
             warn = AtStep(step - 1, lambda _: rank == 1 and os.kill(os.getpid(), signal.SIGUSR1))
             with pytest.raises(SystemExit) as ended:
                 long_run(strategy, base / str(step), warn, plain_loader=plain_loader)

@@ -10,6 +10,7 @@ from torch import nn
 
 import libddp.torch
 from libddp import Communicator, StateError
+from libddp.torch._team import team_of
 
 from .._metrics import Metrics
 from .._operator import MicroBatch
@@ -128,7 +129,10 @@ class DataParallel(Strategy):
         self._sync.settle()
 
     def stop_requested(self) -> bool:
-        return self._sync.should_stop
+        # The handle's answer would stay true, and end a later run in this process too.
+        team = team_of(self._sync.comm)
+        is_requested, team.should_stop = team.should_stop, False
+        return is_requested
 
     def close(self) -> None:
         super().close()
