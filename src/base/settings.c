@@ -46,6 +46,11 @@ static bool parse_bytes(const char *text, void *field) {
     return true;
 }
 
+static bool parse_optional_bytes(const char *text, void *field) {
+    *(size_t *)field = 0;
+    return !*text || parse_bytes(text, field);
+}
+
 static bool parse_log_level(const char *text, void *field) {
     static const char *const levels[] = {"off", [DDP_LOG_WARNING] = "warning",
                                          [DDP_LOG_DEBUG] = "debug"};
@@ -93,6 +98,13 @@ static bool parse_host_ranks(const char *text, void *field) {
     return true;
 }
 
+static bool parse_shared_servers(const char *text, void *field) {
+    int64_t number = SHARED_SERVERS_AUTO;
+    if (strcmp(text, "auto") != 0 && !text_to_integer(text, 0, LIMIT_RANKS, &number)) return false;
+    *(int32_t *)field = (int32_t)number;
+    return true;
+}
+
 static bool parse_history(const char *text, void *field) {
     int64_t number = 0;
     if (!text_to_integer(text, 1, LIMIT_HISTORY, &number)) return false;
@@ -115,10 +127,13 @@ static const setting_type positive_seconds = {parse_positive_seconds,
                                               "a number of seconds above 0, such as 600"};
 static const setting_type bytes = {
     parse_bytes, "a whole number above 0, with K, M or G if you like, such as 8M"};
+static const setting_type optional_bytes = {
+    parse_optional_bytes, "a whole number above 0, with K or M if you like, such as 64K"};
 static const setting_type log_level = {parse_log_level, "off, warning or debug"};
 static const setting_type algorithm = {parse_algorithm, "auto, latency or bandwidth"};
 static const setting_type ports = {parse_ports, "a range of ports, such as 40000-40999"};
 static const setting_type host_ranks = {parse_host_ranks, "a whole number from 1 to 1024"};
+static const setting_type shared_servers = {parse_shared_servers, "auto, or a number of ranks"};
 static const setting_type history = {parse_history, "a whole number from 1 to 16777216"};
 static const setting_type on_or_off = {parse_switch, "on or off"};
 static const setting_type any_text = {parse_text, "text"};
@@ -167,6 +182,16 @@ static const struct {
      "At most this many ranks of a machine count as one host. 1 sends everything through UCX."},
     {"LIBDDP_ALGORITHM", "auto", &algorithm, offsetof(settings, algorithm),
      "Between hosts: auto, or latency or bandwidth wherever it applies. Equal on all ranks."},
+    {"LIBDDP_SERVERS", "", &any_text, offsetof(settings, servers),
+     "The dedicated servers, each host:port or @name, with commas between. ddp run may set it."},
+    {"LIBDDP_SHARED_SERVERS", "auto", &shared_servers, offsetof(settings, shared_servers),
+     "How many ranks also run a parameter server. auto: all, unless there are dedicated ones."},
+    {"LIBDDP_INLINE_BYTES", "", &optional_bytes, offsetof(settings, thresholds.inline_bytes),
+     "On a host: the largest block that travels in a mailbox, 16K at most. Equal on all ranks."},
+    {"LIBDDP_LATENCY_BYTES", "", &optional_bytes, offsetof(settings, thresholds.latency_bytes),
+     "Between hosts: the largest reduction that is not pipelined, 1M at most. Equal on all ranks."},
+    {"LIBDDP_PIECE_BYTES", "", &optional_bytes, offsetof(settings, thresholds.piece_bytes),
+     "Between hosts: the largest piece of a pipelined operation. Equal on all ranks."},
     {"LIBDDP_UCX_LIBRARY", "", &any_text, offsetof(settings, ucx_library),
      "Path of the libucp.so.0 to load, in place of the process's or the system's."},
     {"LIBDDP_CUDA_LIBRARY", "", &any_text, offsetof(settings, cuda_library),

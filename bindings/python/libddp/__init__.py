@@ -43,6 +43,7 @@ from libddp._records import (
     Message,
     Operation,
     Optimizer,
+    ServerLoad,
     Setting,
     Shard,
     Shrunk,
@@ -51,6 +52,7 @@ from libddp._records import (
 )
 from libddp._sampler import Sampler
 from libddp._scaler import LossScaler, ScalerState
+from libddp._server import Server
 from libddp._world import world
 
 __all__ = [
@@ -79,6 +81,8 @@ __all__ = [
     "ResourceError",
     "Sampler",
     "ScalerState",
+    "Server",
+    "ServerLoad",
     "Setting",
     "SettingError",
     "Shard",

@@ -146,6 +146,16 @@ class Shard(NamedTuple):
     parameter: "Memory"
 
 
+class ServerLoad(NamedTuple):
+    """What a Server has done so far, and its memory for optimizers' state now."""
+
+    open_sets: int
+    served_sets: int
+    bytes_received: int
+    bytes_sent: int
+    state_bytes: int
+
+
 class Statistics(NamedTuple):
     """Of some arrays. If any value is infinite or NaN, both numbers are infinity.
 
