@@ -13,6 +13,7 @@ from bench import (
     allreduce,
     collectives,
     costs,
+    data,
     growth,
     hosts,
     jax_adapter,
@@ -43,6 +44,7 @@ PARTS = (
     "torch-steps",
     "trainer",
     "trainer-memory",
+    "data",
     "pipeline",
     "jax",
     "jax-memory",
@@ -136,6 +138,7 @@ def run_part(part: str, shop: Workshop, options: argparse.Namespace) -> Section:
         "torch-steps": lambda: torch_backend.measure_steps(shop, options.steps),
         "trainer": lambda: trainer.measure_steps(shop, with_gloo, options.steps),
         "trainer-memory": lambda: trainer.measure_memory(shop),
+        "data": lambda: data.measure(shop, options.rounds),
         "pipeline": lambda: pipeline.measure(shop, options.steps, options.loopback),
         "jax": lambda: jax_adapter.measure_psum(shop, options.peers),
         "jax-memory": lambda: jax_adapter.measure_memory(shop),
@@ -161,7 +164,7 @@ def main(options: argparse.Namespace) -> int:
     """A missed target is a result. Only a part that could not be measured is a failure."""
     peers = [peer for peer in options.peers if PARTS_OF_PEER[peer] & set(options.parts)]
     uses_torch = "gloo" in peers or bool(
-        {"step", "drift", "memory", "precision", "pipeline", "torch", "torch-steps"}
+        {"data", "step", "drift", "memory", "precision", "pipeline", "torch", "torch-steps"}
         & set(options.parts)
     )
     if uses_torch and not importlib.util.find_spec("torch"):
@@ -180,10 +183,10 @@ def main(options: argparse.Namespace) -> int:
     if failed:
         print(f"\nNot measured, because of an error: {', '.join(failed)}.")
     if options.json:
-        data = {name: section.data for name, section in sections.items()}
-        data["targets"] = [dataclasses.asdict(target) | {"met": target.met} for target in targets]
-        data["failed"] = failed
-        options.json.write_text(json.dumps(data, indent=1) + "\n")
+        found = {name: section.data for name, section in sections.items()}
+        found["targets"] = [dataclasses.asdict(target) | {"met": target.met} for target in targets]
+        found["failed"] = failed
+        options.json.write_text(json.dumps(found, indent=1) + "\n")
     return 1 if failed else 0
 
 

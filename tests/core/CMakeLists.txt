@@ -1,6 +1,6 @@
 ddp_add_test(core_test LIBRARIES ddp SANITIZED "-Ranks/Collectives.*/3:Ranks/Collectives.*/4" SOURCES
   arguments_test.cpp buckets_test.cpp collectives_test.cpp failure_test.cpp guest_test.cpp
-  container_test.cpp memory_test.cpp waiting_test.cpp work_test.cpp)
+  container_test.cpp memory_test.cpp sampler_test.cpp waiting_test.cpp work_test.cpp)
 # GoogleTest's macros hide an else, and GCC 12 misreads an inlined vector's destructor.
 target_compile_options(core_test PRIVATE -Wno-dangling-else -Wno-free-nonheap-object -O1)
 

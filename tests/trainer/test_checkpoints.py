@@ -2,6 +2,7 @@
 
 import ctypes
 import hashlib
+import itertools
 import json
 import math
 import os
@@ -10,6 +11,7 @@ import resource
 import shutil
 import signal
 import subprocess
+import sys
 import time
 
 import numpy as np
@@ -169,6 +171,40 @@ def fill_the_disk(root, full_rank):
 @pytest.mark.parametrize("full_rank", [0, 1])
 def test_a_full_disk_is_an_error_on_all_ranks_and_loses_nothing(run, tmp_path, full_rank):
     run(2, fill_the_disk, tmp_path, full_rank)
+
+
+def save_and_die(folder, step, operations):
+    """Kills this process before that many more file operations are done."""
+    left = itertools.count(operations, -1)
+
+    def count(event, arguments):
+        if event.startswith(("open", "os.")) and next(left) == 0:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    with libddp.Communicator(rank=0, size=1) as comm:
+        sys.addaudithook(count)
+        Checkpoints(folder, keep=1, comm=comm).save(state_at(step), step)
+
+
+def die_at_each_file_operation(root):
+    Checkpoints(root / "start").save(state_at(1), 1)
+    found = []
+    for operations in itertools.count():
+        folder = shutil.copytree(root / "start", root / str(operations))
+        if (child := os.fork()) == 0:
+            try:
+                save_and_die(folder, 2, operations)
+            finally:
+                os._exit(sys.exception() is not None)
+        code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+        checkpoints = Checkpoints(folder)
+        found.append([loaded_step(checkpoints, each.step) for each in checkpoints.list()])
+        if code != -signal.SIGKILL:
+            return code, [steps for steps, _ in itertools.groupby(found)]
+
+
+def test_a_kill_at_any_point_of_a_save_leaves_only_whole_checkpoints(run, tmp_path):
+    assert run(1, die_at_each_file_operation, tmp_path) == [(0, [[1], [1, 2], [2]])]
 
 
 def draws():

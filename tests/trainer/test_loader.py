@@ -348,6 +348,8 @@ def signal_the_workers():
         if len(offsets) < 5:
             os.kill(pid.item(), signal.SIGTERM if len(offsets) < 3 else signal.SIGUSR2)
             time.sleep(0.02)
+    global unfinished  # whose workers the exit handlers must still be able to end
+    next(unfinished := iter(get_loader(range(100), num_workers=1)))
     return offsets
 
 

@@ -44,14 +44,6 @@ if __name__ == "__main__":
     print("done")
 """
 
-TORCH_AT_EXIT = """
-import torch
-from libddp.trainer import get_loader
-unfinished = iter(get_loader(range(100), num_workers=1))
-next(unfinished), next(unfinished)
-print("done")
-"""
-
 
 def run_program(folder, text):
     (folder / "program.py").write_text(text)
@@ -59,9 +51,8 @@ def run_program(folder, text):
     return subprocess.run(command, capture_output=True, text=True, timeout=200)
 
 
-@pytest.mark.parametrize("program", [PROGRAM, TORCH_AT_EXIT], ids=["numpy", "torch"])
-def test_workers_change_no_sample_and_end_with_the_program(tmp_path, program):
-    done = run_program(tmp_path, program)
+def test_workers_change_no_sample_and_end_with_the_program(tmp_path):
+    done = run_program(tmp_path, PROGRAM)
     assert (done.returncode, done.stdout, done.stderr) == (0, "done\n", "")
 
 

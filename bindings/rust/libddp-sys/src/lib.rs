@@ -940,6 +940,37 @@ unsafe extern "C" {
     ) -> ddp_status;
 }
 
+// ---- Sampling
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct ddp_sampler {
+    pub struct_size: usize,
+    pub count: u64,
+    pub seed: u64,
+    pub epoch: u64,
+    pub start: u64,
+    pub batch_size: usize,
+    pub ranks: i32,
+    pub flags: u32,
+}
+
+sized_default!(ddp_sampler);
+
+pub const DDP_SAMPLER_SHUFFLE: u32 = 1;
+pub const DDP_SAMPLER_DROP_LAST: u32 = 2;
+
+unsafe extern "C" {
+    pub fn ddp_sampler_steps(sampler: *const ddp_sampler, steps: *mut u64) -> ddp_status;
+    pub fn ddp_sampler_batch(
+        sampler: *const ddp_sampler,
+        step: u64,
+        rank: i32,
+        indices: *mut u64,
+        count: *mut usize,
+    ) -> ddp_status;
+}
+
 // ---- Loss scaling
 
 #[repr(C)]

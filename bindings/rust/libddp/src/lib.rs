@@ -30,6 +30,7 @@ mod library;
 mod memory;
 mod optimizer;
 pub mod pipeline;
+mod sampler;
 mod scaler;
 pub mod tensors;
 mod work;
@@ -45,6 +46,7 @@ pub use libddp_sys as sys;
 pub use library::{Info, LogLevel, Setting, Version, info, reset_log, set_log, settings, version};
 pub use memory::{Buffer, Shared};
 pub use optimizer::{Optimizer, OptimizerState, Strategy};
+pub use sampler::Sampler;
 pub use scaler::{Scaler, ScalerState};
 pub use work::Work;
 

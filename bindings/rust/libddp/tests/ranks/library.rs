@@ -3,7 +3,9 @@ use std::{fs, io};
 
 use libddp::ErrorKind::{Argument, System};
 use libddp::tensors::{self, Tensor, TensorMut};
-use libddp::{Bf16, Communicator, Element, LogLevel, Op, Result, Scaler, ScalerState, Store};
+use libddp::{
+    Bf16, Communicator, Element, LogLevel, Op, Result, Sampler, Scaler, ScalerState, Store,
+};
 
 use crate::job::{assert_fails, folder};
 
@@ -97,4 +99,16 @@ on_ranks! {
         let lines: Vec<_> = lines.iter().collect();
         assert!(lines.iter().any(|(level, line)| *level == LogLevel::Warning && line.contains("barrier")));
     }
+}
+
+#[test]
+fn the_sampler_deals_out_the_frozen_order() -> Result<()> {
+    let whole = Sampler { count: 10, shuffle: true, seed: 7, epoch: 3, ..Default::default() };
+    assert_eq!((whole.steps()?, whole.batch(1, 0)?), (10, vec![8]));
+    let rest = Sampler { batch_size: 3, ranks: 2, start: 1, ..whole };
+    assert_eq!((rest.steps()?, Sampler { drop_last: true, ..rest }.steps()?), (2, 1));
+    assert_eq!((rest.batch(0, 1)?, rest.batch(1, 1)?), (vec![2, 4, 5], vec![7]));
+    assert!(Sampler::default().batch(0, 0)?.is_empty());
+    assert_fails(rest.batch(0, 2), Argument, "the ranks are 0 to 1");
+    Ok(())
 }
