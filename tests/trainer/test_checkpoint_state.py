@@ -15,6 +15,7 @@ import safetensors.numpy
 import safetensors.torch
 import torch
 from torch import nn
+from trainer_support import PRELOAD
 
 import libddp
 import libddp.torch
@@ -181,6 +182,28 @@ def test_objects_inside_containers_are_loaded_in_place():
     assert draws(*template.generators) == draws(*bundle(5).generators)
 
 
+def test_torchs_optimizers_and_schedulers_come_back_as_they_were():
+    schedules = torch.optim.lr_scheduler
+    makers = [
+        lambda o: schedules.OneCycleLR(o, 0.1, total_steps=9, cycle_momentum=False),
+        lambda o: schedules.CyclicLR(o, 0.01, 0.1, cycle_momentum=False),
+        lambda o: schedules.SequentialLR(o, [schedules.LinearLR(o), schedules.StepLR(o, 2)], [1]),
+        lambda o: schedules.LambdaLR(o, lambda epoch: 0.9**epoch),
+        lambda o: schedules.CosineAnnealingWarmRestarts(o, 3),
+        lambda o: torch.optim.swa_utils.SWALR(o, 0.05),
+        schedules.ReduceLROnPlateau,
+    ]
+    kinds = "SGD", "Adam", "RMSprop", "Adagrad", "NAdam", "Adafactor", "LBFGS"
+    for make, kind in zip(makers, kinds, strict=True):
+        optimizers = [getattr(torch.optim, kind)([torch.ones(2, 2)], lr=0.1) for _ in range(2)]
+        used, fresh = ([optimizer, make(optimizer)] for optimizer in optimizers)
+        used[0].param_groups[0]["params"][0].grad = torch.ones(2, 2)
+        used[0].step(lambda: torch.tensor(1.0))
+        used[1].step(*[0.5] * (make is schedules.ReduceLROnPlateau))
+        loads(dumps(used), fresh)
+        assert_same([part.state_dict() for part in fresh], [part.state_dict() for part in used])
+
+
 def training_state(strategy="allreduce", batch_size=4):
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(3, 8), nn.Tanh(), nn.Linear(8, 1)).double()
@@ -218,9 +241,13 @@ def train_by_hand(folder, strategy, until):
 
 
 def test_a_hand_written_loop_goes_on_at_other_sizes_and_strategies(run_ranks, tmp_path):
-    ((expected, scale),) = run_ranks(1, train_by_hand, tmp_path / "alone", "allreduce", 12)
+    ((expected, scale),) = run_ranks(
+        1, train_by_hand, tmp_path / "alone", "allreduce", 12, preload=PRELOAD
+    )
     for size, strategy, until in (3, "sharded", 3), (2, "sharded", 5), (4, "allreduce", 12):
-        found = run_ranks(size, train_by_hand, tmp_path / "resumed", strategy, until)
+        found = run_ranks(
+            size, train_by_hand, tmp_path / "resumed", strategy, until, preload=PRELOAD
+        )
     assert found[0][1] == scale == 32
     for ours, theirs in zip(found[0][0], expected, strict=True):
         np.testing.assert_allclose(ours, theirs, rtol=1e-9)
@@ -252,4 +279,4 @@ def open_version_1():
 
 def test_a_version_1_checkpoint_opens(run_ranks):
     """Those files are never written again: every later libddp must open them."""
-    run_ranks(1, open_version_1)
+    run_ranks(1, open_version_1, preload=PRELOAD)

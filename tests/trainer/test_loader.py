@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 import torch
 from torch.utils import data
+from trainer_support import PRELOAD
 
 import libddp
 import libddp.torch
@@ -90,7 +91,7 @@ def epochs_of_each_kind():
 
 @pytest.fixture(scope="module")
 def four_ranks(run_ranks):
-    return run_ranks(4, epochs_of_each_kind)
+    return run_ranks(4, epochs_of_each_kind, preload=PRELOAD)
 
 
 @pytest.mark.parametrize("count", [0, 2, 21, 101])
@@ -175,7 +176,7 @@ def draw_samplers():
 
 
 def test_a_users_sampler_is_drawn_once_and_dealt_out(run_ranks):
-    ranks = run_ranks(4, draw_samplers)
+    ranks = run_ranks(4, draw_samplers, preload=PRELOAD)
     assert [len(found["draws"]) for found in ranks] == [1, 0, 0, 0]
     assert flat(joined([found["unseeded"] for found in ranks])) == ranks[0]["draws"][0]
     alone = data.DataLoader(range(50), 8, sampler=balancing_sampler())
@@ -203,9 +204,9 @@ def augment():
 
 
 def test_random_streams_are_distinct_and_repeatable(run_ranks):
-    ranks = run_ranks(2, augment)
+    ranks = run_ranks(2, augment, preload=PRELOAD)
     assert len(set(flat(ranks))) == 2 * 12 * 3 + 2 * 3
-    assert run_ranks(2, augment) == ranks
+    assert run_ranks(2, augment, preload=PRELOAD) == ranks
 
 
 def resumable(batch_size):
@@ -245,10 +246,10 @@ def resume(states, batch_size):
 
 
 def test_an_epoch_goes_on_at_any_world_size(run_ranks):
-    before = run_ranks(3, interrupt)
+    before = run_ranks(3, interrupt, preload=PRELOAD)
     states = {kind: found[0] for kind, found in before[0].items()}
     for size, batch_size in (3, 2), (2, 5):
-        after = run_ranks(size, resume, states, batch_size)
+        after = run_ranks(size, resume, states, batch_size, preload=PRELOAD)
         for kind in states:
             if kind == "shards" and size == 2:
                 assert "Epoch 1 starts over" in after[0][kind][0][0]
@@ -299,8 +300,8 @@ def train_on_five_streamed_samples(by_steps):
 
 
 def test_a_rank_that_runs_out_adds_weight_zero(run_ranks):
-    assert run_ranks(2, train_on_five_streamed_samples, True) == [[2.5, 5]] * 2
-    assert run_ranks(2, train_on_five_streamed_samples, False) == [[2.5, 5], [2.5]]
+    assert run_ranks(2, train_on_five_streamed_samples, True, preload=PRELOAD) == [[2.5, 5]] * 2
+    assert run_ranks(2, train_on_five_streamed_samples, False, preload=PRELOAD) == [[2.5, 5], [2.5]]
 
 
 def disagree():
@@ -322,7 +323,7 @@ def disagree():
 
 
 def test_ranks_that_disagree_are_told_how(run_ranks):
-    run_ranks(2, disagree)
+    run_ranks(2, disagree, preload=PRELOAD)
 
 
 class Pids:
@@ -354,7 +355,7 @@ def signal_the_workers():
 
 
 def test_workers_see_their_dataset_and_outlive_a_signal_to_the_job(run_ranks):
-    assert run_ranks(1, signal_the_workers) == [[10, 11] * 6]
+    assert run_ranks(1, signal_the_workers, preload=PRELOAD) == [[10, 11] * 6]
 
 
 @pytest.mark.parametrize(
