@@ -15,6 +15,7 @@
 #include "launch/environment.h"
 #include "launch/liaison.h"
 #include "launch/outcome.h"
+#include "launch/servers.h"
 #include "launch/spawn.h"
 #include "launch/tagged_output.h"
 #include "messages.h"
@@ -29,6 +30,7 @@ typedef enum { RUNNING, GRACE, ASKED_TO_STOP, KILLING } job_phase;
 typedef struct keeper {
     const launch_plan *plan;
     rank_record *ranks;
+    server_crew servers;
     int running;
     int ended;
     bool has_children;
@@ -51,18 +53,25 @@ static void enter_phase(keeper *job, job_phase phase, double seconds) {
     job->deadline = seconds_now() + seconds;
 }
 
+static void note_failure(keeper *job) {
+    if (job->plan->keeps_going) return;
+    enter_phase(job, GRACE, job->plan->grace);
+    if (job->nodes < 0 || job->has_reported_failure) return;
+    job->has_reported_failure = true;
+    liaison_tell(job->nodes, &(node_news){.kind = NEWS_FAILURE});
+}
+
 static void record_exit(keeper *job, pid_t pid, int status) {
+    if (job->phase == RUNNING && job->running > 0 && servers_blame(&job->servers, pid, status))
+        note_failure(job);
+    servers_forget(&job->servers, pid);
     for (int rank = 0; rank < job->plan->ranks; rank++) {
         rank_record *record = &job->ranks[rank];
         if (record->pid != pid || record->end_order) continue;
         record->status = status;
         record->end_order = ++job->ended;
         job->running--;
-        if (status == 0 || job->plan->keeps_going) continue;
-        enter_phase(job, GRACE, job->plan->grace);
-        if (job->nodes < 0 || job->has_reported_failure) continue;
-        job->has_reported_failure = true;
-        liaison_tell(job->nodes, &(node_news){.kind = NEWS_FAILURE});
+        if (status != 0) note_failure(job);
     }
 }
 
@@ -161,7 +170,12 @@ static void wait_for_stragglers(keeper *job, double seconds) {
     }
 }
 
+static bool serves_other_nodes(const launch_plan *plan) {
+    return plan->servers > 0 && plan->nodes.count > 1;
+}
+
 static void remove_stragglers(keeper *job) {
+    if (servers_stop(&job->servers)) reap(job);
     wait_for_stragglers(job, straggler_grace);
     if (job->has_children && job->phase != KILLING && descendants_signal(SIGTERM) > 0) {
         wait_for_stragglers(job, job->plan->kill_after);
@@ -241,12 +255,13 @@ static int run_ranks(keeper *job, const sigset_t *rank_mask, bool *is_final) {
     tagged_output *output =
         plan->tag ? tagged_output_create(plan->ranks, job->roll.first_rank) : NULL;
 
-    int code = start_ranks(job, output, rank_mask);
+    int code = servers_start(&job->servers, plan, &job->roll, rank_mask);
+    if (code == 0) code = start_ranks(job, output, rank_mask);
     setpgid(0, 0);
     if (code == 0 && output && !tagged_output_start(output)) code = 1;
     if (code != 0) enter_phase(job, KILLING, 0);
     watch_ranks(job);
-    remove_stragglers(job);
+    if (!serves_other_nodes(plan)) remove_stragglers(job);
 
     if (code == 0 && output && !drain_output(job, output)) {
         code = EXIT_SIGNAL_BASE + job->stop_signal;
@@ -256,6 +271,7 @@ static int run_ranks(keeper *job, const sigset_t *rank_mask, bool *is_final) {
     bool output_lost = output && tagged_output_report_loss(output);
     *is_final = output_lost || job->stop_signal;
     code = outcome_report(job->ranks, plan->ranks, job->stop_signal);
+    if (!job->stop_signal) code = servers_report(&job->servers, code);
     for (int rank = 0; plan->keeps_going && !job->stop_signal && rank < plan->ranks; rank++) {
         if (job->ranks[rank].status == 0) code = 0;
     }
@@ -292,6 +308,7 @@ int keeper_run(const launch_plan *plan, int generation, int notices, int nodes,
     } else {
         code = run_ranks(&job, rank_mask, &is_final);
         if (nodes >= 0) code = part_from_nodes(&job, code, &is_final);
+        if (serves_other_nodes(plan)) remove_stragglers(&job);
     }
     if (code != 0 && !is_final && !job.stop_signal) ask_for_restart(&job);
     free(job.ranks);

@@ -20,6 +20,9 @@ typedef struct rank_record {
 int victim_reports_open(const char *job_name);
 void victim_reports_read(int fd, rank_record *ranks, int count);
 
+/* Complains that a process has ended, and returns its exit code. `role` is such as "rank". */
+int outcome_report_end(const char *role, const rank_record *record);
+
 /* Complains of any failure and returns the job's exit code. `stop_signal` is what ddp got, or 0. */
 int outcome_report(const rank_record *ranks, int count, int stop_signal);
 

@@ -15,8 +15,9 @@ typedef struct {
     int is_from_exec;
 } start_failure;
 
+/* Here server n counts as rank -1 - n. */
 static bool prepare_rank(const launch_plan *plan, int rank, const int streams[2]) {
-    if (rank > 0) {
+    if (rank != 0) {
         close(STDIN_FILENO);
         if (open("/dev/null", O_RDONLY) != STDIN_FILENO) return false;
     }
@@ -56,7 +57,8 @@ static int explain_exec_failure(const char *program, int error) {
 }
 
 static int explain_start_failure(int rank, int error) {
-    complain("cannot start rank %d: %s.%s", rank, strerror(error),
+    complain("cannot start %s %d: %s.%s", rank < 0 ? "server" : "rank", rank < 0 ? -1 - rank : rank,
+             strerror(error),
              error == EMFILE   ? " Raise `ulimit -n`."
              : error == EAGAIN ? " Raise `ulimit -u`."
                                : "");
@@ -95,4 +97,8 @@ int spawn_rank(const launch_plan *plan, int rank, tagged_output *output, const s
         close(streams[1]);
     }
     return code;
+}
+
+int spawn_server(const launch_plan *plan, int number, const sigset_t *mask, pid_t *pid) {
+    return spawn_rank(plan, -1 - number, NULL, mask, pid);
 }
