@@ -43,6 +43,12 @@ _world = _World()
 os.register_at_fork(after_in_child=_world.reset_lock)
 
 
+def has_failed() -> bool:
+    """Whether the default communicator exists and has failed. Never joins."""
+    comm = _world.communicator and latest(_world.communicator)
+    return comm is not None and not comm.closed and comm.failure() is not None
+
+
 def world() -> Communicator:
     """The default communicator, which is closed at exit.
 
