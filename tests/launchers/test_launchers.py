@@ -11,6 +11,8 @@ import sys
 from pathlib import Path
 
 import pytest
+import same_model
+import slurm
 
 RANK_PROGRAM = Path(__file__).with_name("launched_rank.py")
 LAUNCHER_PREFIXES = (
@@ -229,3 +231,54 @@ def test_a_batch_script_of_many_tasks_is_a_world_of_one(ranks):
 
 def test_multiprocessing_spawn(ranks):
     assert_jobs(ranks.run(ranks.program("spawn", 3, free_port())), [3], "RANK")
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    """A real Slurm, or None."""
+    if slurm.obstacle():
+        yield None
+        return
+    with contextlib.closing(slurm.Slurm(tmp_path_factory.mktemp("slurm"))) as started:
+        started.wait_until(lambda: started.ask("sinfo", "--noheader", "--format=%t") == "idle")
+        yield started
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("launcher", ["python", "ddp run", "torchrun", "mpirun", "srun"])
+def test_one_script_gives_the_same_model(request, ranks, ddp_command, launcher):
+    size, output = 1 if launcher == "python" else 2, ranks.folder / "output"
+    if launcher == "srun":
+        real = request.getfixturevalue("cluster")
+        starts = [[*real.prefix, "srun", "-n", 2]] if real else [srun_task(0, 2), srun_task(1, 2)]
+    else:
+        ddp_run = [ddp_command, "run", "-n", 2]
+        starts = [{"ddp run": ddp_run, "torchrun": torchrun(2), "mpirun": open_mpi(2)}.get(launcher, [])]
+    ranks.run(*[[*start, sys.executable, *same_model.arguments(output, size)] for start in starts])
+    same_model.assert_same_model(output, size)
+
+
+@pytest.mark.slow
+def test_the_batch_script_saves_on_slurms_warning_and_resumes(cluster, ddp_command, tmp_path):
+    if cluster is None:
+        pytest.skip(slurm.obstacle())
+    script = [RANK_PROGRAM.with_name("waiting_script.py"), "epochs=3", "train_batch_size=3"]
+    broken, whole = tmp_path / "broken", tmp_path / "whole"
+    path = f"PATH={Path(sys.executable).parent}:{os.environ['PATH']}"
+    options = ["--parsable", "--nodes=1", "--ntasks-per-node=2", f"--output={tmp_path}/log"]
+    example = Path(__file__).parents[2] / "examples" / "slurm.sbatch"
+    submit = ["env", path, "sbatch", *options, example, *script, f"output_dir={broken}"]
+
+    jobs = [cluster.ask(*submit) for _ in range(2)]
+    cluster.wait_until(lambda: len(list(broken.glob("waiting-*"))) == 2)
+    # As the warning does, this signals the steps and not the batch script.
+    cluster.ask("scancel", "--signal=USR1", jobs[0])
+    cluster.wait_until(lambda: not cluster.ask("squeue", "--noheader"))
+    for job in jobs:
+        assert "JobState=COMPLETED" in cluster.ask("scontrol", "show", "job", job)
+    starts = sorted(path.name for path in broken.glob("start-*"))
+    assert starts == [f"start-{step}-rank-{rank}" for step in (0, 5) for rank in (0, 1)]
+
+    unbroken = [ddp_command, "run", "-n", "2", *script, f"output_dir={whole}"]
+    subprocess.run(unbroken, env=ENVIRONMENT, check=True, timeout=200)
+    assert (broken / "rank-1.npy").read_bytes() == (whole / "rank-0.npy").read_bytes()

@@ -2,15 +2,19 @@
 
 import contextlib
 import os
+import secrets
 import tempfile
 from pathlib import Path
 
 import pytest
 
+TESTS = Path(__file__).parents[1]
 ENVIRONMENT = {
     "RAY_USAGE_STATS_ENABLED": "0",
     # Otherwise Ray finds its own address by connecting a socket to a public one.
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    "RAY_AUTH_MODE": "token",
+    "RAY_AUTH_TOKEN": secrets.token_hex(32),
     # The tests decide which actors die, and a loaded machine must not.
     "RAY_memory_monitor_refresh_ms": "0",
     "RAY_health_check_failure_threshold": "60",
@@ -30,7 +34,7 @@ def quiet_ray(**options):
         # Without this file in its home, Ray asks each cloud's metadata service which one it is in,
         # even with usage statistics and the dashboard off.
         Path(folder, "ray_bootstrap_config.yaml").write_text("{}")
-        path = [str(Path(__file__).parent), *filter(None, [os.environ.get("PYTHONPATH")])]
+        path = [str(TESTS / "launchers"), *filter(None, [os.environ.get("PYTHONPATH")])]
         with pytest.MonkeyPatch.context() as patch:
             for name, text in ENVIRONMENT.items():
                 patch.setenv(name, text)
