@@ -105,6 +105,14 @@ need_mpi_launchers() {
     for program in {mpirun,mpiexec}.{openmpi,mpich} mpiexec.hydra; do expose "$program"; done
 }
 
+# Its daemons need root. For others, the tests set srun's variables themselves.
+need_slurm() {
+    ((EUID == 0)) || return 0
+    local PATH=$PATH:/usr/sbin:/sbin
+    have slurmctld && have slurmd && have srun && have munged && return
+    get_packages "Slurm and MUNGE" slurm slurmctld slurmd slurm-client munge
+}
+
 has_ucx() {
     "${CC:-cc}" -x c - -l:libucp.so.0 -o /dev/null 2>/dev/null \
         <<<$'#include <ucp/api/ucp.h>\nint main(void) { return 0; }'

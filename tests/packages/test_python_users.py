@@ -1,14 +1,17 @@
 """Each way in which pip installs libddp gives a package that works away from the checkout."""
 
+import ast
 import os
 import re
 import shutil
 import subprocess
 import sys
 import zipfile
+from email import message_from_bytes
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
 from source_tree import ROOT
 
 pytestmark = pytest.mark.timeout(900)
@@ -76,6 +79,38 @@ def test_the_wheel_has_the_header_types_and_extras(wheel):
     assert {f"libddp/{adapter}/__init__.py" for adapter in adapters} <= set(names)
     assert {"ucx", *adapters} <= set(re.findall(r"^Provides-Extra: (.*)", metadata, re.MULTILINE))
     assert all("extra ==" in each for each in re.findall(r"^Requires-Dist: .*", metadata, re.M))
+
+
+def packages_imported_in(archive, folders):
+    found = set()
+    for name in archive.namelist():
+        if name.startswith(folders) and name.endswith(".py"):
+            for node in ast.walk(ast.parse(archive.read(name))):
+                if isinstance(node, ast.Import):
+                    found |= {alias.name for alias in node.names}
+                elif isinstance(node, ast.ImportFrom) and not node.level:
+                    found.add(node.module)
+    return {name.split(".")[0].lower() for name in found} - sys.stdlib_module_names - {"libddp"}
+
+
+@pytest.mark.parametrize(
+    ("extra", "folders", "left_out"),
+    [
+        ("trainer", ("libddp/trainer/", "libddp/_launch/"), {"jax"}),
+        ("ray", ("libddp/ray/", "libddp/trainer/"), {"jax", "torch"}),
+    ],
+)
+def test_an_extra_brings_what_its_package_imports(wheel, extra, folders, left_out):
+    """`left_out` are the frameworks that it imports only for those who use them."""
+    with zipfile.ZipFile(wheel) as archive:
+        (name,) = [name for name in archive.namelist() if name.endswith("/METADATA")]
+        lines = message_from_bytes(archive.read(name)).get_all("Requires-Dist")
+        imported = packages_imported_in(archive, folders) - {"pydantic_core"}
+    needs = [need for need in map(Requirement, lines) if need.marker.evaluate({"extra": extra})]
+    brought = {need.name.lower().replace("-", ".").split(".")[0] for need in needs}
+    assert "pydantic" in imported
+    assert imported - left_out <= brought
+    assert not brought & left_out
 
 
 def test_the_wheel_installs_and_serves_c_too(wheel, install_and_train, check_with_pkg_config):
