@@ -49,6 +49,7 @@ from libddp._records import (
     Statistics,
     StepResult,
 )
+from libddp._sampler import Sampler
 from libddp._scaler import LossScaler, ScalerState
 from libddp._world import world
 
@@ -76,6 +77,7 @@ __all__ = [
     "Optimizer",
     "PeerLostError",
     "ResourceError",
+    "Sampler",
     "ScalerState",
     "Setting",
     "SettingError",
