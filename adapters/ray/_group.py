@@ -5,6 +5,7 @@ import logging
 import os
 import uuid
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any, Self, TypeVar
 
 import ray
@@ -123,12 +124,23 @@ class WorkerGroup:
         self._operate("set_parameters", dict(parameters))
 
     def save_parameters(self, path: _Path) -> None:
-        """Writes a safetensors file on the driver's disk."""
-        checkpoint.save_weights(self.get_parameters(), path)
+        """Writes a safetensors file on the driver's disk, whole or not at all."""
+        data = checkpoint.dumps(self.get_parameters())
+        target = Path(path).expanduser()
+        target.parent.mkdir(parents=True, exist_ok=True)
+        partial = target.with_name(f".partial-{uuid.uuid4().hex}")
+        try:
+            with open(partial, "wb") as file:
+                file.write(data)
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(target)
+        finally:
+            partial.unlink(missing_ok=True)
 
     def load_parameters(self, path: _Path) -> None:
         """Reads a safetensors file, or a checkpoint's folder, from the driver's disk."""
-        self.set_parameters(checkpoint.read_weights(path))
+        self.set_parameters(checkpoint.load_weights(self.get_parameters(), path))
 
     def save(self, folder: _Path, metric: float | None = None) -> None:
         """Adds a whole checkpoint to a folder on the workers' disks."""
