@@ -13,12 +13,15 @@ from bench import (
     allreduce,
     collectives,
     costs,
+    growth,
     hosts,
     jax_adapter,
     machine,
     network,
+    pipeline,
     precision,
     torch_backend,
+    trainer,
     training,
 )
 from bench.contenders import PEERS
@@ -38,12 +41,16 @@ PARTS = (
     "compression",
     "torch",
     "torch-steps",
+    "trainer",
+    "trainer-memory",
+    "pipeline",
     "jax",
     "jax-memory",
     "jax-strategies",
     "allocations",
     "traffic",
     "waiting",
+    "growth",
 )
 PARTS_OF_PEER = {
     "probe": {"allreduce"},
@@ -127,6 +134,9 @@ def run_part(part: str, shop: Workshop, options: argparse.Namespace) -> Section:
         "memory": lambda: training.measure_memory(shop, with_gloo),
         "torch": lambda: torch_backend.measure_operations(shop),
         "torch-steps": lambda: torch_backend.measure_steps(shop, options.steps),
+        "trainer": lambda: trainer.measure_steps(shop, with_gloo, options.steps),
+        "trainer-memory": lambda: trainer.measure_memory(shop),
+        "pipeline": lambda: pipeline.measure(shop, options.steps, options.loopback),
         "jax": lambda: jax_adapter.measure_psum(shop, options.peers),
         "jax-memory": lambda: jax_adapter.measure_memory(shop),
         "jax-strategies": lambda: jax_adapter.measure_strategies(shop),
@@ -135,6 +145,7 @@ def run_part(part: str, shop: Workshop, options: argparse.Namespace) -> Section:
         "allocations": lambda: costs.measure_allocations(shop),
         "traffic": lambda: costs.measure_traffic(shop),
         "waiting": lambda: costs.measure_waiting(shop),
+        "growth": lambda: growth.measure_growth(shop),
     }
     progress(f"Measuring: {part}")
     return parts[part]()
@@ -150,7 +161,8 @@ def main(options: argparse.Namespace) -> int:
     """A missed target is a result. Only a part that could not be measured is a failure."""
     peers = [peer for peer in options.peers if PARTS_OF_PEER[peer] & set(options.parts)]
     uses_torch = "gloo" in peers or bool(
-        {"step", "drift", "memory", "precision", "torch", "torch-steps"} & set(options.parts)
+        {"step", "drift", "memory", "precision", "pipeline", "torch", "torch-steps"}
+        & set(options.parts)
     )
     if uses_torch and not importlib.util.find_spec("torch"):
         raise BenchError(f"{sys.executable} has no torch. Install it, or choose other --parts.")
