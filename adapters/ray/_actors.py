@@ -5,12 +5,11 @@ import os
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from ray import cloudpickle
-
 import libddp
 from libddp._blame import Raised
 from libddp._ext import shut_down
 from libddp._world import has_failed
+from ray import cloudpickle
 
 from ._environment import Site, find_site, set_variables
 

@@ -7,16 +7,15 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import ray
-from ray import cloudpickle
-
 from libddp import ArgumentError, ResourceError
+from ray import cloudpickle
 
 from ._actors import Failed, Server, Worker
 from ._environment import rank_variables
 from ._placement import Placement
 
 # How long the other ranks get to report, once one has raised.
-_GRACE_SECONDS = 3
+_GRACE_SECONDS = 10
 _SECONDS_TO_LEAVE = 30
 _DEATHS = (ray.exceptions.RayActorError, ray.exceptions.OutOfMemoryError)
 

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any, Self, TypeVar
 
 import ray
-
 from libddp import ArgumentError, PeerLostError, StateError
 from libddp.trainer import Operator, checkpoint
 
@@ -76,7 +75,9 @@ class WorkerGroup:
         try:
             self._placements.append(Placement(self.name, world_size, worker, placement))
             if servers:
-                self._placements.append(Placement(f"{self.name}/servers", servers, server, "SPREAD"))
+                self._placements.append(
+                    Placement(f"{self.name}/servers", servers, server, "SPREAD")
+                )
             for each in self._placements:
                 each.wait(start_timeout)
             self._retrying(lambda: None)

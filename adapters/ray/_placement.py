@@ -5,18 +5,21 @@ from collections.abc import Mapping
 from typing import Any
 
 import ray
-from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
-
 from libddp import ArgumentError, ResourceError
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 Bundle = dict[str, float]
 
 
 def make_bundle(role: str, cpus: float, gpus: int, others: Mapping[str, float] | None) -> Bundle:
     if not isinstance(cpus, int | float) or not 0 < cpus < math.inf:
-        raise ArgumentError(f"cpus_per_{role} is {cpus!r}. Pass a number above 0, such as 1 or 0.5.")
+        raise ArgumentError(
+            f"cpus_per_{role} is {cpus!r}. Pass a number above 0, such as 1 or 0.5."
+        )
     if {"CPU", "GPU"} & set(others or {}):
-        raise ArgumentError(f"resources_per_{role} names CPU or GPU. Use cpus_per_{role} or gpus_per_worker.")
+        raise ArgumentError(
+            f"resources_per_{role} names CPU or GPU. Use cpus_per_{role} or gpus_per_worker."
+        )
     return {"CPU": cpus, **({"GPU": gpus} if gpus else {}), **(others or {})}
 
 

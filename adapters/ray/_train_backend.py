@@ -4,9 +4,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import ray
-from ray.train import backend
-
 from libddp._ext import shut_down
+from ray.train import backend
 
 from ._environment import callers_settings, find_site, job_variables, rank_variables, set_variables
 
@@ -15,7 +14,9 @@ class _Backend(backend.Backend):
     def on_start(self, worker_group: Any, backend_config: Any) -> None:
         job = job_variables(backend_config.settings)
         ranks = enumerate(rank_variables(worker_group.execute(find_site)))
-        ray.get([worker_group.execute_single_async(n, set_variables, job | own) for n, own in ranks])
+        ray.get(
+            [worker_group.execute_single_async(n, set_variables, job | own) for n, own in ranks]
+        )
 
     def on_shutdown(self, worker_group: Any, backend_config: Any) -> None:
         worker_group.execute(_leave)

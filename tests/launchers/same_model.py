@@ -24,7 +24,7 @@ def plain_pytorch():
     data, model = make()
     optimizer = torch.optim.SGD(model.parameters(), lr=0.02, momentum=0.9)
     for epoch in range(3):
-        order = libddp.Sampler(len(data), batch_size=8, size=1, shuffle=True, seed=0, epoch=epoch)
+        order = libddp.Sampler(len(data), batch_size=8, ranks=1, shuffle=True, seed=0, epoch=epoch)
         for step in range(order.steps):
             inputs, targets = data[list(order.batch(step, 0))]
             optimizer.zero_grad()

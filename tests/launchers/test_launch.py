@@ -135,7 +135,15 @@ def test_no_process_is_left_after_ctrl_c(tmp_path, send, number, code):
     folder = tmp_path / "pids"
     folder.mkdir()
     with subprocess.Popen(
-        ["env", "--default-signal=INT", f"TMPDIR={tmp_path}", sys.executable, "-c", SLEEPER, folder],
+        [
+            "env",
+            "--default-signal=INT",
+            f"TMPDIR={tmp_path}",
+            sys.executable,
+            "-c",
+            SLEEPER,
+            folder,
+        ],
         start_new_session=True,
     ) as caller:
         try:

@@ -253,7 +253,9 @@ def test_one_script_gives_the_same_model(request, ranks, ddp_command, launcher):
         starts = [[*real.prefix, "srun", "-n", 2]] if real else [srun_task(0, 2), srun_task(1, 2)]
     else:
         ddp_run = [ddp_command, "run", "-n", 2]
-        starts = [{"ddp run": ddp_run, "torchrun": torchrun(2), "mpirun": open_mpi(2)}.get(launcher, [])]
+        starts = [
+            {"ddp run": ddp_run, "torchrun": torchrun(2), "mpirun": open_mpi(2)}.get(launcher, [])
+        ]
     ranks.run(*[[*start, sys.executable, *same_model.arguments(output, size)] for start in starts])
     same_model.assert_same_model(output, size)
 

@@ -18,6 +18,7 @@ ENVIRONMENT = {
     # The tests decide which actors die, and a loaded machine must not.
     "RAY_memory_monitor_refresh_ms": "0",
     "RAY_health_check_failure_threshold": "60",
+    "RAY_worker_niceness": "0",
     # Each idle process costs a second to start.
     "RAY_enable_worker_prestart": "0",
     "RAY_prestart_worker_first_driver": "0",
