@@ -11,6 +11,7 @@
 #include "library.h"
 #include "records.h"
 #include "scaler.h"
+#include "server.h"
 #include "statistics.h"
 #include "work.h"
 
@@ -109,9 +110,10 @@ static bool read_reduce_comm(PyObject *argument, ddp_comm **handle) {
 }
 
 static PyObject *create(PyTypeObject *type, PyObject *arguments, PyObject *keywords) {
-    static char *names[] = {"comm",           "bucket_bytes", "on_bucket",   "compression",
-                            "error_feedback", "reduce",       "reduce_comm", "device",
-                            "strategy",       "staleness",    NULL};
+    static char *names[] = {
+        "comm",    "bucket_bytes",   "on_bucket", "compression", "error_feedback",
+        "reduce",  "reduce_comm",    "device",    "strategy",    "staleness",
+        "servers", "shared_servers", NULL};
     PyObject *comm = NULL;
     PyObject *bytes = Py_None;
     PyObject *on_bucket = Py_None;
@@ -121,12 +123,14 @@ static PyObject *create(PyTypeObject *type, PyObject *arguments, PyObject *keywo
     PyObject *device = Py_None;
     PyObject *strategy = NULL;
     PyObject *staleness = NULL;
+    PyObject *shared_servers = NULL;
     placement place = {0};
     ddp_buckets_options options = {.struct_size = sizeof options};
-    if (!PyArg_ParseTupleAndKeywords(arguments, keywords, "O!|$OOzpOOOOO:Buckets", names,
+    if (!PyArg_ParseTupleAndKeywords(arguments, keywords, "O!|$OOzpOOOOOzO:Buckets", names,
                                      communicator_type, &comm, &bytes, &on_bucket, &compression,
                                      &options.error_feedback, &reduce, &reduce_comm, &device,
-                                     &strategy, &staleness) ||
+                                     &strategy, &staleness, &options.servers, &shared_servers) ||
+        !server_read_shared(shared_servers, &options) ||
         !held_read_strategy(strategy, staleness, &options) ||
         !placement_read(&place, absent_if_none(device), NULL) ||
         !argument_size(absent_if_none(bytes), "bucket_bytes", 1, &options.bucket_bytes) ||
@@ -631,6 +635,9 @@ static PyMethodDef methods[] = {
      "load_state($self, /, index, updates=0, *, master=None, first_moment=None, "
      "second_moment=None)\n--\n\nSets what gather_state() gives. A missing moment is zero; without "
      "a master, the parameter is taken as it lies. Collective."},
+    {"settle", AS_METHOD(server_settle), METH_NOARGS,
+     "settle($self, /)\n--\n\nWith a staleness other than 0: waits until all living workers have "
+     "called it, and gives them the same parameters. Otherwise it does nothing."},
     {"close", AS_METHOD(close_buckets), METH_NOARGS,
      "close($self, /)\n--\n\nFrees the set once no view of it is left. In mid-step it "
      "aborts the communicator."},
@@ -642,6 +649,8 @@ static PyGetSetDef properties[] = {
     {"bucket_count", (getter)get_bucket_count, NULL, "The number of buckets, after commit.", NULL},
     {"state_bytes", (getter)held_state_bytes, NULL,
      "This rank's memory for the built-in optimizers' state so far.", NULL},
+    {"lost_workers", (getter)server_lost_workers, NULL,
+     "The ranks that have died while the others trained on.", NULL},
     {0}};
 
 static PyMemberDef members[] = {
@@ -650,7 +659,8 @@ static PyMemberDef members[] = {
 static PyType_Slot slots[] = {
     {Py_tp_doc, "Buckets(comm, *, bucket_bytes=None, on_bucket=None, compression=None, "
                 "error_feedback=False, reduce=None, reduce_comm=None, device=None, "
-                "strategy='allreduce', staleness=0)\n--\n\nA model's gradients, "
+                "strategy='allreduce', staleness=0, servers=None, shared_servers=None)\n--\n\nA "
+                "model's gradients, "
                 "averaged in the background as they become ready. on_bucket(bucket) runs on the "
                 "library's callback thread when a bucket holds its result. reduce(bucket, memory) "
                 "replaces the memory with its sum over the ranks, through reduce_comm."},

@@ -88,6 +88,12 @@
     X(ddp_buckets_gather_state)                                                                    \
     X(ddp_buckets_load_state)                                                                      \
     X(ddp_buckets_state_bytes)                                                                     \
+    X(ddp_buckets_settle)                                                                          \
+    X(ddp_buckets_lost_workers)                                                                    \
+    X(ddp_server_create)                                                                           \
+    X(ddp_server_destroy)                                                                          \
+    X(ddp_server_address)                                                                          \
+    X(ddp_server_get_load)                                                                         \
     X(ddp_tensors_scale)                                                                           \
     X(ddp_tensors_copy)                                                                            \
     X(ddp_tensors_add)                                                                             \
