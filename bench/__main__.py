@@ -1,38 +1,43 @@
-"""Measures libddp against Gloo, Open MPI, MPICH and the machine's limit, and prints Markdown."""
+"""Measures libddp against its peers and the machine's limit, and writes tables and plots."""
 
 import argparse
-import dataclasses
-import importlib.util
-import json
+import math
+import os
 import re
 import sys
+import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from bench import (
-    allreduce,
-    collectives,
+    budget,
+    comparison,
     costs,
     data,
     growth,
-    hosts,
     jax_adapter,
     machine,
+    manual,
     network,
     pipeline,
+    plots,
     precision,
+    startup,
+    tables,
     torch_backend,
     trainer,
     training,
 )
-from bench.contenders import PEERS
-from bench.report import Section, targets_markdown
+from bench.contenders import PEERS, Layout, gather
+from bench.report import Section
+from bench.results import Results
+from bench.timings import COLLECTIVES, DTYPES
 from bench.workshop import ROOT, BenchError, Workshop, progress
 
 PARTS = (
-    "allreduce",
-    "collectives",
-    "hosts",
+    *comparison.SETTINGS,
+    "startup",
+    "footprint",
     "network",
     "scratch",
     "step",
@@ -54,18 +59,13 @@ PARTS = (
     "waiting",
     "growth",
 )
-PARTS_OF_PEER = {
-    "probe": {"allreduce"},
-    "openmpi": {"allreduce", "collectives", "hosts"},
-    "mpich": {"allreduce", "collectives"},
-    "gloo": {"allreduce", "hosts"},
-}
-TOP_UP_HELP = (
-    "spent on contenders that the rounds missed at some distance between the CPUs; "
-    "the collectives and hosts parts each spend a third of it"
+WITH_PEERS = (*comparison.SETTINGS, "startup", "footprint", "step", "memory")
+BUDGET_HELP = "for all the parts, after the installs: it drops rounds, then sizes (default: none)"
+JSON_HELP = "the results, to which a run adds; the report and plots go beside it"
+PARTS_HELP = (
+    f"what to run: any of {', '.join(PARTS)}; peers, for those that compare with peers "
+    f"({', '.join(WITH_PEERS)}); or none, to write the report again (default: all)"
 )
-SIZES = "8,64,512,4K,16K,64K,256K,1M,4M,25M,100M,256M"
-BLOCKS = "64K,256K,1M,4M,16M"
 
 
 def names_from(choices: Sequence[str]) -> Callable[[str], list[str]]:
@@ -76,6 +76,12 @@ def names_from(choices: Sequence[str]) -> Callable[[str], list[str]]:
         return names
 
     return parse
+
+
+def parse_parts(text: str) -> list[str]:
+    groups = {"peers": WITH_PEERS, "none": ()}
+    names = names_from((*PARTS, *groups))(text)
+    return list(dict.fromkeys(part for name in names for part in groups.get(name, [name])))
 
 
 def parse_size(word: str) -> int:
@@ -99,39 +105,56 @@ def positive(text: str) -> int:
 def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="bench/run", description=__doc__)
     add, default = parser.add_argument, " (default: %(default)s)"
-    add("--parts", type=names_from(PARTS), default=",".join(PARTS), help="what to run" + default)
+    add("--parts", type=parse_parts, default=",".join(PARTS), help=PARTS_HELP)
+    add("--budget", type=positive, default=math.inf, metavar="SECONDS", help=BUDGET_HELP)
     add("--peers", type=names_from(PEERS), default=",".join(PEERS), help="against whom" + default)
-    add("--sizes", type=parse_sizes, default=SIZES, help="of the allreduce" + default)
-    add("--blocks", type=parse_sizes, default=BLOCKS, help="of the other collectives" + default)
-    add("--large", type=parse_size, default="256M", help="buffer for the scratch part" + default)
+    add("--sizes", type=parse_sizes, help="such as 8,4K,25M (default: from 8 B to 1 GiB)")
+    add("--collectives", type=names_from(COLLECTIVES), default=COLLECTIVES, help="(default: all)")
+    add("--dtypes", type=names_from(DTYPES), default=",".join(DTYPES), help=default)
+    add("--large", type=parse_size, default="256M", help="for scratch and footprint" + default)
     add("--loopback", action="store_true", help="use no network namespaces, even if allowed")
     add("--rounds", type=positive, default=2, help="of each timed part" + default)
-    add("--top-up", type=float, default=100, metavar="SECONDS", help=TOP_UP_HELP + default)
     add("--steps", type=positive, default=40, help="of training" + default)
-    add("--json", type=Path, help="also write every figure to this file")
+    add("--json", type=Path, default=ROOT / "build/results/bench.json", help=JSON_HELP + default)
+    add("--merge", type=Path, nargs="+", default=[], metavar="JSON", help="add other runs' results")
+    add("--docs", action="store_true", help="write the results into docs/performance.md")
+    add("--prepare", action="store_true", help="only install the peers and build the programs")
     add("--build", type=Path, help="use this CMake build of libddp as it is")
-    add("--tools", type=Path, default=ROOT / ".tools", help="where the MPI peers are installed")
+    add(
+        "--tools",
+        type=Path,
+        default=ROOT / ".tools",
+        help="where the peers are installed and built",
+    )
     options = parser.parse_args()
-    if options.json and not options.json.parent.is_dir():
-        parser.error(f"--json: the folder {options.json.parent} does not exist")
+    if options.json.suffix != ".json":
+        parser.error("--json: the name must end in .json")
     return options
 
 
-def run_part(part: str, shop: Workshop, options: argparse.Namespace) -> Section:
+def compare(part: str, shop: Workshop, options: argparse.Namespace, seconds: float) -> Section:
+    choice = comparison.Choice(
+        peers=options.peers,
+        collectives=options.collectives,
+        dtypes=options.dtypes,
+        sizes=options.sizes,
+        rounds=options.rounds,
+        loopback=options.loopback,
+    )
+    return tables.section(part, comparison.measure(shop, part, choice, seconds))
+
+
+def run_part(part: str, shop: Workshop, options: argparse.Namespace, seconds: float) -> Section:
     with_gloo = "gloo" in options.peers
     parts: dict[str, Callable[[], Section]] = {
-        "allreduce": lambda: allreduce.measure(
-            shop, options.peers, options.sizes, options.rounds, options.top_up
+        **dict.fromkeys(comparison.SETTINGS, lambda: compare(part, shop, options, seconds)),
+        "startup": lambda: startup.measure_startup(
+            shop, options.peers, 2 * options.rounds + 1, options.loopback, seconds
         ),
-        "collectives": lambda: collectives.measure(
-            shop, options.peers, options.blocks, options.rounds, options.top_up / 3
-        ),
-        "hosts": lambda: hosts.measure(
-            shop, options.peers, options.sizes, options.rounds, options.top_up / 3, options.loopback
-        ),
+        "footprint": lambda: startup.measure_footprint(shop, options.peers, options.large, seconds),
         "network": lambda: network.measure_bytes(shop, options.loopback),
         "scratch": lambda: costs.measure_scratch(shop, options.large),
-        "step": lambda: training.measure_step(shop, with_gloo, options.steps),
+        "step": lambda: training.measure_step(shop, with_gloo, options.steps, seconds),
         "drift": lambda: training.measure_drift(shop),
         "memory": lambda: training.measure_memory(shop, with_gloo),
         "torch": lambda: torch_backend.measure_operations(shop),
@@ -154,40 +177,67 @@ def run_part(part: str, shop: Workshop, options: argparse.Namespace) -> Section:
     return parts[part]()
 
 
-def show(section: Section) -> Section:
-    if section.markdown:
-        print(section.markdown, end="\n\n", flush=True)
-    return section
+def prepare(shop: Workshop, options: argparse.Namespace) -> None:
+    """Installs and builds before the budget starts."""
+    if {*comparison.SETTINGS, "startup", "footprint"} & set(options.parts):
+        _, absent = gather(shop, options.peers, Layout())
+        if options.prepare and absent:
+            raise BenchError(f"These did not install: {', '.join(absent)}.")
+
+
+def measure(options: argparse.Namespace, kept: Results) -> Results:
+    """Adds each part to the kept results as soon as it ends, and returns those of this run."""
+    shop = Workshop(options.build, options.tools)
+    facts = machine.describe(shop, options.peers)
+    kept.check_machine(facts)
+    prepare(shop, options)
+    found = Results(facts)
+    if options.prepare:
+        return found
+    print(found.machine_markdown(), end="\n\n", flush=True)
+    for part, seconds in budget.shares(options.parts, options.budget):
+        start = time.monotonic()
+        run = {"part": part, "started": time.strftime("%F %T"), "load": f"{os.getloadavg()[0]:.2f}"}
+        latest = Results(facts, runs=[run])
+        try:
+            if seconds <= 0:
+                raise BenchError("The parts before it used up the --budget.")
+            latest.sections[part] = run_part(part, shop, options, seconds)
+        except BenchError as error:
+            progress(str(error))
+            latest.failed[part] = str(error)
+        else:
+            print(latest.sections[part].markdown, end="\n\n", flush=True)
+        run["seconds"] = f"{time.monotonic() - start:.0f}"
+        found.update(latest)
+        kept.update(latest)
+        kept.save(options.json)
+    print(found.verdicts_markdown())
+    return found
 
 
 def main(options: argparse.Namespace) -> int:
-    """A missed target is a result. Only a part that could not be measured is a failure."""
-    peers = [peer for peer in options.peers if PARTS_OF_PEER[peer] & set(options.parts)]
-    uses_torch = "gloo" in peers or bool(
-        {"data", "step", "drift", "memory", "precision", "pipeline", "torch", "torch-steps"}
-        & set(options.parts)
-    )
-    if uses_torch and not importlib.util.find_spec("torch"):
-        raise BenchError(f"{sys.executable} has no torch. Install it, or choose other --parts.")
-    shop = Workshop(options.build, options.tools)
-    sections = {"machine": show(machine.describe(shop, peers, uses_torch))}
-    failed = []
-    for part in options.parts:
-        try:
-            sections[part] = show(run_part(part, shop, options))
-        except BenchError as error:
-            progress(str(error))
-            failed.append(part)
-    targets = [target for section in sections.values() for target in section.targets]
-    print(targets_markdown(targets))
-    if failed:
-        print(f"\nNot measured, because of an error: {', '.join(failed)}.")
-    if options.json:
-        found = {name: section.data for name, section in sections.items()}
-        found["targets"] = [dataclasses.asdict(target) | {"met": target.met} for target in targets]
-        found["failed"] = failed
-        options.json.write_text(json.dumps(found, indent=1) + "\n")
-    return 1 if failed else 0
+    """A missed target or a failing peer is a result. An unmeasured part or a fault is a failure."""
+    kept = Results.load(options.json) if options.json.exists() else Results()
+    for path in options.merge:
+        kept.update(Results.load(path))
+    options.json.parent.mkdir(parents=True, exist_ok=True)
+    found = measure(options, kept) if options.parts else Results()
+    if options.prepare:
+        return 0
+    if not kept.sections and not kept.failed:
+        raise BenchError(f"{options.json} has no results yet. Name some --parts, or --merge.")
+    kept.save(options.json)
+    report = options.json.with_suffix(".md")
+    report.write_text(kept.markdown())
+    plots.write(kept, lambda name: report.with_name(f"{report.stem}-{name}.svg"))
+    if options.docs:
+        manual.write(kept, ROOT / "docs" / "performance.md")
+    progress(f"All results so far are in {report}, with the JSON and the plots beside it.")
+    faults = [fault for section in found.sections.values() for fault in section.faults]
+    for fault in faults:
+        progress(f"libddp failed: {fault}")
+    return 1 if found.failed or faults else 0
 
 
 if __name__ == "__main__":
@@ -195,3 +245,5 @@ if __name__ == "__main__":
         sys.exit(main(parse_options()))
     except BenchError as error:
         sys.exit(str(error))
+    except OSError as error:
+        sys.exit(f"{error.filename or 'bench/run'}: {error.strerror}.")

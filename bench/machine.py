@@ -1,14 +1,14 @@
 """The hardware and the versions that a run's figures belong to."""
 
-import importlib.metadata
 import os
 import platform
-import shlex
 from collections.abc import Collection
+from contextlib import suppress
 from pathlib import Path
 
-from bench.report import Section, table
-from bench.workshop import MPI_WHEELS, Workshop, run
+from bench import peers
+from bench.timings import TITLES
+from bench.workshop import BenchError, Workshop, compiler, run
 
 
 def processor() -> str:
@@ -27,20 +27,23 @@ def caches(cpu: int) -> str:
     )
 
 
-def describe(shop: Workshop, peers: Collection[str], uses_torch: bool) -> Section:
+def available_memory() -> int:
+    facts = dict(line.split(":") for line in Path("/proc/meminfo").read_text().splitlines())
+    return int(facts["MemAvailable"].split()[0]) * 1024
+
+
+def describe(shop: Workshop, families: Collection[str]) -> dict[str, str]:
     info = dict(line.split(None, 1) for line in run([shop.ddp, "info"]).splitlines()[:2])
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    compiler = shlex.split(os.environ.get("CC", "cc"))
     facts = {
         "processor": f"{processor()}, {len(shop.cpus)} CPUs",
         "caches": caches(shop.cpus[0]),
         "memory": f"{memory / (1 << 30):.0f} GiB",
-        "load at the start": f"{os.getloadavg()[0]:.2f}",
         "Linux": platform.release(),
-        "compiler": run([*compiler, "--version"]).splitlines()[0],
+        "compiler": run([*compiler(), "--version"]).splitlines()[0],
         "libddp": f"{info['version']}, kernels {info['kernels']}",
     }
-    facts |= {name: version for name, version in MPI_WHEELS.items() if name in peers}
-    if uses_torch:
-        facts["torch"] = importlib.metadata.version("torch")
-    return Section("## Machine\n\n" + table(["what", "which"], list(facts.items())), facts)
+    with suppress(BenchError):  # Gloo is last, and without torch it has no version
+        for family in (family for family in TITLES if family in families):
+            facts[TITLES[family]] = peers.version(family)
+    return facts

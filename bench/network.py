@@ -23,6 +23,10 @@ class Network:
     hosts: tuple[namespaces.Host, ...] = ()  # none on loopback
 
     @property
+    def first_address(self) -> str:
+        return FIRST_ADDRESS if self.hosts else "127.0.0.1"
+
+    @property
     def prefix(self) -> Command:
         """Runs a launcher on the first host."""
         return self.hosts[0].prefix if self.hosts else []

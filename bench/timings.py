@@ -1,69 +1,174 @@
 """Timed bursts of calls, grouped by how far apart the two CPUs were.
 
 A hypervisor moves virtual CPUs about once a second, which changes a time by up to ten times. So
-contenders are compared only at the same distance.
+contenders are compared at the same distance.
 """
 
 import statistics
-from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
+from typing import Any, NamedTuple, Self
+
+from bench.report import size_name
 
 # Upper bounds in nanoseconds. On an EPYC host these are one core, one die, and two dies.
-DISTANCES = {"under 28 ns": 28, "28 to 70 ns": 70, "over 70 ns": float("inf")}
-# A distance that is seen more rarely would take too long to measure.
-LEAST_SHARE = 0.1
+DISTANCES = {"near": 28, "middle": 70, "far": float("inf")}
+MOVING = "moving"
+DTYPES = ("float32", "bfloat16")
+WITH_BLOCKS = ("allgather", "reduce_scatter", "gather", "scatter", "alltoall")
+COLLECTIVES = (
+    *("allreduce", "reduce", "broadcast", *WITH_BLOCKS),
+    *(f"{name}v" for name in WITH_BLOCKS),
+    "barrier",
+)
+PRIVATE, SHARED, BUCKETS = "libddp private", "libddp shared", "libddp buckets"
+TITLES = {
+    "openmpi": "Open MPI",
+    "mpich": "MPICH",
+    "intelmpi": "Intel MPI",
+    "ucc": "UCC",
+    "oneccl": "oneCCL",
+    "deepspeed": "DeepSpeed",
+    "gloo": "Gloo",
+}
+RIVALS, MPI = tuple(TITLES), ("openmpi", "mpich", "intelmpi")
 
 
-def distance_of(nanoseconds: float) -> str:
-    return next(name for name, bound in DISTANCES.items() if nanoseconds < bound)
+def family_of(contender: str) -> str:
+    return contender.split()[0]
+
+
+class Case(NamedTuple):
+    collective: str
+    dtype: str
+    size: int
+
+    def __str__(self) -> str:
+        return f"{self.collective} {self.dtype} {self.size}"
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        collective, dtype, size = text.split()
+        return cls(collective, dtype, int(size))
+
+    @property
+    def title(self) -> str:
+        if self.collective == "barrier":
+            return self.collective
+        return f"{self.collective}, {self.dtype}, {size_name(self.size)}"
+
+
+class Burst(NamedTuple):
+    microseconds: float
+    nanoseconds_before: float
+    nanoseconds_after: float
+
+    @property
+    def distance(self) -> str:
+        before, after = (
+            next(name for name, bound in DISTANCES.items() if nanoseconds < bound)
+            for nanoseconds in self[1:]
+        )
+        return before if before == after else MOVING
+
+
+class Time(NamedTuple):
+    microseconds: float
+    contender: str
+    is_comparable: bool  # it was taken at the distance of the others
 
 
 @dataclass
-class Timings:
-    """Each burst's microseconds at one distance, by contender and size."""
-
-    bursts: dict[str, dict[int, list[float]]] = field(default_factory=dict)
-
-    def median(self, name: str, size: int) -> float | None:
-        values = self.bursts.get(name, {}).get(size)
-        return statistics.median(values) if values else None
-
-    def ranking(self, size: int, *prefixes: str) -> list[tuple[float, str]]:
-        medians = {name: self.median(name, size) for name in self.bursts}
-        return sorted((t, name) for name, t in medians.items() if t and name.startswith(prefixes))
-
-    def best(self, size: int, *prefixes: str) -> float | None:
-        return next((microseconds for microseconds, _ in self.ranking(size, *prefixes)), None)
+class Problem:
+    contender: str  # or a whole family
+    what: str  # a case, or a step such as "installing"
+    reason: str
+    is_wrong_result: bool = False
 
 
-class Survey:
-    def __init__(self) -> None:
-        self.at = {distance: Timings() for distance in DISTANCES}
-        self.seen: Counter[str] = Counter()
+@dataclass
+class Heat:
+    """One case: the microseconds of each burst, by contender and distance."""
 
-    def add(self, name: str, size: int, microseconds: float, before: float, after: float) -> None:
-        distance = distance_of(before)
-        self.seen[distance] += 1
-        if distance == distance_of(after):
-            self.at[distance].bursts.setdefault(name, {}).setdefault(size, []).append(microseconds)
+    bursts: dict[str, dict[str, list[float]]] = field(default_factory=dict)
 
-    def share(self, distance: str) -> float:
-        return self.seen[distance] / self.seen.total()
+    def add(self, contender: str, bursts: list[Burst]) -> None:
+        for burst in bursts:
+            at = self.bursts.setdefault(contender, {}).setdefault(burst.distance, [])
+            at.append(float(f"{burst.microseconds:.4g}"))
 
-    def common_distances(self) -> list[str]:
-        return [distance for distance in DISTANCES if self.share(distance) >= LEAST_SHARE]
+    def distance(self) -> str:
+        """The one at which most contenders were timed."""
 
-    def bursts(self) -> dict[str, dict[str, dict[int, list[float]]]]:
-        return {distance: timings.bursts for distance, timings in self.at.items()}
+        def support(distance: str) -> tuple[int, int]:
+            found = [at[distance] for at in self.bursts.values() if distance in at]
+            return len(found), sum(map(len, found))
 
-    def slowest(self, size: int, *prefixes: str) -> float | None:
-        """The best set-up's time, at the distance at which that is longest."""
-        return max(
-            filter(None, (at.best(size, *prefixes) for at in self.at.values())), default=None
+        return max(DISTANCES, key=support)
+
+    def ranking(self, *names: str) -> list[Time]:
+        """Of the contenders or families that are named, the fastest first."""
+        distance = self.distance()
+        return sorted(
+            Time(
+                statistics.median(at.get(distance) or [t for times in at.values() for t in times]),
+                contender,
+                distance in at,
+            )
+            for contender, at in self.bursts.items()
+            if contender in names or family_of(contender) in names
         )
 
-    def is_outclassed(self, name: str, size: int, rivals: tuple[str, ...]) -> bool:
-        """Whether a rival was far faster at every distance at which this one was timed."""
-        pairs = [(at.median(name, size), at.best(size, *rivals)) for at in self.at.values()]
-        ratios = [own / best for own, best in pairs if own and best]
-        return bool(ratios) and min(ratios) > 1.5
+    def best(self, *names: str) -> Time | None:
+        return next(iter(self.ranking(*names)), None)
+
+    def ratio(self, above: tuple[str, ...], below: tuple[str, ...]) -> float | None:
+        numerator, denominator = self.best(*above), self.best(*below)
+        if not numerator or not denominator:
+            return None
+        return numerator.microseconds / denominator.microseconds
+
+
+@dataclass
+class Survey:
+    """All that one part found."""
+
+    place: str = ""
+    heats: dict[Case, Heat] = field(default_factory=dict)
+    unmeasured: set[Case] = field(default_factory=set)  # for lack of time or memory
+    problems: list[Problem] = field(default_factory=list)
+
+    def ratio(self, case: Case, above: tuple[str, ...], below: tuple[str, ...]) -> float | None:
+        return self.heats[case].ratio(above, below) if case in self.heats else None
+
+    def update(self, later: Self) -> None:
+        """A case is replaced whole, so that no ratio mixes two runs."""
+        replaced = {case.title for case in later.heats}
+        timed = {case.title for case in self.heats}
+        again = {(problem.contender, problem.what) for problem in later.problems}
+        kept = [
+            problem
+            for problem in self.problems
+            if problem.what not in replaced
+            and (problem.contender, problem.what) not in again
+            and (problem.what in timed or not timed <= replaced)
+        ]
+        self.place, self.problems = later.place, kept + later.problems
+        self.heats |= later.heats
+        self.unmeasured = (self.unmeasured | later.unmeasured) - self.heats.keys()
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "place": self.place,
+            "microseconds": {str(case): heat.bursts for case, heat in self.heats.items()},
+            "unmeasured": sorted(map(str, self.unmeasured)),
+            "problems": [asdict(problem) for problem in self.problems],
+        }
+
+    @classmethod
+    def from_json(cls, data: Any) -> Self:
+        return cls(
+            data["place"],
+            {Case.parse(case): Heat(bursts) for case, bursts in data["microseconds"].items()},
+            set(map(Case.parse, data["unmeasured"])),
+            [Problem(**problem) for problem in data["problems"]],
+        )

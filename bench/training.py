@@ -1,6 +1,6 @@
 """Time and memory that synchronisation adds to a PyTorch training step."""
 
-from bench.report import MIB, Section, Target, number, table
+from bench.report import MIB, Lead, Section, Target, number, table
 from bench.workshop import BenchError, Workshop
 
 TITLES = {
@@ -15,8 +15,17 @@ def ways_for(with_gloo: bool) -> list[str]:
     return [way for way in TITLES if with_gloo or not way.startswith("gloo")]
 
 
-def measure_step(shop: Workshop, with_gloo: bool, steps: int) -> Section:
-    seconds = shop.run_two_python_ranks("step_time", str(steps), *ways_for(with_gloo))
+def gloo_leads(case: str, figures: dict[str, float], unit: str) -> list[Lead]:
+    return [
+        Lead(case, TITLES[way], value, figures["libddp"], None, unit)
+        for way, value in figures.items()
+        if way.startswith("gloo") and value < figures["libddp"]
+    ]
+
+
+def measure_step(shop: Workshop, with_gloo: bool, steps: int, budget: float) -> Section:
+    seconds = shop.run_two_python_ranks("step_time", str(steps), str(budget), *ways_for(with_gloo))
+    steps = int(seconds.pop("steps"))
     added = {way: value - seconds["none"] for way, value in seconds.items()}
     rows = [[TITLES[way], number(seconds[way] * 1e3), number(added[way] * 1e3)] for way in seconds]
     section = Section(
@@ -25,6 +34,7 @@ def measure_step(shop: Workshop, with_gloo: bool, steps: int) -> Section:
         f"The slower rank's median over {steps} steps, with the ways taking turns.\n\n"
         + table(["way", "step, ms", "added, ms"], rows),
         seconds,
+        leads=gloo_leads("training step", {way: 1e3 * s for way, s in seconds.items()}, "ms"),
     )
     if with_gloo:
         gloo = min(added["gloo"], added["gloo-bucket-view"])
@@ -63,4 +73,5 @@ def measure_memory(shop: Workshop, with_gloo: bool) -> Section:
         f"{own['largest'] / MIB:.1f} MiB. Activations count too.\n\n" + table(["way", "MiB"], rows),
         found,
         [Target("memory per rank", own["peak"] / MIB, "at most", allowed, " MiB")],
+        gloo_leads("memory in a step", {way: of["peak"] / MIB for way, of in found.items()}, "MiB"),
     )

@@ -1,79 +1,149 @@
-/* The limit: the least that two ranks must do, with no checks, deadlines or sleeping.
- * Variants: "in-place" on shared memory, or private buffers "staged" through a shared ring. */
-#include <stdbool.h>
+/* The limit: the least that two ranks must do for an allreduce, with no checks, deadlines or
+ * sleeping. Variants: "in-place" on shared memory, private buffers "staged" through a shared ring,
+ * or a "socket" to the address in PROBE_ADDRESS. */
+#include <arpa/inet.h>
+#include <errno.h>
+#include <netinet/tcp.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/mman.h>
+#include <unistd.h>
 
-#include "harness.h"
+#include "bfloat16.h"
+#include "contender.h"
+#include "team.h"
 
-enum { SLOTS = 2, SLOT_COUNT = 32 << 10, LINE_COUNT = 16, PAGE_COUNT = 1024 };
+enum { SLOTS = 2, SLOT_BYTES = 128 << 10, LINE_BYTES = 64 };
 
-static int own_rank;
-static bool is_staged;
-static float (*ring)[SLOTS][SLOT_COUNT]; /* by rank */
-static float *shared_buffers;
-static size_t shared_stride;
+static enum { IN_PLACE, STAGED, SOCKET } way;
+static char *shared;
+static size_t shared_bytes;
+static int connection = -1;
 
-void contender_open(const char *variant, int rank) {
-    own_rank = rank;
-    is_staged = strcmp(variant, "staged") == 0;
-    ring = harness_map_shared(RANKS * sizeof *ring);
+static void connect_ranks(void) {
+    const char *host = getenv("PROBE_ADDRESS");
+    struct sockaddr_in address = {.sin_family = AF_INET}, all[2];
+    struct sockaddr *generic = (struct sockaddr *)&address;
+    socklen_t length = sizeof address;
+    int own = socket(AF_INET, SOCK_STREAM, 0), yes = 1;
+    if (own < 0 || !host || inet_pton(AF_INET, host, &address.sin_addr) != 1)
+        team_fail("no socket, or no PROBE_ADDRESS");
+    if (team.rank == 0 &&
+        (bind(own, generic, length) || listen(own, 1) || getsockname(own, generic, &length)))
+        team_fail("cannot listen");
+    team_allgather(&address, all, sizeof address);
+    address = all[0];
+    if (team.rank == 0) {
+        connection = accept(own, NULL, NULL);
+        close(own);
+    } else if (connect(own, generic, length) == 0) {
+        connection = own;
+    }
+    if (connection < 0) team_fail("cannot connect");
+    setsockopt(connection, IPPROTO_TCP, TCP_NODELAY, &yes, sizeof yes);
 }
 
-void contender_allocate(size_t count, buffer_parts *buffer) {
-    if (is_staged) {
-        harness_set_one_part(buffer, harness_allocate_private(count), count);
+void contender_open(const char *variant) {
+    if (team.ranks != 2) team_fail("the probes are for two ranks");
+    way = strcmp(variant, "staged") == 0 ? STAGED : IN_PLACE;
+    if (strcmp(variant, "socket") == 0) {
+        way = SOCKET;
+        connect_ranks();
+    }
+}
+
+const char *contender_prepare(collective_call *call) {
+    if (call->kind != ALLREDUCE) return "the probes only allreduce";
+    shared_bytes = 2 * (way == IN_PLACE ? call_bytes(call) : (size_t)SLOTS * SLOT_BYTES);
+    shared = team_map(shared_bytes);
+    if (way == IN_PLACE) {
+        call_place(call, shared + team.rank * shared_bytes / 2);
+    } else {
+        call_allocate_private(call);
+    }
+    return NULL;
+}
+
+static void add_into(void *restrict own, const void *restrict other, size_t bytes, bool bfloat16) {
+    if (bfloat16) {
+        bfloat16_add_into(own, other, bytes / 2);
         return;
     }
-    shared_stride = (count + PAGE_COUNT - 1) / PAGE_COUNT * PAGE_COUNT;
-    shared_buffers = harness_map_shared(RANKS * shared_stride * sizeof(float));
-    harness_set_one_part(buffer, shared_buffers + own_rank * shared_stride, count);
+    for (size_t i = 0; i < bytes / 4; i++) ((float *)own)[i] += ((const float *)other)[i];
 }
 
-static void add_into(float *restrict own, const float *restrict other, size_t count) {
-    for (size_t i = 0; i < count; i++) own[i] += other[i];
-}
-
-static void add_into_both(float *restrict own, float *restrict other, size_t count) {
-    for (size_t i = 0; i < count; i++) {
-        float sum = own[i] + other[i];
-        own[i] = sum;
-        other[i] = sum;
+static void add_into_both(void *restrict own, void *restrict other, size_t bytes, bool bfloat16) {
+    if (bfloat16) {
+        bfloat16_pair *left = own, *right = other;
+        for (size_t i = 0; i < bytes / 4; i++)
+            left[i] = right[i] = bfloat16_pair_sum(left[i], right[i]);
+    } else {
+        float *left = own, *right = other;
+        for (size_t i = 0; i < bytes / 4; i++) left[i] = right[i] = left[i] + right[i];
     }
+}
+
+static size_t least(size_t a, size_t b) { return a < b ? a : b; }
+
+static char *slot_of(int rank, size_t slot) {
+    return shared + ((size_t)rank * SLOTS + slot) * SLOT_BYTES;
+}
+
+static void reduce_in_place(char *data, size_t bytes, bool bfloat16) {
+    char *other = shared + (1 - team.rank) * shared_bytes / 2;
+    size_t middle = bytes / 2 / LINE_BYTES * LINE_BYTES;
+    size_t first = team.rank == 0 ? 0 : middle, end = team.rank == 0 ? middle : bytes;
+    team_meet();
+    add_into_both(data + first, other + first, end - first, bfloat16);
+    team_meet();
 }
 
 /* A rank refills a slot two meetings later, when the other has certainly read it. */
-static void reduce_staged(float *data, size_t count) {
-    static int slot;
-    for (size_t done = 0; done < count; done += SLOT_COUNT) {
-        size_t part = count - done < SLOT_COUNT ? count - done : SLOT_COUNT;
+static void reduce_staged(char *data, size_t bytes, bool bfloat16) {
+    static size_t slot;
+    for (size_t done = 0; done < bytes; done += SLOT_BYTES) {
+        size_t part = least(bytes - done, SLOT_BYTES);
         slot = (slot + 1) % SLOTS;
-        memcpy(ring[own_rank][slot], data + done, part * sizeof(float));
-        harness_meet();
-        add_into(data + done, ring[1 - own_rank][slot], part);
+        memcpy(slot_of(team.rank, slot), data + done, part);
+        team_meet();
+        add_into(data + done, slot_of(1 - team.rank, slot), part, bfloat16);
     }
 }
 
-static void reduce_in_place(float *data, size_t count) {
-    float *other = shared_buffers + (1 - own_rank) * shared_stride;
-    size_t middle = count / 2 / LINE_COUNT * LINE_COUNT;
-    size_t first = own_rank == 0 ? 0 : middle, end = own_rank == 0 ? middle : count;
-    harness_meet();
-    add_into_both(data + first, other + first, end - first);
-    harness_meet();
+static size_t moved(ssize_t result) {
+    if (result == 0 || (result < 0 && errno != EAGAIN)) team_fail("the connection broke");
+    return result < 0 ? 0 : (size_t)result;
 }
 
-void contender_allreduce(const buffer_parts *buffer) {
-    (is_staged ? reduce_staged : reduce_in_place)(buffer->parts[0].data, buffer->parts[0].count);
-}
-
-void contender_free(const buffer_parts *buffer) {
-    if (is_staged) {
-        free(buffer->parts[0].data);
-    } else {
-        munmap(shared_buffers, RANKS * shared_stride * sizeof(float));
+/* Each sends its whole buffer, and adds into the part that it has sent. */
+static void reduce_by_socket(char *data, size_t bytes, bool bfloat16) {
+    char *inbox = slot_of(team.rank, 0);
+    size_t sent = 0, added = 0, got = 0;
+    while (added < bytes) {
+        if (sent < bytes) {
+            size_t most = least(bytes - sent, SLOT_BYTES);
+            sent += moved(send(connection, data + sent, most, MSG_DONTWAIT | MSG_NOSIGNAL));
+        }
+        size_t part = least(bytes - added, SLOT_BYTES);
+        if (got < part) got += moved(recv(connection, inbox + got, part - got, MSG_DONTWAIT));
+        if (got == part && sent >= added + part) {
+            add_into(data + added, inbox, part, bfloat16);
+            added += part;
+            got = 0;
+        }
     }
 }
 
-void contender_close(void) { munmap(ring, RANKS * sizeof *ring); }
+void contender_run(const collective_call *call) {
+    static void (*const ways[])(char *, size_t, bool) = {
+        [IN_PLACE] = reduce_in_place, [STAGED] = reduce_staged, [SOCKET] = reduce_by_socket};
+    ways[way](call->out, call->out_bytes, call->is_bfloat16);
+}
+
+void contender_release(collective_call *call) {
+    if (way != IN_PLACE) call_free_private(call);
+    team_unmap(shared, shared_bytes);
+}
+
+void contender_close(void) {
+    if (way == SOCKET) close(connection);
+}

@@ -1,4 +1,4 @@
-"""Seconds per training step, with the ways taking turns. Arguments: STEPS WAY..."""
+"""Seconds per training step, with the ways taking turns. Arguments: STEPS SECONDS WAY..."""
 
 import sys
 import time
@@ -9,7 +9,8 @@ import torch.distributed as dist
 from bench.ranks import common
 from bench.ranks.synchronisers import synchronise
 
-WARM_UP_STEPS = 3
+WARM_UP_STEPS, LEAST_STEPS = 3, 4
+SECONDS_TO_START_AND_END = 6
 
 
 def check_gradients(models: dict[str, torch.nn.Module]) -> None:
@@ -22,7 +23,8 @@ def check_gradients(models: dict[str, torch.nn.Module]) -> None:
             torch.testing.assert_close(list(models[way].parameters())[index].grad, mean)
 
 
-def main(steps: str, *ways: str) -> None:
+def main(steps: str, budget: str, *ways: str) -> None:
+    deadline = time.monotonic() + float(budget) - SECONDS_TO_START_AND_END
     dist.init_process_group("gloo")
     batch = common.make_batch(dist.get_rank())
     models = {way: synchronise(common.make_model(), way) for way in ways}
@@ -37,6 +39,10 @@ def main(steps: str, *ways: str) -> None:
             seconds[way].append(time.perf_counter() - start)
         if step == 0:
             check_gradients(models)
+        [overtime] = common.greatest_over_ranks([time.monotonic() - deadline])
+        if overtime > 0 and step + 1 >= WARM_UP_STEPS + LEAST_STEPS:
+            break
+    common.report("steps", len(seconds[ways[0]]) - WARM_UP_STEPS)
     for way in ways:
         common.report(way, common.median_of_slowest_rank(seconds[way][WARM_UP_STEPS:]))
     dist.destroy_process_group()
