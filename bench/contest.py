@@ -26,7 +26,7 @@ def reluctance(case: Case) -> float:
     """A case's seconds are multiplied by it, and the cheapest case goes next."""
     factor = 1.0 if case.size in KEY_SIZES else 2 if case.size in SECOND_SIZES else 4
     if case.collective != "allreduce":
-        factor *= 8 if case.collective.endswith("v") else 4
+        factor *= 24 if case.collective.endswith("v") else 12
     if case.dtype != "float32":
         factor *= 1.5 if "reduce" in case.collective else 6  # the others only move bytes
     return factor

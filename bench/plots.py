@@ -50,7 +50,7 @@ def scale_for_ratios(axes: "Axes", base: int) -> None:
     ticks = [size for size in SIZE_TICKS if low <= size <= high]
     axes.set_xticks(ticks, [size_name(size) for size in ticks])
     low, high = axes.get_ylim()
-    axes.set_ylim(min(low, 0.45), max(high, 2.2))
+    axes.set_ylim(min(low, 0.45), max(high, 4.2))
     axes.yaxis.set_major_formatter("{x:g}\N{MULTIPLICATION SIGN}")
     axes.minorticks_off()
     axes.grid(axis="y", color=INK, alpha=0.2)
@@ -67,7 +67,7 @@ def draw_bars(axes: "Axes", survey: Survey, case: Case) -> None:
     bars = axes.barh(titles, values, color=colours, height=0.7)
     axes.bar_label(bars, [f"{value:.1f} {unit}" for value in values], padding=4)
     axes.set_title(f"Time for {size_name(case.size)}")
-    axes.set_xlim(0, 1.25 * values[0])
+    axes.set_xlim(0, 1.35 * values[0])
     axes.set_xticks([])
     axes.tick_params(length=0)
     axes.spines[["left", "bottom"]].set_visible(False)
