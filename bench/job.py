@@ -91,7 +91,7 @@ class Job:
 
     def _wait_for(self, source: socket.socket, deadline: float) -> None:
         watcher = select.poll()
-        for descriptor in (source, *self._pidfds):
+        for descriptor in (source.fileno(), *self._pidfds):
             watcher.register(descriptor, select.POLLIN)
         while not (ready := watcher.poll(500)) and self._launcher.poll() is None:
             if time.monotonic() > deadline:
