@@ -19,6 +19,7 @@ from bench import (
     network,
     precision,
     torch_backend,
+    torch_strategies,
     training,
 )
 from bench.contenders import PEERS
@@ -38,6 +39,8 @@ PARTS = (
     "compression",
     "torch",
     "torch-steps",
+    "torch-strategies",
+    "torch-strategies-memory",
     "jax",
     "jax-memory",
     "jax-strategies",
@@ -127,6 +130,8 @@ def run_part(part: str, shop: Workshop, options: argparse.Namespace) -> Section:
         "memory": lambda: training.measure_memory(shop, with_gloo),
         "torch": lambda: torch_backend.measure_operations(shop),
         "torch-steps": lambda: torch_backend.measure_steps(shop, options.steps),
+        "torch-strategies": lambda: torch_strategies.measure_time(shop, options.steps),
+        "torch-strategies-memory": lambda: torch_strategies.measure_memory(shop),
         "jax": lambda: jax_adapter.measure_psum(shop, options.peers),
         "jax-memory": lambda: jax_adapter.measure_memory(shop),
         "jax-strategies": lambda: jax_adapter.measure_strategies(shop),
@@ -149,8 +154,9 @@ def show(section: Section) -> Section:
 def main(options: argparse.Namespace) -> int:
     """A missed target is a result. Only a part that could not be measured is a failure."""
     peers = [peer for peer in options.peers if PARTS_OF_PEER[peer] & set(options.parts)]
-    uses_torch = "gloo" in peers or bool(
-        {"step", "drift", "memory", "precision", "torch", "torch-steps"} & set(options.parts)
+    uses_torch = "gloo" in peers or any(
+        part in ("step", "drift", "memory", "precision") or part.startswith("torch")
+        for part in options.parts
     )
     if uses_torch and not importlib.util.find_spec("torch"):
         raise BenchError(f"{sys.executable} has no torch. Install it, or choose other --parts.")

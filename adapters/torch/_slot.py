@@ -2,12 +2,15 @@
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import increment_version
 
-from libddp import Memory
+from libddp import Memory, copy_tensors
 
 from ._inventory import Spec, dtype_named
+from ._wire import capsule_of
 
 _SAMPLES = 16
+_LARGE_BYTES = 1 << 20
 
 
 def tensor_over(memory: Memory, dtype: str | None = None) -> Tensor:
@@ -17,6 +20,19 @@ def tensor_over(memory: Memory, dtype: str | None = None) -> Tensor:
         return torch.frombuffer(memory, dtype=element)
     flat: Tensor = torch.from_dlpack(memory.__dlpack__())  # type: ignore[attr-defined]
     return flat if flat.dtype is element else flat.view(element).data
+
+
+def _suits_the_library(values: Tensor, place: Tensor) -> bool:
+    """Its copy prefetches, and so beats torch's on one thread."""
+    return (
+        torch.get_num_threads() == 1
+        and type(values) is Tensor
+        and values.is_cpu
+        and values.dtype is place.dtype is torch.float32
+        and values.is_contiguous()
+        and place.is_contiguous()
+        and not values.is_neg()
+    )
 
 
 class Slot:
@@ -62,8 +78,15 @@ class Slot:
 
     def take(self, parameter: Tensor, gradient: Tensor) -> None:
         """Moves a dense gradient into the bucket, unless it was accumulated there."""
-        if gradient.data_ptr() != self._address:
-            parameter.grad = self.tensor().copy_(gradient.detach())
+        if gradient.data_ptr() == self._address:
+            return
+        place, values = self.tensor(), gradient.detach()
+        if place.nbytes >= _LARGE_BYTES and _suits_the_library(values, place):
+            copy_tensors([capsule_of(values)], [self._memory])
+            increment_version(place)
+        else:
+            place.copy_(values)
+        parameter.grad = place
 
     def holds(self, gradient: Tensor) -> bool:
         return not gradient.is_sparse and gradient.data_ptr() == self._address

@@ -22,7 +22,6 @@ class Training(NamedTuple):
 
 
 def set_up(model: torch.nn.Module, way: Any) -> Training:
-    """Gloo gets the faster of its two ways to hold gradients."""
     optimizer: torch.optim.Optimizer = torch.optim.AdamW(model.parameters(), **SETTINGS)
     if not way.startswith("gloo"):
         return Training(model, optimizer, sync_gradients(model, strategy=way, optimizer=optimizer))

@@ -141,6 +141,10 @@ SPECIALISED void reduce_pair(task_kind kind, const reduce_task *task, size_t fir
     size_t step = vector_elements(kind);
     size_t width = narrowest_group(kind);
     for (size_t start = first; start < end; start += width * step) {
+        if (kind.fused) {
+            fetch_ahead(left, start * element_bytes(kind.dtype));
+            fetch_ahead(right, start * element_bytes(kind.dtype));
+        }
         UNROLLED
         for (size_t i = 0; i < width; i++) {
             size_t index = start + i * step;

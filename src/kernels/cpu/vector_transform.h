@@ -45,6 +45,8 @@ SPECIALISED size_t transform_as(transform_kind kind, const transform_task *task,
     vector_stats stats;
     resume_stats(&stats, lanes);
     for (size_t start = first; start < end; start += STATS_LANES) {
+        fetch_ahead(in, start * element_bytes(kind.in));
+        if (kind.op != TRANSFORM_MEASURE) fetch_ahead(out, start * element_bytes(kind.out));
         UNROLLED
         for (size_t i = 0; i < width; i++) {
             record_vector(stored, &stats, i,
