@@ -13,13 +13,16 @@ from bench import (
     allreduce,
     collectives,
     costs,
+    growth,
     hosts,
     jax_adapter,
     machine,
     network,
+    pipeline,
     precision,
     torch_backend,
     torch_strategies,
+    trainer,
     training,
 )
 from bench.contenders import PEERS
@@ -41,12 +44,16 @@ PARTS = (
     "torch-steps",
     "torch-strategies",
     "torch-strategies-memory",
+    "trainer",
+    "trainer-memory",
+    "pipeline",
     "jax",
     "jax-memory",
     "jax-strategies",
     "allocations",
     "traffic",
     "waiting",
+    "growth",
 )
 PARTS_OF_PEER = {
     "probe": {"allreduce"},
@@ -132,6 +139,9 @@ def run_part(part: str, shop: Workshop, options: argparse.Namespace) -> Section:
         "torch-steps": lambda: torch_backend.measure_steps(shop, options.steps),
         "torch-strategies": lambda: torch_strategies.measure_time(shop, options.steps),
         "torch-strategies-memory": lambda: torch_strategies.measure_memory(shop),
+        "trainer": lambda: trainer.measure_steps(shop, with_gloo, options.steps),
+        "trainer-memory": lambda: trainer.measure_memory(shop),
+        "pipeline": lambda: pipeline.measure(shop, options.steps, options.loopback),
         "jax": lambda: jax_adapter.measure_psum(shop, options.peers),
         "jax-memory": lambda: jax_adapter.measure_memory(shop),
         "jax-strategies": lambda: jax_adapter.measure_strategies(shop),
@@ -140,6 +150,7 @@ def run_part(part: str, shop: Workshop, options: argparse.Namespace) -> Section:
         "allocations": lambda: costs.measure_allocations(shop),
         "traffic": lambda: costs.measure_traffic(shop),
         "waiting": lambda: costs.measure_waiting(shop),
+        "growth": lambda: growth.measure_growth(shop),
     }
     progress(f"Measuring: {part}")
     return parts[part]()
@@ -157,6 +168,9 @@ def main(options: argparse.Namespace) -> int:
     uses_torch = "gloo" in peers or any(
         part in ("step", "drift", "memory", "precision") or part.startswith("torch")
         for part in options.parts
+    uses_torch = "gloo" in peers or bool(
+        {"step", "drift", "memory", "precision", "pipeline", "torch", "torch-steps"}
+        & set(options.parts)
     )
     if uses_torch and not importlib.util.find_spec("torch"):
         raise BenchError(f"{sys.executable} has no torch. Install it, or choose other --parts.")

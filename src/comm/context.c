@@ -100,7 +100,8 @@ static ddp_status set_up(context *self, const ddp_comm_options *options) {
     if (options->timeout_seconds > 0) chosen->timeout = options->timeout_seconds;
     if (options->token && *options->token) chosen->token = options->token;
 
-    if (*chosen->timeline && !(self->timeline_folder = strdup(chosen->timeline)))
+    self->token = strdup(chosen->token);
+    if (!self->token || (*chosen->timeline && !(self->timeline_folder = strdup(chosen->timeline))))
         return status_fail_errno(ENOMEM, "Cannot create a context");
 
     const kernel_set *kernels = NULL;
@@ -111,10 +112,11 @@ static ddp_status set_up(context *self, const ddp_comm_options *options) {
     if (status != DDP_OK) return status;
     if (neighbours_are_crowded(self->neighbours)) chosen->spin = 0;
 
-    status = shm_engine_create(self->arena, self->neighbours, kernels, &self->shm_engine);
+    status = shm_engine_create(self->arena, self->neighbours, kernels,
+                               chosen->thresholds.inline_bytes, &self->shm_engine);
     if (status == DDP_OK) {
-        status = p2p_engine_create(self->office, self->arena, kernels, chosen->algorithm,
-                                   &self->p2p_engine);
+        const plan_rules rules = {chosen->algorithm, chosen->thresholds};
+        status = p2p_engine_create(self->office, self->arena, kernels, rules, &self->p2p_engine);
     }
     if (status != DDP_OK) return status;
     post_begin_watch(self->office,
@@ -215,6 +217,7 @@ void context_release(context *self) {
     job_free(&self->job);
     history_free(&self->history);
     free(self->timeline_folder);
+    free(self->token);
     pthread_mutex_destroy(&self->timeline_lock);
     pthread_cond_destroy(&self->callback_needed);
     pthread_cond_destroy(&self->progress_needed);

@@ -2,12 +2,12 @@
 
 import copy
 import math
+from functools import partial
 
-import pytest
 import torch
-from strategy_support import Pair, each_way, uneven_model
+from strategy_support import Pair, run_each_way, uneven_model
 from torch import nn
-from torch_support import assert_close, assert_identical, batch, digest, loss, rank, shard, start
+from torch_support import assert_close, assert_identical, batch, digest, loss, rank, shard
 
 import libddp
 import libddp.torch
@@ -92,19 +92,14 @@ def masters(strategy, optimizer, dtype):
     return digest(model, state)
 
 
-def run_in(dtype, check, *args):
-    start(dtype)
-    return each_way(check, *args)
+def test_clipping_and_scaling_follow_torch(run_ranks):
+    assert_identical(run_ranks(3, run_each_way, clipping, overflow_in_one_shard))
 
 
-def test_clipping_follows_torch(run_ranks):
-    assert_identical(run_ranks(3, run_in, torch.float64, clipping))
+def train_in_16_bits():
+    checks = [partial(masters, dtype=dtype) for dtype in (torch.bfloat16, torch.float16)]
+    return run_each_way(*checks, dtype=torch.float32)
 
 
-def test_all_ranks_skip_a_step_in_which_one_shard_overflows(run_ranks):
-    assert_identical(run_ranks(3, run_in, torch.float64, overflow_in_one_shard))
-
-
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_16_bit_parameters_have_float32_masters(run_ranks, dtype):
-    assert_identical(run_ranks(2, run_in, torch.float32, masters, dtype))
+def test_16_bit_parameters_have_float32_masters(run_ranks):
+    assert_identical(run_ranks(2, train_in_16_bits))

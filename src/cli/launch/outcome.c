@@ -76,17 +76,18 @@ static int find_cause(const rank_record *ranks, int count) {
     return cause;
 }
 
-static void report_cause(const rank_record *record) {
+int outcome_report_end(const char *role, const rank_record *record) {
     int rank = record->rank;
     if (WIFEXITED(record->status)) {
-        complain("rank %d (pid %d) exited with code %d%s.", rank, record->pid,
+        complain("%s %d (pid %d) exited with code %d%s.", role, rank, record->pid,
                  WEXITSTATUS(record->status),
                  record->is_victim ? ", after an error that another rank caused" : "");
-        return;
+        return WEXITSTATUS(record->status);
     }
     int number = WTERMSIG(record->status);
-    complain("rank %d (pid %d) was ended by signal %d (%s).%s", rank, record->pid, number,
+    complain("%s %d (pid %d) was ended by signal %d (%s).%s", role, rank, record->pid, number,
              strsignal(number), number == SIGKILL ? " The system may have run out of memory." : "");
+    return EXIT_SIGNAL_BASE + number;
 }
 
 /* Names the first few ranks that the keeper stopped with this signal. */
@@ -110,11 +111,7 @@ int outcome_report(const rank_record *ranks, int count, int stop_signal) {
     report_stopped(ranks, count, SIGTERM, "SIGTERM");
     report_stopped(ranks, count, SIGKILL, "SIGKILL, as the time of --kill-after had passed");
     int cause = find_cause(ranks, count);
-    if (cause >= 0) {
-        int status = ranks[cause].status;
-        report_cause(&ranks[cause]);
-        return WIFEXITED(status) ? WEXITSTATUS(status) : EXIT_SIGNAL_BASE + WTERMSIG(status);
-    }
+    if (cause >= 0) return outcome_report_end("rank", &ranks[cause]);
     for (int rank = 0; rank < count; rank++) {
         if (ranks[rank].stopped_with) return stop_signal ? EXIT_SIGNAL_BASE + stop_signal : 1;
     }
