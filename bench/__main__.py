@@ -166,11 +166,8 @@ def main(options: argparse.Namespace) -> int:
     """A missed target is a result. Only a part that could not be measured is a failure."""
     peers = [peer for peer in options.peers if PARTS_OF_PEER[peer] & set(options.parts)]
     uses_torch = "gloo" in peers or any(
-        part in ("step", "drift", "memory", "precision") or part.startswith("torch")
+        part in ("step", "drift", "memory", "precision", "pipeline") or part.startswith("torch")
         for part in options.parts
-    uses_torch = "gloo" in peers or bool(
-        {"step", "drift", "memory", "precision", "pipeline", "torch", "torch-steps"}
-        & set(options.parts)
     )
     if uses_torch and not importlib.util.find_spec("torch"):
         raise BenchError(f"{sys.executable} has no torch. Install it, or choose other --parts.")
