@@ -48,7 +48,7 @@ def measure_memory(shop: Workshop) -> Section:
     found = {way: shop.run_two_python_ranks("strategy_memory", way)["peak"] for way in MEMORY_WAYS}
     return Section(
         "## Memory of the strategies in PyTorch\n\n"
-        "A rank's peak proportional set size in the first steps of training with AdamW on 2 ranks.\n"
+        "A rank's peak proportional set size in the first steps with AdamW on 2 ranks.\n"
         "The parameters count, and take 96.1 MiB.\n\n"
         + table(["way", "MiB"], [[TITLES[way], number(found[way] / MIB)] for way in found]),
         found,

@@ -53,7 +53,8 @@ def main() -> None:
             share = batch[world.rank :: world.size]
             sync.set_weight(len(share))
             optimizer.zero_grad()
-            nn.functional.cross_entropy(model(images[share]), labels[share]).backward()
+            loss = nn.functional.cross_entropy(model(images[share]), labels[share])
+            loss.backward()  # type: ignore[no-untyped-call]
             libddp.torch.clip_grad_norm_(model.parameters(), 1.0)
             optimizer.step()
         scheduler.step()

@@ -56,10 +56,6 @@ def broadcast_state(
     if any(map(_spread.is_spread, objects)):
         team_of(comm).wait_for_all()  # the root may still be loading, for which it needs the others
     send_state(comm, root, objects)
-    for module in (found for found in objects if isinstance(found, nn.Module)):
-        for replica in {owners.get(part) for part in module.modules()}:
-            if isinstance(replica, _spread.SpreadReplica):
-                replica.spread.changes.note(replica.spread.buckets.held)
 
 
 def require_stateful(objects: Sequence[object]) -> None:
@@ -126,6 +122,9 @@ def send_state(
         gpu = next((tensor.device for tensor in own if tensor.is_cuda), team_of(comm).gpu)
         tensors = _codec.allocate(sent["tensors"], gpu)
     broadcast_tensors(comm, _LABEL, in_place + tensors, root)
+    for replica in {owners.get(module) for model in models for _, module in model.modules}:
+        if isinstance(replica, _spread.SpreadReplica):
+            replica.spread.changes.note(replica.spread.buckets.held)  # for a parameter server
 
     # The root loads too. Loading may convert values, and all ranks must end with the same.
     for (_, module), state in zip(_with_extra_state(models), sent["extra"], strict=True):

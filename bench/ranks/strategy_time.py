@@ -39,7 +39,7 @@ class Network(torch.nn.Module):
             total = self.layers(given).square().mean()
         else:
             for parameter, gradient in zip(self.parameters(), given, strict=True):
-                total = Given.apply(total, parameter, gradient)  # type: ignore[no-untyped-call]
+                total = Given.apply(total, parameter, gradient)
         return total
 
 
@@ -67,7 +67,9 @@ def main(steps: str, *ways: str) -> None:
 
     for way, seconds in time_steps(trainings, gradients, int(steps)).items():
         common.report(f"update/{way}", seconds)
-    results = zip(start.parameters(), *(t.model.parameters() for t in trainings.values()), strict=True)
+    results = zip(
+        start.parameters(), *(t.model.parameters() for t in trainings.values()), strict=True
+    )
     for before, expected, *others in results:
         assert not torch.equal(before, expected)
         for other in others:
@@ -77,7 +79,9 @@ def main(steps: str, *ways: str) -> None:
 
     whole = 2 * sum(parameter.nbytes for parameter in start.parameters())
     for way, training in trainings.items():
-        common.report(f"state/{way}", common.greatest_over_ranks([training.state_bytes() / whole])[0])
+        common.report(
+            f"state/{way}", common.greatest_over_ranks([training.state_bytes() / whole])[0]
+        )
     dist.destroy_process_group()
 
 

@@ -36,7 +36,7 @@ def update_and_move_state():
     for strategy in "sharded", "sharded_gradients", "parameter_server":
         buckets, values = make_set(strategy)
         reduce(buckets)
-        assert buckets.update(GROUPS, [0, None, 0, 1]) is None
+        assert buckets.update(GROUPS, [0, None, None, 1]) is None
         np.testing.assert_allclose(values[0], 1 - 0.05 - 0.1, rtol=1e-6)
         assert values[1] == 1
         np.testing.assert_allclose(values[3], 1 - 0.25 * ramp[:333], rtol=1e-6)

@@ -51,7 +51,7 @@ def train_100_steps(enter):
 @pytest.mark.parametrize("hosts", ["aa", "aaa", "aaaa", "ab", "aab", "aabb"])
 def test_100_steps_of_each_strategy_follow_one_process(run_ranks, hosts):
     with spread(hosts) as (enter, env):
-        results = run_ranks(len(hosts), train_100_steps, enter, env=env)
+        results = run_ranks(len(hosts), train_100_steps, enter, env=env, timeout=280)
     assert_identical(results)
     assert results[0][0] == len(set(hosts))
 

@@ -40,7 +40,6 @@ def learn_digits():
 @pytest.mark.slow
 def test_both_modes_come_within_a_point_of_the_digits_example(run_ranks):
     (synchronous,), (bounded, unbounded) = run_ranks(2, learn_digits)[0]
-    print(synchronous, bounded, unbounded)
     assert synchronous > 95
     assert min(bounded, unbounded) >= synchronous - 1
 
@@ -105,12 +104,13 @@ def save_load_and_change():
             loss(model, batch(step + 10 * rank())).backward()
             optimizer.step()
         sync.settle()
-        return copy.deepcopy([model.state_dict(), optimizer.state_dict()])
+        states = copy.deepcopy([model.state_dict(), optimizer.state_dict()])
+        libddp.world().barrier()  # or a fast worker would change what a slow one still reads
+        return states
 
     weights, saved = train(2 + rank())
     assert saved["state"][0]["step"] == 5
     train(2)
-    libddp.world().barrier()  # a load does not wait for the others to have read
     model.load_state_dict(weights)
     optimizer.load_state_dict(saved)
     again, state = train(0)

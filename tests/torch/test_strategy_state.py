@@ -137,7 +137,9 @@ def copies_and_removal(strategy, optimizer):
     pair.update()
     pair.check()
     copy.deepcopy(pair.optimizer)
-    pair.sync = libddp.torch.sync_gradients(pair.model, strategy="sharded", optimizer=pair.optimizer)
+    pair.sync = libddp.torch.sync_gradients(
+        pair.model, strategy="sharded", optimizer=pair.optimizer
+    )
     result = pair.train(2)
 
     replica = weakref.ref(pair.sync._replica)
@@ -217,7 +219,9 @@ def lose_a_rank():
         pair.sync.remove()
     libddp.world().shrink()
     pair.model.zero_grad()
-    pair.sync = libddp.torch.sync_gradients(pair.model, strategy="sharded", optimizer=pair.optimizer)
+    pair.sync = libddp.torch.sync_gradients(
+        pair.model, strategy="sharded", optimizer=pair.optimizer
+    )
     load((pair.model, pair.optimizer), file)
     return pair.train(2)
 

@@ -76,8 +76,8 @@ class OnShards:
             key for key, value in own.items() if self._is_by_element(key, value, part.parameter)
         ]
         outline = {key: None if key in by_element else value for key, value in own.items()}
-        state: State
-        state, by_element = send(comm, (outline, by_element), owners[0])
+        outline, by_element = send(comm, (outline, by_element), owners[0])
+        state: State = dict(outline)
         state.update((key, held.new_state()) for key in by_element)
         for rank in owners:
             offset, size = extents[rank]

@@ -1,5 +1,6 @@
 """One model's share in an optimizer: its updates, and its state wherever that lies."""
 
+import itertools
 import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -157,8 +158,8 @@ class SpreadOptimizer:
     def follow_update(self, settings: Sequence[Group], group_of: GroupOf) -> None:
         """For a rank that has joined: its shard still takes the others' steps."""
         optimizer = self.optimizer
-        own = [*optimizer.param_groups, *[optimizer.defaults] * len(settings)]
-        groups = [settings_of(o) | sent | {"params": []} for o, sent in zip(own, settings)]  # noqa: B905
+        own = itertools.chain(optimizer.param_groups, itertools.repeat(optimizer.defaults))
+        groups: list[Group] = [settings_of(next(own)) | sent | {"params": []} for sent in settings]
         double = stand_in(optimizer, groups, {})
         if isinstance(self.updater, OnShards):
             self.updater.lend(group_of, groups, double.state)

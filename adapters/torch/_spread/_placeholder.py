@@ -36,13 +36,13 @@ class SpreadGradient(Tensor):
         placeholder.note = note
         return placeholder
 
-    def __repr__(self, **_: Any) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
         return f"<the gradient of '{self.note.name}', which is spread over the ranks or servers>"
 
     __torch_function__ = _internals.no_torch_function
 
     @classmethod
-    def __torch_dispatch__(
+    def __torch_dispatch__(  # type: ignore[override]
         cls, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         if func is _aten._foreach_zero_.default:

@@ -227,7 +227,7 @@ class SpreadReplica(Replica):
         buckets, left = self.spread.buckets, self._leftovers
         if not any(status.changed for status in statuses):
             self._send_changes(statuses)
-            kept, stale, _ = max(statuses, key=lambda status: status.weight).spread
+            kept, stale, _ = next((s.spread for s in statuses if s.weight), ((), (), ()))
             left.adopt(buckets, kept, stale)
         if statuses[self.comm.rank].weight:
             for name in (*left.zeroed, *left.kept):
