@@ -23,6 +23,11 @@ from typing import Self
 SEARCH_PATH = os.environ.get("PATH", os.defpath) + ":/usr/sbin:/sbin"
 
 
+def shaping(device: str, megabits_per_second: int) -> str:
+    shape = f"tbf rate {megabits_per_second}mbit burst 64kb latency 50ms"
+    return f"tc qdisc replace dev {device} root {shape}"
+
+
 class Namespace:
     def __init__(self, command: Sequence[str], enter: Sequence[str]) -> None:
         self._holder = subprocess.Popen(
@@ -80,8 +85,10 @@ class Host(Namespace):
 
     def limit(self, interface: str, megabits_per_second: int) -> None:
         """Limits what this host sends."""
-        shape = f"tbf rate {megabits_per_second}mbit burst 64kb latency 50ms"
-        self.run(f"tc qdisc replace dev {interface} root {shape}")
+        self.run(shaping(interface, megabits_per_second))
+
+    def limit_incoming(self, interface: str, megabits_per_second: int) -> None:
+        self._switch.run(shaping(f"{self.name}-{interface}", megabits_per_second))
 
     def _furnish(self, nsswitch: Path) -> None:
         self.run(
