@@ -48,6 +48,10 @@ type BucketOptions struct {
 	// Staleness is by how many updates a parameter server's worker may be ahead of the slowest.
 	// 0 is synchronous training, and -1 sets no bound.
 	Staleness int
+	// Servers has the dedicated servers' addresses, with commas between. SharedServers is how many
+	// ranks run a parameter server too, or -1 for none.
+	Servers       string
+	SharedServers int
 }
 
 // NewBuckets makes an empty set, which must be closed. Options may be nil.
@@ -60,11 +64,14 @@ func NewBuckets(c *Comm, options *BucketOptions) (*Buckets, error) {
 	if o.BucketBytes < 0 {
 		return nil, failf(ErrArgument, "NewBuckets: BucketBytes is %d. Give 0 or more.", o.BucketBytes)
 	}
+	var lent loan
+	defer lent.end()
 	chosen := C.ddp_buckets_options{struct_size: C.sizeof_ddp_buckets_options,
 		bucket_bytes: C.size_t(o.BucketBytes), compression: C.ddp_dtype(o.Compression),
 		error_feedback: flag(o.ErrorFeedback), device_type: b.deviceType(),
 		device_index: narrow(o.Device), strategy: C.ddp_strategy(o.Strategy),
-		staleness: narrow(o.Staleness)}
+		staleness: narrow(o.Staleness), servers: lent.text(o.Servers),
+		shared_servers: C.int64_t(o.SharedServers)}
 	if o.ReduceComm != nil {
 		if err := o.ReduceComm.enter(); err != nil {
 			return nil, err

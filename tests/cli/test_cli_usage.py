@@ -7,7 +7,7 @@ import pytest
     ("arguments", "remedy"),
     [
         ("", "Commands:"),
-        ("train", "Use run, bench, doctor or info"),
+        ("train", "Use run, serve, bench, doctor or info"),
         ("run true", "ddp run -n 2"),
         ("run true -n 2", "before the program"),
         ("run -n 2", "name a program"),
@@ -35,6 +35,9 @@ import pytest
         ("bench --memory buckets --dtype int32", "floating-point"),
         ("bench --memory buckets --collective barrier", "allreduce"),
         ("bench --calls 0", "from 1 to"),
+        ("run -n 1 --servers -1 true", "--servers"),
+        ("serve", "give an address"),
+        ("serve --address node", "HOST:PORT"),
         ("doctor --timeout 0", "above 0"),
         ("doctor --nnodes 2", "its own --node-rank"),
         ("info all", "all is not an option"),
@@ -51,7 +54,7 @@ def test_a_word_cannot_forge_a_line_or_drive_the_terminal(jobs):
     assert result.stderr.splitlines()[0].startswith('ddp: "x ddp: fine?[2J%s" is not')
 
 
-@pytest.mark.parametrize("command", ["run", "bench", "doctor"])
+@pytest.mark.parametrize("command", ["run", "serve", "bench", "doctor"])
 def test_the_manual_has_every_option_of_the_help(jobs, command, pytestconfig):
     result = jobs.run(command, "--help")
     options = set(re.findall(r"^ +(?:-\w, )?(--[a-z-]+)", result.stdout, re.MULTILINE))

@@ -636,6 +636,8 @@ pub struct ddp_buckets_options {
     pub device_index: i32,
     pub strategy: ddp_strategy,
     pub staleness: i32,
+    pub servers: *const c_char,
+    pub shared_servers: i64,
 }
 
 sized_default!(ddp_buckets_options);
@@ -889,6 +891,52 @@ unsafe extern "C" {
         state: *const ddp_optimizer_state,
     ) -> ddp_status;
     pub fn ddp_buckets_state_bytes(buckets: *const ddp_buckets) -> usize;
+}
+
+// ---- Servers
+
+#[repr(C)]
+pub struct ddp_server(Opaque);
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct ddp_server_options {
+    pub struct_size: usize,
+    pub address: *const c_char,
+    pub token: *const c_char,
+}
+
+sized_default!(ddp_server_options);
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct ddp_server_load {
+    pub struct_size: usize,
+    pub open_sets: u64,
+    pub served_sets: u64,
+    pub bytes_received: u64,
+    pub bytes_sent: u64,
+    pub state_bytes: u64,
+}
+
+sized_default!(ddp_server_load);
+
+unsafe extern "C" {
+    pub fn ddp_buckets_settle(buckets: *mut ddp_buckets) -> ddp_status;
+    pub fn ddp_buckets_lost_workers(
+        buckets: *mut ddp_buckets,
+        ranks: *mut i32,
+        capacity: usize,
+        count: *mut usize,
+    ) -> ddp_status;
+    pub fn ddp_server_create(
+        options: *const ddp_server_options,
+        server: *mut *mut ddp_server,
+    ) -> ddp_status;
+    pub fn ddp_server_destroy(server: *mut ddp_server) -> ddp_status;
+    pub fn ddp_server_address(server: *const ddp_server) -> *const c_char;
+    pub fn ddp_server_get_load(server: *const ddp_server, load: *mut ddp_server_load)
+    -> ddp_status;
 }
 
 // ---- Pipelines

@@ -31,6 +31,7 @@ mod memory;
 mod optimizer;
 pub mod pipeline;
 mod scaler;
+mod server;
 pub mod tensors;
 mod work;
 
@@ -46,6 +47,7 @@ pub use library::{Info, LogLevel, Setting, Version, info, reset_log, set_log, se
 pub use memory::{Buffer, Shared};
 pub use optimizer::{Optimizer, OptimizerState, Strategy};
 pub use scaler::{Scaler, ScalerState};
+pub use server::{Server, ServerLoad};
 pub use work::Work;
 
 #[cfg(doctest)]

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
 
 use super::{Buckets, Gradient, elements};
-use crate::boundary::{c_index, c_remark, contain};
+use crate::boundary::{c_index, c_name, c_remark, contain};
 use crate::error::check;
 use crate::{Communicator, Dtype, Error, ErrorKind, Float, FloatSlice, Result, Strategy, sys};
 
@@ -29,6 +29,7 @@ pub struct BucketsBuilder<'a> {
     id: u64,
     options: sys::ddp_buckets_options,
     hooks: Hooks,
+    servers: Option<String>,
     tensors: Vec<(CString, usize, Dtype)>,
 }
 
@@ -41,6 +42,7 @@ impl Communicator {
             id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
             options: Default::default(),
             hooks: Hooks::default(),
+            servers: None,
             tensors: Vec::new(),
         }
     }
@@ -64,6 +66,18 @@ impl BucketsBuilder<'_> {
     /// Chooses who sums the gradients, and who updates the parameters.
     pub fn strategy(mut self, strategy: Strategy) -> Self {
         (self.options.strategy, self.options.staleness) = strategy.parts();
+        self
+    }
+
+    /// The dedicated servers' addresses, with commas between, in place of `LIBDDP_SERVERS`.
+    pub fn servers(mut self, addresses: &str) -> Self {
+        self.servers = Some(addresses.to_owned());
+        self
+    }
+
+    /// How many ranks, from 0 on, run a parameter server too.
+    pub fn shared_servers(mut self, count: usize) -> Self {
+        self.options.shared_servers = if count == 0 { -1 } else { c_index(count).into() };
         self
     }
 
@@ -117,6 +131,8 @@ impl BucketsBuilder<'_> {
     fn create(self) -> Result<Buckets> {
         let (mut options, hooks) = (self.options, Arc::new(self.hooks));
         let user = Arc::as_ptr(&hooks).cast_mut().cast();
+        let servers = self.servers.map(|list| c_name(list, "The list of servers")).transpose()?;
+        options.servers = servers.as_ref().map_or(ptr::null(), |list| list.as_ptr());
         let is_on_device = options.device_type != sys::DDP_DEVICE_HOST;
         if hooks.on_bucket.is_some() {
             options.on_bucket = Some(on_bucket);

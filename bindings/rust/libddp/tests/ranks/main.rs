@@ -9,5 +9,6 @@ mod devices;
 mod failures;
 mod library;
 mod pipeline;
+mod servers;
 mod sharded;
 mod work;
