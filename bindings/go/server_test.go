@@ -25,7 +25,7 @@ func TestWorkersWithUnequalStepsSettleOnTheServersThatTheyName(t *testing.T) {
 		equal(t, must(ddp.Parameter[float32](b, 0)), slices.Repeat([]float32{-7}, 1000))
 		equal(t, len(must(b.LostWorkers())), 0)
 		equal(t, must(server.Load()).BytesReceived > 7*400*4, true)
-		ok(t, errors.Join(b.Close(), c.Do(ctx, ddp.Barrier()), server.Close(), server.Close()))
+		ok(t, errors.Join(b.Close(), c.Run(ctx, ddp.Barrier()), server.Close(), server.Close()))
 		fails(t, errorOf(server.Load()), ddp.ErrState, "closed")
 
 		fails(t, errorOf(ddp.NewServer(ddp.ServerOptions{Address: "no port"})), ddp.ErrArgument, "@name")
