@@ -38,7 +38,9 @@ def limited_hosts(cluster: namespaces.Cluster, megabits: int) -> list[namespaces
 
 
 @contextmanager
-def serving(shop: Workshop, spares: Sequence[namespaces.Host], loads: list[int]) -> Iterator[list[str]]:
+def serving(
+    shop: Workshop, spares: Sequence[namespaces.Host], loads: list[int]
+) -> Iterator[list[str]]:
     """Gives the servers' addresses. At the end, `loads` gets the bytes that each has moved."""
     addresses = [f"10.1.0.{WORKERS + n}:7000" for n in range(1, len(spares) + 1)]
     with ExitStack() as stack:

@@ -56,7 +56,8 @@ static void check(const contender *each, int ranks, int steps_so_far) {
     float factor = (float)(ranks * (ranks + 1)) / 2 * (float)(has_parameters ? -steps_so_far : 1);
     for (int32_t t = 0; t < TENSORS; t++) {
         ddp_region place = {.struct_size = sizeof place};
-        require_ok((has_parameters ? ddp_buckets_parameter : ddp_buckets_tensor)(each->set, t, &place));
+        require_ok(
+            (has_parameters ? ddp_buckets_parameter : ddp_buckets_tensor)(each->set, t, &place));
         const float *values = place.data;
         size_t wrong = 0;
         for (size_t i = 0; i < place.count; i++) wrong += values[i] != factor * (float)(i & 255);

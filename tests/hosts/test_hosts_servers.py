@@ -80,7 +80,11 @@ def test_a_killed_server_is_named_by_every_rank_and_by_the_launcher(job):
 def test_one_server_serves_job_after_job_and_exits_when_idle(new_job):
     serving, host = new_job(), PretendedHost()
     server, address = serve(serving, host, "127.0.0.1:0", "--idle", 600, **SECRET)
-    for job, token in ((new_job(), "the job's"), (new_job(), "another's"), (new_job(), "the job's")):
+    for job, token in (
+        (new_job(), "the job's"),
+        (new_job(), "another's"),
+        (new_job(), "the job's"),
+    ):
         command = program(job, "parameter_server", steps=2)
         job.start(host, command, LIBDDP_SERVERS=address, LIBDDP_TOKEN=token)
         assert job.codes() == [token == "another's"]

@@ -30,7 +30,7 @@ static void push(worker *self, const slice *carried) {
     }
     double multiplier = mates_add_up(self, carried, NULL);
     self->trips[carried->bucket].unanswered++;
-    self->in_flight += carried->plan.bytes;
+    self->window.in_flight += carried->plan.bytes;
     link_request(&self->links[carried->server],
                  (frame){.kind = FRAME_PUSH,
                          .index = carried->slot,
@@ -47,7 +47,7 @@ static void push_what_fits(worker *self) {
         for (; self->next_slice < first[1] - first[0]; self->next_slice++) {
             const slice *next = &self->parts.slices[first[0] + self->next_slice];
             if (slice_carrier(next, self->mate_count) != self->place) continue;
-            if (self->in_flight + next->plan.bytes > self->window) return;
+            if (!window_has_room(&self->window, next->plan.bytes)) return;
             push(self, next);
         }
     }
@@ -81,6 +81,7 @@ static void take_turn(worker *self, bool checks_hosts) {
     for (int32_t i = 0; i < self->link_count; i++) {
         if (self->watched[i].revents & ~POLLOUT) link_receive(&self->links[i]);
     }
+    window_adapt(&self->window, clock_now());
     push_what_fits(self);
     for (int32_t i = 0; i < self->link_count; i++) {
         server_link *each = &self->links[i];
@@ -112,6 +113,14 @@ static void *run(void *argument) {
 }
 
 ddp_status courier_start(worker *self) {
+    double round_trip = 0;
+    for (int32_t i = 0; i < self->link_count; i++) {
+        double seconds = stream_round_trip(&self->links[i].link);
+        if (seconds > round_trip) round_trip = seconds;
+    }
+    /* One stripe on its way up, one on its way down, and one that waits. Mates overlap anyway. */
+    size_t stripes = self->mate_count == 1 ? 3 : 2;
+    self->window = window_make(stripes * self->parts.stripe_bytes, round_trip);
     ddp_status status = thread_start(run, self, "ddp-courier", &self->courier);
     self->has_courier = status == DDP_OK;
     return status;

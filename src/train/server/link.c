@@ -53,7 +53,7 @@ static int take_sum(server_link *from, const frame *head) {
     self->found[whole - self->parts.slices] =
         (reduce_stats){head->sum_of_squares, head->max_abs, head->flags & FLAG_NOT_FINITE};
     self->trips[whole->bucket].unanswered--;
-    self->in_flight -= whole->plan.bytes;
+    window_note_answer(&self->window, whole->plan.bytes);
     return 0;
 }
 

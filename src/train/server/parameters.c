@@ -130,7 +130,7 @@ int parameters_update(session *self, caller *from, const frame *head, bool answe
         send_parameter(self, whole, from);
         /* So the first slices travel while the later ones are updated. */
         unflushed += whole->plan.bytes;
-        if (applies && unflushed >= 2 * SLICE_BYTES) {
+        if (applies && unflushed >= 8 * SLICE_BYTES) {
             stream_flush(&from->link);
             unflushed = 0;
         }

@@ -27,7 +27,7 @@
 #define SERVER_JOB UINT64_C(0x7265767265736464)
 
 /* Small enough to be summed in the cache, and to keep all links busy at once. */
-#define SLICE_BYTES (128 * KIB)
+#define SLICE_BYTES (32 * KIB)
 #define LONGEST_BODY (1024 * MIB)
 
 typedef enum frame_kind {

@@ -11,10 +11,6 @@
 #include "link/knock.h"
 #include "train/server/worker.h"
 
-/* What a source has on its way at once. More would let the links to some servers run ahead of the
- * others, and stand idle at the end; less would not fill a fast network. */
-#define WINDOW_BYTES (4 * MIB)
-
 #define LONGEST_LIST (256 * KIB)
 
 static const char function[] = "ddp_buckets_commit";
@@ -281,7 +277,6 @@ static ddp_status set_up(roster *all) {
         status = allocate((void **)&self->found, (size_t)self->parts.count, sizeof *self->found);
     if (status == DDP_OK) status = allocate((void **)&self->watched, count, sizeof *self->watched);
     if (status == DDP_OK) status = allocate((void **)&all->news, count, sizeof *all->news);
-    self->window = size_max(WINDOW_BYTES / (size_t)self->mate_count, 2 * self->parts.stripe_bytes);
     for (int32_t i = 0; status == DDP_OK && i < self->mate_count; i++) {
         const offer *theirs = &all->offers[self->mates[i].rank];
         status = mates_meet(self, i, theirs->data_offset, theirs->board_offset);

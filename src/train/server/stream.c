@@ -7,7 +7,7 @@
 #include <sys/uio.h>
 
 /* From one stream, so that the others get their turn. */
-#define BYTES_PER_TURN (4 * SLICE_BYTES)
+#define BYTES_PER_TURN (512 * KIB)
 
 enum { FRAMES_PER_WRITE = 32, PROBES_PER_HEARTBEAT = 8, LONGEST_PROBE_INTERVAL = 3600 };
 
@@ -177,12 +177,21 @@ void stream_receive(stream *self, const stream_reader *reader, void *user) {
     }
 }
 
+static bool read_tcp_state(const stream *self, struct tcp_info *state) {
+    socklen_t length = sizeof *state;
+    return self->is_tcp && !self->error &&
+           getsockopt(self->fd, IPPROTO_TCP, TCP_INFO, state, &length) == 0;
+}
+
+double stream_round_trip(const stream *self) {
+    struct tcp_info state;
+    return read_tcp_state(self, &state) ? state.tcpi_rtt * 1e-6 : 0;
+}
+
 /* TCP_USER_TIMEOUT would also give up on a stopped process, whose window stays closed. */
 void stream_check_host(stream *self, double heartbeat) {
     struct tcp_info state;
-    socklen_t length = sizeof state;
-    if (!self->is_tcp || self->error) return;
-    if (getsockopt(self->fd, IPPROTO_TCP, TCP_INFO, &state, &length) != 0) return;
+    if (!read_tcp_state(self, &state)) return;
     bool is_unanswered = state.tcpi_retransmits > 1 || state.tcpi_probes > 1;
     if (is_unanswered && state.tcpi_last_ack_recv >= heartbeat * 1e3) self->error = -ETIMEDOUT;
 }

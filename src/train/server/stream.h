@@ -70,6 +70,9 @@ void stream_receive(stream *self, const stream_reader *reader, void *user);
  * process that is merely stopped does not count. */
 void stream_check_host(stream *self, double heartbeat);
 
+/* In seconds, as the kernel has measured it; 0 on one host. */
+double stream_round_trip(const stream *self);
+
 static inline bool stream_has_output(const stream *self) {
     return self->count > 0 && !self->is_mute && !self->error;
 }

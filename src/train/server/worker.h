@@ -12,6 +12,7 @@
 #include "train/server/partition.h"
 #include "train/server/server.h"
 #include "train/server/stream.h"
+#include "train/server/window.h"
 #include "train/strategy.h"
 
 typedef struct worker worker;
@@ -103,7 +104,7 @@ struct worker {
     struct pollfd *watched;
     uint64_t pushed_count; /* buckets whose slices have all been sent */
     int32_t next_slice;    /* within the next one */
-    size_t in_flight, window;
+    window window;
     uint64_t moves; /* counts whatever gets this worker further */
     uint8_t *fates; /* a peer_fate by rank */
     int32_t stop_rank;
