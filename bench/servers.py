@@ -16,6 +16,7 @@ WORKERS, SPARES = 4, 4
 MEGABITS, GRADIENT_BYTES, STEPS = 200, 24 * MIB, 5
 ALLREDUCE, PARAMETER_SERVER, BYTEPS = 0, 3, 4
 GOALS = {4: 1.3, 2: 1.15}  # by the number of spares
+PIECE_BYTES = ("16K", "32K", "64K")  # tried beside the allreduce's own choice
 LOAD_CASE = "parameter server: busiest over idlest server"
 
 
@@ -60,7 +61,7 @@ def serving(
 
 
 def run_workers(
-    shop: Workshop, hosts: Sequence[namespaces.Host], program: Sequence[str | Path]
+    shop: Workshop, hosts: Sequence[namespaces.Host], program: Sequence[str | Path], **settings: str
 ) -> dict[str, float]:
     # They are in the hosts' user namespace already, and cannot enter it again.
     enters = [shlex.join(word for word in host.prefix if word != "--user") for host in hosts]
@@ -68,7 +69,7 @@ def run_workers(
     placement = ["sh", "-c", f"case $RANK in {cases}esac", "place"]
     variables = {"LIBDDP_TOKEN": "bench", "LIBDDP_ADDRESS": "10.1.0.1:29400", "LIBDDP_SPIN": "0"}
     launcher = [*hosts[0].prefix, str(shop.ddp), "run", "-n", str(WORKERS)]
-    return figures(run([*launcher, *placement, *program], variables))
+    return figures(run([*launcher, *placement, *program], variables | settings))
 
 
 def measure(
@@ -89,6 +90,10 @@ def measure(
         with serving(shop, spares, []) as addresses:
             sets = [",".join([f"byteps-{k}={BYTEPS}", *addresses[:k]]) for k in (0, *GOALS)]
             found = run_workers(shop, workers, [*program, f"allreduce={ALLREDUCE}", *sets])
+        for piece in PIECE_BYTES:
+            command = [*program, f"allreduce={ALLREDUCE}"]
+            tuned = run_workers(shop, workers, command, LIBDDP_PIECE_BYTES=piece)["allreduce"]
+            found |= {f"allreduce {piece}": tuned, "allreduce": min(tuned, found["allreduce"])}
         with serving(shop, spares, loads) as addresses:
             served = ",".join([f"server={PARAMETER_SERVER}", *addresses])
             found |= run_workers(shop, workers, [*program, served])
@@ -111,8 +116,8 @@ def measure(
     return Section(
         "## Servers\n\n"
         f"A step of {size_name(size)} of float32 gradients on {WORKERS} workers. Each host is a "
-        f"network namespace with\n{megabits} Mbit/s each way. The limit counts the gradients' bytes "
-        "alone.\n\n"
+        f"network namespace with\n{megabits} Mbit/s each way. The limit counts the gradients' "
+        "bytes alone. The allreduce has the best of its\npiece sizes.\n\n"
         + table(["strategy", "ms", "limit, ms", "over allreduce", "in theory"], rows)
         + f"\n\nThe busiest parameter server moved {spread:.4f} times the bytes of the idlest.",
         found | {"server bytes": loads},

@@ -14,25 +14,31 @@ import libddp
 COUNTS = (1, 70001, 333)
 
 
+def doubles(memory):
+    return memoryview(memory).cast("d")
+
+
 def train(comm, buckets, folder, steps):
     """The mean gradient is the step's number, and SGD's rate is 1."""
     total = 0
     for step in range(1, steps + 1) if steps else itertools.count(1):
         buckets.begin()
         for index in range(len(COUNTS)):
-            values = memoryview(buckets.tensor(index))
+            values = doubles(buckets.tensor(index))
             values[0] = values[-1] = step + comm.rank - (comm.size - 1) / 2
             buckets.ready(index)
         buckets.finish()
         if strategy == "byteps":
-            total -= memoryview(buckets.tensor(1))[-1]
+            total -= doubles(buckets.tensor(1))[-1]
         else:
             buckets.update(libddp.Optimizer("sgd", 1.0))
         (folder / f"training-{comm.rank}").touch()
         if (folder / "release").exists():
+            comm.request_stop()
+        if buckets.result().should_stop:
             break
     buckets.settle()
-    return total if strategy == "byteps" else memoryview(buckets.parameter(1))[-1]
+    return total if strategy == "byteps" else doubles(buckets.parameter(1))[-1]
 
 
 folder, strategy, staleness, steps = Path(sys.argv[1]), sys.argv[2], *map(int, sys.argv[3:])

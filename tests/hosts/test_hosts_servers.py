@@ -21,7 +21,11 @@ def program(job, strategy, staleness=0, steps=STEPS):
 
 
 def await_training(job, ranks):
-    eventually(lambda: len(list(job.folder.glob("training-*"))) == ranks)
+    def has_come_or_ended():
+        has_ended = any(process.poll() is not None for process in job.processes)
+        return has_ended or len(list(job.folder.glob("training-*"))) == ranks
+
+    eventually(has_come_or_ended)
 
 
 def serve(job, host, address, *options, **variables):
