@@ -16,7 +16,7 @@ def count_updates(address):
         buckets.commit()
         for _ in range(3 + 4 * comm.rank):
             buckets.begin()
-            np.asarray(buckets.tensor(0)).fill(-1)
+            np.from_dlpack(buckets.tensor(0)).fill(-1)
             buckets.ready(0)
             buckets.finish()
             buckets.update(libddp.Optimizer("sgd", 1.0))
@@ -24,7 +24,7 @@ def count_updates(address):
             comm.abort("it has had enough")
             return None
         buckets.settle()
-        return set(np.asarray(buckets.parameter(0)).tolist()), buckets.lost_workers
+        return set(np.from_dlpack(buckets.parameter(0)).tolist()), buckets.lost_workers
 
 
 def test_the_survivors_settle_on_all_updates_of_a_server_in_another_process(run_ranks):
