@@ -1,4 +1,4 @@
-"""Fits the cost model to runs on this machine, checks it on others, and projects it to many hosts."""
+"""Fits the cost model to some runs, checks it on others, and projects it to many hosts."""
 
 import math
 import statistics
@@ -18,7 +18,6 @@ PROJECTED_HOSTS = (16, 64, 256, 1024)
 PROJECTED = Job(hosts=0, gradient_bytes=100 * MIB, link_bits=25e9, ranks_of_a_host=8)
 DIRECT_HOSTS = 64
 JOINS_FITTED, JOINS_CHECKED = (16, 32, 64, 96), (48, 128)
-MEMBERS_OF_A_MESSAGE = 4096 / 300  # with an address of UCX over one interface
 
 
 def jobs_of(cpus: int) -> tuple[list[Job], list[Job]]:
@@ -73,7 +72,7 @@ def name_of(job: Job) -> str:
 
 def join_terms(ranks: int) -> tuple[float, float]:
     """Rank 0 admits each rank, and then sends each the list of all."""
-    return ranks, ranks * math.ceil(ranks / MEMBERS_OF_A_MESSAGE)
+    return ranks, ranks * ranks
 
 
 def join_seconds(ranks: int, factors: Sequence[float]) -> float:
@@ -139,14 +138,17 @@ def measure(shop: Workshop) -> Section:
     error = statistics.median(abs(model / time - 1) for _, time, model in checks)
     return Section(
         "## Projection\n\n"
-        f"Fitted to allreduces on 2 and 4 network namespaces, a core needs {number(costs.small_message * 1e6)} µs for a message that is\n"
-        f"waited for, {number(costs.message * 1e6)} µs for one in a stream, and {number(costs.byte * 1e9)} ns for a byte. Joining is fitted to "
+        "Fitted to allreduces on 2 and 4 network namespaces, a core needs "
+        f"{number(costs.small_message * 1e6)} µs for a message that is\n"
+        f"waited for, {number(costs.message * 1e6)} µs for one in a stream, and "
+        f"{number(costs.byte * 1e9)} ns for a byte. Joining is fitted to "
         f"{min(JOINS_FITTED)} to {max(JOINS_FITTED)} ranks.\n"
         f"On runs that the model was not fitted to, its median error is {error:.0%}:\n\n"
         + table(["run", "measured, ms", "model, ms", "error"], rows)
-        + f"\n\n**Projected, not measured:** milliseconds to exchange {size_name(PROJECTED.gradient_bytes)} of gradients, with "
-        f"{PROJECTED.ranks_of_a_host} ranks\nand {PROJECTED.link_bits / 1e9:.0f} Gbit/s on each host, and such cores. In brackets, the other hosts that a rank\n"
-        "exchanges data with.\n\n"
+        + "\n\n**Projected, not measured:** milliseconds to exchange "
+        f"{size_name(PROJECTED.gradient_bytes)} of gradients, with {PROJECTED.ranks_of_a_host} "
+        f"ranks\non such cores and {PROJECTED.link_bits / 1e9:.0f} Gbit/s on each host. In "
+        "brackets, the other hosts that a rank exchanges data with.\n\n"
         + table(
             ["projected", *(f"{hosts} hosts" for hosts in PROJECTED_HOSTS)],
             projections(costs, join_factors),
