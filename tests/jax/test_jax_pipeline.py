@@ -177,7 +177,7 @@ def refuse_raise_and_die():
 
     pipeline = lj.Pipeline(parts, whole, token_loss, micro_batches=4)
     params = pipeline.scatter(whole)
-    with pytest.raises(libddp.ArgumentError, match="Pass what pipeline.scatter"):
+    with pytest.raises(libddp.ArgumentError, match=r"Pass what pipeline\.scatter"):
         pipeline.evaluate(whole, tokens, labels)
     with pytest.raises(libddp.StateError, match="outside of jit"):
         jax.eval_shape(pipeline.evaluate, params, tokens, labels)

@@ -295,6 +295,17 @@ class Box:
         self.tensor = tensor
 
 
+class Adjoint(nn.Module):
+    def forward(self, inputs):
+        adjoint = torch.complex(inputs[:, :3], inputs[:, 3:]).mH
+        return [adjoint, adjoint]
+
+
+class Product(nn.Module):
+    def forward(self, pair):
+        return (pair[0].real * pair[1].imag).T
+
+
 def unusual_stages():
     held = {}
     for schedule in "1f1b", "gpipe":
@@ -322,6 +333,14 @@ def unusual_stages():
         assert_close(
             pipeline.clip_grad_norm_(1e-3), nn.utils.clip_grad_norm_(oracle.parameters(), 1e-3)
         )
+
+    # The second stage passes on what it gets, which is a conjugate view, twice.
+    model = nn.Sequential(nn.Linear(6, 6), Adjoint(), nn.Identity(), Product())
+    oracle = copy.deepcopy(model)
+    pipeline = Pipeline([model[:2], model[2:3], model[3:]], functional.mse_loss, micro_batches=3)
+    pipeline.step(inputs, targets)
+    functional.mse_loss(oracle(inputs), targets).backward()
+    assert_gradients(pipeline, oracle)
 
     model = make_model().float()
     oracle = copy.deepcopy(model)
@@ -397,6 +416,18 @@ def refusals():
     with pytest.raises(libddp.UnsupportedError, match="changed the buffer"):
         Pipeline(nn.Sequential(norm, norm), lambda y, _: y.mean(), micro_batches=2).step(inputs)
 
+    def borrowing_loss(outputs, _):
+        return (outputs @ twins[0].weight).mean()
+
+    twins[1].weight = nn.Parameter(torch.ones(6, 6))
+    with pytest.raises((libddp.StepCancelled, libddp.UnsupportedError)[rank()], match=r"0\.weight"):
+        Pipeline(twins, borrowing_loss, micro_batches=2).step(inputs)
+
+    pipeline = Pipeline(model, functional.mse_loss, micro_batches=2)
+    pipeline.close()
+    with pytest.raises(libddp.StateError, match="pipeline is closed"):
+        pipeline.step(inputs, targets)
+
     pipeline = Pipeline(model, functional.mse_loss, micro_batches=2)
     with pytest.raises(mismatch, match=r"12 inputs on stage 0 .* 11 targets on stage 1"):
         pipeline.step(inputs, targets[1:])
@@ -454,7 +485,7 @@ def raise_and_go_on(stages):
                 trap.armed = direction == "backward"
             error = ZeroDivisionError if rank() == culprit else libddp.StepCancelled
             with pytest.raises(error) as caught:
-                pipeline.step(*share_of(pipeline, data), accumulate=culprit == 1)
+                pipeline.step(*share_of(pipeline, data), accumulate=culprit % 2 == 1)
             message = f"{caught.value} {getattr(caught.value, '__notes__', '')}"
             assert name in message and "by zero" in message and f"the {direction} pass" in message
             assert all(parameter.grad is None for parameter in pipeline.parameters())
@@ -473,6 +504,8 @@ def lose_a_stage(stages, culprit, signum):
     pipeline, trap = trapped_pipeline(stages)
     pipeline.step(*batch(0))
     libddp.world().barrier()
+    if rank() == culprit and trap is None:
+        signal.raise_signal(signum)  # between two steps
     if rank() == culprit:
         trap.action = lambda: signal.raise_signal(signum)
     with pytest.raises(KeyboardInterrupt if rank() == culprit else libddp.Error) as caught:
@@ -483,7 +516,7 @@ def lose_a_stage(stages, culprit, signum):
 @pytest.mark.parametrize(
     ("ranks", "stages", "culprit", "signum", "expected"),
     [
-        (3, 3, 1, signal.SIGKILL, "lost stage 1 (rank 1)"),
+        (3, 3, 2, signal.SIGKILL, "lost stage 2 (rank 2)"),
         (4, 2, 2, signal.SIGKILL, "lost stage 1 of replica 0 (rank 2)"),
         (4, 2, 1, signal.SIGINT, "stage 0 of replica 1 (rank 1) stopped with KeyboardInterrupt"),
     ],

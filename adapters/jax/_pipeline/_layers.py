@@ -20,7 +20,7 @@ class Layer(NamedTuple):
     name: str | None = None
     """With None, or a name that the parameters lack, `apply` gets an empty dict."""
     is_random: bool = False
-    """Whether `apply` takes a PRNG key as its third argument, which is None if the call has none."""
+    """Whether `apply` takes a PRNG key as its third argument: None if the call has none."""
 
 
 def split_sequential(

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from libddp import ArgumentError, Communicator
 from libddp._exchange import exchange
 from libddp.pipeline._channel import Block, Parcel
-from libddp.pipeline._grid import Grid, agree
+from libddp.pipeline._grid import Grid
 
 from ._layers import Layer, Params
 from ._parcels import HostAllocator, pack, unpack
@@ -70,7 +70,7 @@ class Trees:
             ]
             return (own, structure), {"call": f"scatter of {count} trees"}, None
 
-        (nodes, structure), _ = agree(self._grid.comm, select)
+        (nodes, structure), _ = self._grid.agree(select)
         with self._grid.failing_together():
             for node in nodes:
                 for name in self.names if _has_keys(node, self.names) else ():
@@ -95,7 +95,7 @@ class Trees:
                         )
             return (nodes, structure, places), {"call": f"gather of {len(places)} trees"}, None
 
-        (nodes, structure, places), _ = agree(self._grid.comm, flatten)
+        (nodes, structure, places), _ = self._grid.agree(flatten)
         with self._grid.failing_together():
             for place in places:
                 own, nodes[place] = nodes[place], {}

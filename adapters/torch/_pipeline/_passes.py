@@ -37,6 +37,7 @@ class TensorAllocator:
 
 
 def _pack(tensors: Sequence[Tensor]) -> tuple[list[Any], list[Block]]:
+    tensors = [tensor.resolve_conj().resolve_neg() for tensor in tensors]
     layouts = [[t.shape, dense_strides(t), dtype_name(t.dtype)] for t in tensors]
     return layouts, [Block(stored_bytes(t), t.nbytes, t.is_cuda) for t in tensors]
 

@@ -16,7 +16,7 @@ from libddp.pipeline import Schedule
 from libddp.pipeline._grid import Grid, agree, check_stages
 from libddp.pipeline._runner import Batch, Runner, Tally, check_settings
 
-from .. import _internals, _tensors
+from .. import _codec, _internals, _tensors
 from .._device import CPU, cuda_device
 from .._grad_scaler import GradScaler
 from .._inventory import gpu_of, value_specs
@@ -24,6 +24,7 @@ from .._reduced import gradients_of
 from .._state import send_state
 from .._sync import sync_gradients
 from .._team import Role
+from .._weight import StepWeight
 from ._batches import concatenate, samples_in
 from ._passes import LossFunction, TensorAllocator, TorchPasses
 from ._split import leaving_no_trace, read_stages
@@ -113,7 +114,7 @@ class Pipeline:
                 grid.stage_comm.attach_device(self.device.index)
             if grid.replicas > 1:
                 self._sync = sync_gradients(self.module, comm=grid.replica_comm, **sync_options)
-            self._ties = Ties(grid, self.module, *ties)
+            self._ties = Ties(grid, parts, *ties)
         if any(has_sample for has_sample, *_ in offers):
             try:
                 with leaving_no_trace(self.module):
@@ -156,12 +157,14 @@ class Pipeline:
         rows = self._runner.begin(call, count)
         if self._tally is None:
             self.module.zero_grad()
+            if self._sync is not None:  # or a pass that raised while accumulating would still count
+                self._sync._replica.weight = StepWeight()
         tally, self._tally = self._tally or Tally(), None
         passes = TorchPasses(self.module, self.device, inputs, targets, self._loss_fn, scaler)
-        check_buffers = self._ties.watch_buffers()
+        check_ties = self._ties.watch()
         with torch.enable_grad(), self._sync.no_sync() if self._sync else contextlib.nullcontext():
             batch = self._runner.run(self._schedule, rows, passes, tally)
-        batch.attempt(check_buffers)
+        batch.attempt(check_ties)
         try:
             if not accumulate:
                 with self._grid.failing_together():
@@ -209,8 +212,14 @@ class Pipeline:
         """
         batch, passes = self._forward_only(f"predict({everywhere=})", inputs, None, None)
         held = {"outputs": None}
+
+        def join() -> None:
+            held["outputs"] = concatenate(passes.outputs)
+            if everywhere:  # so that what cannot travel is refused on all ranks
+                _codec.encode(held["outputs"], "The model's output", [])
+
         if passes.outputs:
-            batch.attempt(lambda: held.update(outputs=concatenate(passes.outputs)))
+            batch.attempt(join)
         batch.end()
         if everywhere:
             with self._grid.failing_together():

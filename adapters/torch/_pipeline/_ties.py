@@ -1,6 +1,7 @@
 """Parameters and buffers that several stages have in common."""
 
 import itertools
+import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -65,8 +66,14 @@ class _Copy(NamedTuple):
 class Ties:
     """Each stage trains its own copy of a tied parameter, with the sum of their gradients."""
 
-    def __init__(self, grid: Grid, module: nn.Module, parameters: list[Tie], buffers: list[Tie]):
-        self._module = module
+    def __init__(
+        self, grid: Grid, parts: Sequence[nn.Sequential], parameters: list[Tie], buffers: list[Tie]
+    ) -> None:
+        self._module = module = parts[grid.stage]
+        own = set(map(id, module.parameters()))
+        self._foreign = weakref.WeakValueDictionary(
+            (name, p) for part in parts for name, p in part.named_parameters() if id(p) not in own
+        )
         self._copies: list[_Copy] = []
         comms: dict[tuple[int, ...], Communicator] = {}
         for place, tie in enumerate(parameters):
@@ -106,12 +113,21 @@ class Ties:
                 gradient.copy_(flat)
             increment_version(gradient)
 
-    def watch_buffers(self) -> Callable[[], None]:
-        """Returns a check that no shared buffer has changed since, as its copies then differ."""
+    def watch(self) -> Callable[[], None]:
+        """Returns a check of the passes since, for the ties that cannot be kept."""
+        foreign = dict(self._foreign.items())
+        for parameter in foreign.values():
+            parameter.grad = None
         buffers = {name: self._module.get_buffer(name) for name in self._buffers}
         versions = {name: _internals.version(buffer) for name, buffer in buffers.items()}
 
         def check() -> None:
+            for name, parameter in foreign.items():
+                if parameter.grad is not None:
+                    raise UnsupportedError(
+                        f"This stage used '{name}', which belongs to another. To tie it, make it "
+                        "an attribute of the layer that uses it."
+                    )
             for name, buffer in buffers.items():
                 now = self._module.get_buffer(name)
                 if now is not buffer or _internals.version(now) != versions[name]:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from libddp import ArgumentError, MismatchError
-from libddp.pipeline._grid import Grid, agree
+from libddp.pipeline._grid import Grid
 
 from .._state import send_state
 from ._batches import map_tensors
@@ -22,7 +22,7 @@ def _gather(grid: Grid, call: str, own: Callable[[], Any], root: int | None) -> 
             raise ArgumentError(f"root is {root!r}, but the ranks are 0 to {grid.comm.size - 1}.")
         return own(), {"call": call, "root": root}, None
 
-    state, _ = agree(grid.comm, prepare)
+    state, _ = grid.agree(prepare)
     states = []
     for stage in range(grid.stages):
         source, held = grid.rank_of(stage, 0), {}

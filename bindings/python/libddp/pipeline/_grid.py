@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
-from libddp._errors import ArgumentError, Error, MismatchError, PeerLostError
+from libddp._errors import ArgumentError, Error, MismatchError, PeerLostError, StateError
 from libddp._exchange import exchange
 from libddp._ext import Communicator
 
@@ -81,6 +81,18 @@ class Grid:
         """Those stages of this replica, which all call this."""
         self._derived.append(self.stage_comm.subset(stages))
         return self._derived[-1]
+
+    def agree(
+        self, prepare: Callable[[], tuple[Result, dict[str, Any], Any]]
+    ) -> tuple[Result, list[Any]]:
+        """How every call starts."""
+        if self.stage_comm.closed:
+            raise StateError("The pipeline is closed. Make a new one.")
+        try:
+            return agree(self.comm, prepare)
+        except PeerLostError:
+            with self.failing_together():
+                raise
 
     @contextlib.contextmanager
     def failing_together(self) -> Iterator[None]:

@@ -14,7 +14,7 @@ from libddp._exchange import exchange
 from libddp.pipeline import Action, Schedule, schedule, split_batch
 
 from ._channel import Allocator, Parcel, Receiver, Sender, pack_header
-from ._grid import Grid, agree, describe
+from ._grid import Grid, describe
 
 _FAILED = "failed"
 _NOTHING = Parcel(None)
@@ -112,7 +112,7 @@ class Runner:
     def begin(self, call: str, count: Callable[[], tuple[int | None, int | None]]) -> list[slice]:
         """Collective. `count` gives the rows of the inputs and targets that this stage uses."""
         grid = self.grid
-        _, rows = agree(grid.comm, lambda: (None, {"call": call}, count()))
+        _, rows = grid.agree(lambda: (None, {"call": call}, count()))
         for replica in range(grid.replicas):
             first, last = grid.rank_of(0, replica), grid.rank_of(grid.stages - 1, replica)
             inputs, targets = rows[first][0] or 0, rows[last][1]
