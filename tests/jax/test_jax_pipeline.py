@@ -1,14 +1,8 @@
 """libddp.jax.Pipeline against jax.value_and_grad of the whole model on whole batches."""
 
-import contextlib
-import io
 import math
 import os
-import re
-import runpy
 import signal
-import sys
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -16,10 +10,12 @@ import numpy as np
 import optax
 import pytest
 from jax_support import assert_close, on_host, place
+from pipeline_support import accuracy_of_example, run_page
 from spreading import spread
 
 import libddp
 import libddp.jax as lj
+from libddp.jax._pipeline._passes import Stage
 
 OPTIMIZER = optax.sgd(0.1, momentum=0.9)
 
@@ -144,6 +140,13 @@ def other_calls(expected):
     loss, found = pipeline.value_and_grad(params, None)
     assert math.isnan(loss) and not any(np.any(leaf) for leaf in jax.tree.leaves(on_host(found)))
 
+    weights = {"w": jnp.ones((5, 7))}
+    stage = Stage([lj.Layer(lambda w, x: jnp.tanh(x @ w), "w")], 0, False, None)
+    _, saved = jax.eval_shape(
+        lambda w, x: stage.record(False, w, x, None, None, 0), weights, logits[0, :2, :5]
+    )
+    assert {leaf.shape for leaf in saved.residuals} == {(2, 5), (2, 7)}  # and no copy of w
+
     def noise(_, x, key):
         return x + jax.random.uniform(key, x.shape)
 
@@ -199,13 +202,23 @@ def test_refusals_and_failures_reach_every_rank(run_jax):
     assert first == last and 1 < first < 3
 
 
-def run_example():
-    sys.argv = [str(Path(__file__).parents[2] / "examples" / "pipeline_jax.py"), "--steps", "40"]
-    with contextlib.redirect_stdout(io.StringIO()) as output:
-        runpy.run_path(sys.argv[0], run_name="__main__")
-    return output.getvalue()
+def run_flax_and_examples():
+    from flax import linen as nn
+
+    shared, x = nn.Dense(3), np.ones((2, 3), np.float32)
+    model = nn.Sequential(
+        [shared, lambda y: (y, 2 * y), jnp.add, shared, nn.Dropout(0.5, (), False)]
+    )
+    whole = {"layers_0": {"kernel": np.eye(3, dtype="f4") / 3, "bias": np.ones(3, "f4")}}
+    stages = lj.split_sequential(model, whole, 2, costs=[1, 1, 1, 1, 0])
+    pipeline = lj.Pipeline(stages, whole, micro_batches=1)
+    found = pipeline.predict(pipeline.scatter(whole), x, key=jax.random.key(1), everywhere=True)
+    kept = nn.Sequential(model.layers[:-1]).apply({"params": whole}, x)
+    assert_close(np.unique(found), np.array([0, 2 * kept[0, 0]]))
+
+    run_page("JAX")
+    return accuracy_of_example("pipeline_jax.py")
 
 
-def test_the_flax_example_learns(run_jax):
-    [accuracy] = re.findall(r"test accuracy: ([\d.]+)%", run_jax(2, run_example)[0])
-    assert float(accuracy) > 90
+def test_flax_the_page_and_the_example_run(run_jax):
+    assert run_jax(2, run_flax_and_examples)[0] > 90

@@ -1,18 +1,13 @@
 """libddp.torch.Pipeline against a plain copy of the model, trained on whole batches."""
 
-import contextlib
 import copy
-import io
 import math
-import re
-import runpy
 import signal
-import sys
 import weakref
-from pathlib import Path
 
 import pytest
 import torch
+from pipeline_support import accuracy_of_example, run_page
 from spreading import spread
 from torch import nn
 from torch.nn import functional
@@ -111,16 +106,13 @@ def test_100_steps_follow_one_process(run_ranks, expected, hosts, stages, schedu
     assert set(found) == {len(set(hosts))}
 
 
-def run_example():
-    sys.argv = [str(Path(__file__).parents[2] / "examples" / "pipeline_torch.py"), "--steps", "40"]
-    with contextlib.redirect_stdout(io.StringIO()) as output:
-        runpy.run_path(sys.argv[0], run_name="__main__")
-    return output.getvalue()
+def run_examples():
+    run_page("PyTorch")
+    return accuracy_of_example("pipeline_torch.py")
 
 
-def test_the_example_learns(run_ranks):
-    [accuracy] = re.findall(r"test accuracy: ([\d.]+)%", run_ranks(2, run_example)[0])
-    assert float(accuracy) > 90
+def test_the_page_and_the_example_run(run_ranks):
+    assert run_ranks(2, run_examples)[0] > 90
 
 
 # ---- A language model: tuples, integers, changing shapes, token weights and tied weights
