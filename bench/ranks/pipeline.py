@@ -20,7 +20,9 @@ WARM_UP_STEPS = 2
 def make(name: str) -> tuple[nn.Sequential, Tensor]:
     torch.manual_seed(0)
     if name == "large":
-        return common.make_model(), torch.randn(8 * MICRO_BATCHES, common.WIDTH)
+        return nn.Sequential(*common.make_model().children()), torch.randn(
+            8 * MICRO_BATCHES, common.WIDTH
+        )
     if name == "transformer":
         blocks = [nn.TransformerEncoderLayer(128, 4, 512, 0, batch_first=True) for _ in range(4)]
         return nn.Sequential(*blocks), torch.randn(2 * MICRO_BATCHES, 64, 128)

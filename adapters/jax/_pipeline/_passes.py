@@ -90,7 +90,7 @@ class Stage:
 
         def run(params: Params, chosen: list[Any]) -> tuple[list[Any], Any]:
             given = dict(zip(places, chosen, strict=True))
-            whole = structure.unflatten([given.get(i, leaf) for i, leaf in enumerate(leaves)])
+            whole = jax.tree.unflatten(structure, [given.get(*each) for each in enumerate(leaves)])
             result = self._run(to_loss, params, whole, *rest)
             ends = [result[0]] if to_loss else filter(_is_inexact, jax.tree.leaves(result))
             return list(ends), result

@@ -138,7 +138,7 @@ class Pipeline:
         passes = self._passes(params, inputs, targets, key, has_loss=True, sums=sums)
         batch = self._runner.run(self._schedule, rows, passes, tally)
         batch.attempt(lambda: jax.block_until_ready(passes.sums))
-        gradients = None
+        gradients: Any = None
         if not accumulate:
             with self._grid.failing_together():
                 sums = self._stage.zeros(params) if batch.has_failed else passes.sums

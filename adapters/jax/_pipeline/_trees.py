@@ -40,7 +40,9 @@ class Trees:
     def __init__(self, grid: Grid, holders: dict[str, list[int]], params: Params) -> None:
         self._grid = grid
         self._holders = holders
-        self._structures = {name: jax.tree.structure(params[name]) for name in holders}
+        self._structures: dict[str, Any] = {
+            name: jax.tree.structure(params[name]) for name in holders
+        }
         self.names = [name for name, stages in holders.items() if grid.stage in stages]
         self.tied = {n: grid.among(holders[n]) for n in self.names if len(holders[n]) > 1}
 
@@ -77,7 +79,7 @@ class Trees:
                     for comm in filter(None, (self._grid.replica_comm, self.tied.get(name))):
                         if comm.size > 1:
                             leaves, layer = jax.tree.flatten(node[name])
-                            node[name] = layer.unflatten(share(comm, 0, leaves))
+                            node[name] = jax.tree.unflatten(layer, share(comm, 0, leaves))
         return structure.unflatten(nodes)
 
     def gather(self, tree: Any) -> Any:
@@ -88,7 +90,7 @@ class Trees:
                 self.check_own(tree)
             for node in (nodes[place] for place in places):
                 for name in self.names:
-                    if jax.tree.structure(node[name]) != self._structures[name]:
+                    if self._structures[name] != jax.tree.structure(node[name]):
                         raise ArgumentError(
                             f"The tree has another structure under {name!r} than the parameters, "
                             "so it cannot be gathered. Save each stage's by itself."

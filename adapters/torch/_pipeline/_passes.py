@@ -142,7 +142,7 @@ class TorchPasses:
         tensors = _unpack(layouts, activations.blocks)
         inlet = _Inlet([tensors[place] for place in trained])
         if trained:
-            entered = _Enter.apply(self._anchor, inlet)  # type: ignore[no-untyped-call]
+            entered = _Enter.apply(self._anchor, inlet)
             for place, tensor in zip(trained, entered, strict=True):
                 tensors[place] = tensor
         return self._module(_codec.decode(structure, tensors)), inlet
@@ -158,7 +158,7 @@ class TorchPasses:
             is_cast = torch.is_autocast_enabled(self._device.type)
             no_cast = torch.autocast(self._device.type, enabled=False) if is_cast else None
             with no_cast or contextlib.nullcontext():
-                torch.autograd.backward([ends[place] for place in places], seeds)  # type: ignore[arg-type]
+                torch.autograd.backward([ends[place] for place in places], seeds)
         found = {i: g.to_dense() for i, g in enumerate(inlet.gradients) if g is not None}
         layouts, blocks = _pack(list(found.values()))
         return Parcel([layouts, list(found)], blocks)

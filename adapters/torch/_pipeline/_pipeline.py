@@ -74,7 +74,7 @@ class Pipeline:
     ) -> None:
         self.comm = comm = libddp.world() if comm is None else comm
 
-        def prepare() -> tuple[Any, dict[str, Any], bool]:
+        def prepare() -> tuple[Any, dict[str, Any], list[Any]]:
             check_settings(schedule, micro_batches)
             _check_loss(loss_fn)
             _check_sync_options(sync_options)
@@ -101,7 +101,7 @@ class Pipeline:
         self.stage, self.stages = grid.stage, grid.stages
         self.replica, self.replicas = grid.replica, grid.replicas
         self.stage_comm, self.replica_comm = grid.stage_comm, grid.replica_comm
-        self.module = parts[grid.stage]
+        self.module: nn.Sequential = parts[grid.stage]
         self.last_weight = 0.0
         self._loss_fn = loss_fn
         self._schedule = schedule
