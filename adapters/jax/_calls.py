@@ -9,6 +9,8 @@ import numpy as np
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
+from libddp import Communicator
+
 from . import _internals, _order
 from ._teams import Team, wait_for
 
@@ -69,15 +71,15 @@ def _compiled(primitive: Primitive, call: Any, *arrays: jax.Array) -> Any:
 
 def _run_eagerly(primitive: Primitive, *arrays: jax.Array, call: Any) -> Any:
     with jax.disable_jit(False):
-        return _run_now(functools.partial(_compiled, primitive, call, *arrays), call.team)
+        return _run_now(functools.partial(_compiled, primitive, call, *arrays), call.team.comm)
 
 
-def run_and_wait(program: Callable[[], Any], team: Team) -> Any:
+def run_and_wait(program: Callable[[], Any], comm: Communicator) -> Any:
     """Unless it is being traced, waits, so that a failure is raised by the line that caused it."""
-    return _run_now(program, team) if _internals.current_trace() is None else program()
+    return _run_now(program, comm) if _internals.current_trace() is None else program()
 
 
-def _run_now(program: Callable[[], Any], team: Team) -> Any:
+def _run_now(program: Callable[[], Any], comm: Communicator) -> Any:
     try:
         results = program()
     except (jax.errors.JaxRuntimeError, ValueError) as error:
@@ -85,7 +87,7 @@ def _run_now(program: Callable[[], Any], team: Team) -> Any:
             raise
         _order.settle()
         raise own from None
-    wait_for([team.comm])
+    wait_for([comm])
     return results
 
 

@@ -83,7 +83,7 @@ class _Programs:
         team = team_of(self._comm)
         if self._updater.strategy.gives_whole_gradients:
             return getattr(self._updater, name)(team, *trees)
-        return run_and_wait(functools.partial(self._compiled, name, team, *trees), team)
+        return run_and_wait(functools.partial(self._compiled, name, team, *trees), team.comm)
 
 
 class Distributed(optax.GradientTransformationExtraArgs):  # type: ignore[misc]

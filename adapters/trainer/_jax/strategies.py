@@ -1,0 +1,248 @@
+"""What differs between the data-parallel strategies and the pipeline."""
+
+import contextlib
+import functools
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax.interpreters.partial_eval import dce_jaxpr
+
+import libddp
+import libddp.jax
+from libddp import ArgumentError, Communicator, StepCancelled
+from libddp.jax._calls import run_and_wait
+from libddp.jax._pipeline._layers import Layer, layers_of
+from libddp.jax.optax import distributed
+
+from .._loader import Loader
+from .._messages import largest
+from .._metrics import Metrics
+from .._operator import MicroBatch
+from .models import cast, inputs_of, targets_of
+
+if TYPE_CHECKING:
+    from .operator import JaxOperator
+
+
+def _updating(optimizer: Any) -> Any:
+    def update(params: Any, state: Any, gradients: Any, **extra: Any) -> Any:
+        updates, state = optimizer.update(gradients, state, params, **extra)
+        return optax.apply_updates(params, updates), state
+
+    return jax.jit(update)
+
+
+@jax.jit
+def _zeros(params: Any) -> Any:
+    return jax.tree.map(jnp.zeros_like, params)
+
+
+@jax.jit
+def _add_share(total: Any, gradients: Any, share: Any) -> Any:
+    shares = jax.tree.map(lambda gradient: gradient * share, gradients)  # in float32 or wider
+    return shares if total is None else jax.tree.map(jnp.add, total, shares)
+
+
+class DataParallel:
+    """Every rank has all parameters."""
+
+    communicators: tuple[Communicator, ...] = ()
+
+    def __init__(self, operator: "JaxOperator") -> None:
+        settings, self._comm = operator.settings, operator.comm
+        name: Any = settings.strategy
+        if name == "sharded" and settings.sharded.stage == 2 and jax.default_backend() == "cpu":
+            name = "sharded_gradients"
+        self._has_servers = name == "parameter_server"
+        staleness = settings.parameter_server.bound if self._has_servers else 0
+        self.is_synchronous = staleness == 0
+        self._optimizer = distributed(
+            operator.optimizer,
+            strategy=name,
+            staleness=staleness,
+            scaler=libddp.LossScaler() if settings.precision == "float16" else None,
+            clip=settings.clip_norm,
+            comm=self._comm,
+        )
+        self._update = _updating(self._optimizer)
+        operator.params = libddp.jax.broadcast_parameters(operator.params, comm=self._comm)
+        self._state = self._optimizer.init(operator.params)
+
+    def loss_scale(self) -> Any:
+        return self._state.loss_scale if self._state.step.loss_scale else np.float32(1)
+
+    def train_step(self, operator: "JaxOperator", batches: Sequence[MicroBatch]) -> list[Metrics]:
+        weight, mean, results = sum(part.weight for part in batches), None, []
+        for place, part in enumerate(batches):
+            operator.place_in_step = place
+            gradients, metrics = operator.compute_gradients(part.batch)
+            results.append(metrics)
+            if len(batches) == 1:
+                mean = gradients
+            elif part.weight:  # a mean of nothing is often NaN
+                mean = _add_share(mean, gradients, np.float32(part.weight / weight))
+        operator.apply_gradients(_zeros(operator.params) if mean is None else mean, weight)
+        return results
+
+    def update(self, params: Any, gradients: Any, weight: float) -> Any:
+        step = functools.partial(self._update, params, self._state, gradients, weight=float(weight))
+        params, self._state = run_and_wait(step, self._comm)
+        return params
+
+    def validate(self, operator: "JaxOperator", batch: Any) -> Metrics:
+        metrics: Metrics = operator.compiled_loss(operator.params, batch)
+        return metrics
+
+    def prepare_loader(self, loader: Iterable[Any]) -> None:
+        pass
+
+    def settle(self, params: Any) -> Any:
+        params, self._state = self._optimizer.settle(self._state, params)
+        return params
+
+    def whole(self, params: Any) -> Any:
+        return params
+
+    def take(self, whole: Any) -> Any:
+        if self._has_servers:
+            state = self._optimizer.gather_state(self._state, whole)
+            self._state = self._optimizer.load_state(state, whole)
+        return whole
+
+    def whole_state(self, params: Any) -> dict[str, Any]:
+        state = self._optimizer.gather_state(self._state, params)
+        return {"optimizer": state.inner, "scaler": state.step.loss_scale}
+
+    def take_state(self, whole: dict[str, Any], params: Any) -> None:
+        step = self._state.step._replace(loss_scale=whole["scaler"])
+        state = self._state._replace(inner=whole["optimizer"], step=step)
+        self._state = self._optimizer.load_state(state, params)
+
+    def close(self) -> None:
+        pass
+
+
+class Pipelined:
+    """A rank has only its stage's parameters."""
+
+    is_synchronous = True
+
+    def __init__(self, operator: "JaxOperator") -> None:
+        settings, dtype = operator.settings, operator.compute_dtype
+        if settings.precision == "float16":
+            raise ArgumentError("JAX's pipeline has no loss scale. Use the precision 'bfloat16'.")
+        if operator.overrides("compute_loss", "compute_gradients"):
+            raise ArgumentError(
+                "A pipeline runs the layers itself, and cannot call compute_loss or "
+                "compute_gradients. Set model and loss_fn, or choose another strategy."
+            )
+
+        def narrowed(layer: Layer) -> Layer:
+            return layer._replace(
+                apply=lambda params, x, *key: layer.apply(*cast((params, x), dtype), *key)
+            )
+
+        layers = [narrowed(layer) if dtype else layer for layer in layers_of(operator.model)]
+        self._pipeline = pipeline = libddp.jax.Pipeline(
+            layers,
+            operator.params,
+            lambda outputs, targets: operator.score(outputs, targets)["loss"],
+            micro_batches=settings.pipeline.micro_batches,
+            stages=settings.pipeline.stages,
+            schedule=settings.pipeline.schedule,
+            comm=operator.comm,
+        )
+        self.communicators = pipeline.stage_comm, pipeline.replica_comm
+        whole = libddp.jax.broadcast_parameters(operator.params, comm=operator.comm)
+        operator.params = pipeline.scatter(whole)
+        reaches = _reaches_other_layers(operator.optimizer, whole, operator.params.keys())
+        if largest(operator.comm, "libddp.trainer optimizer", reaches):
+            raise ArgumentError(
+                "The optimizer combines the gradients of several layers, which lie on different "
+                "stages. For a global norm, set the config's clip_norm instead."
+            )
+        self._update = _updating(operator.optimizer)
+        self._state = operator.optimizer.init(operator.params)
+        self._score = jax.jit(operator.score)
+
+    def loss_scale(self) -> Any:
+        return np.float32(1)
+
+    def train_step(self, operator: "JaxOperator", batches: Sequence[MicroBatch]) -> list[Metrics]:
+        pipeline, calls, gradients, loss = self._pipeline, 1, None, 0.0
+        if operator.accumulation_steps > 1:
+            calls = max(1, largest(operator.comm, "libddp.trainer batches", len(batches)))
+        for call in range(calls):
+            batch = batches[call].batch if call < len(batches) else None
+            with self._waiting_for_the_cause():
+                loss, gradients = pipeline.value_and_grad(
+                    operator.params,
+                    inputs_of(batch),
+                    targets_of(batch),
+                    key=operator.key_for(0, call),
+                    clip=operator.settings.clip_norm,
+                    accumulate=call < calls - 1,
+                )
+        operator.apply_gradients(gradients, pipeline.last_weight)
+        # The loss is that of all batches and replicas, so any weights give the right mean.
+        return [{"loss": loss} if pipeline.stage == pipeline.stages - 1 else {} for _ in batches]
+
+    def update(self, params: Any, gradients: Any, weight: float) -> Any:
+        if weight:
+            params, self._state = self._update(params, self._state, gradients)
+        return params
+
+    def validate(self, operator: "JaxOperator", batch: Any) -> Metrics:
+        with self._waiting_for_the_cause():
+            outputs = self._pipeline.predict(operator.params, inputs_of(batch))
+        metrics: Metrics = {} if outputs is None else self._score(outputs, targets_of(batch))
+        return metrics
+
+    @contextlib.contextmanager
+    def _waiting_for_the_cause(self) -> Iterator[None]:
+        """The stage that raised prints its traceback, and then its abort ends the barrier."""
+        try:
+            yield
+        except StepCancelled:
+            self._pipeline.comm.barrier()
+            raise
+
+    def prepare_loader(self, loader: Iterable[Any]) -> None:
+        if isinstance(loader, Loader):
+            loader.set_replica(self._pipeline.replica, self._pipeline.replicas)
+
+    def settle(self, params: Any) -> Any:
+        return params
+
+    def whole(self, params: Any) -> Any:
+        return self._pipeline.gather(params)
+
+    def take(self, whole: Any) -> Any:
+        return self._pipeline.scatter(whole)
+
+    def whole_state(self, params: Any) -> dict[str, Any]:
+        return {"optimizer": self._pipeline.gather(self._state), "scaler": None}
+
+    def take_state(self, whole: dict[str, Any], params: Any) -> None:
+        self._state = self._pipeline.scatter(whole["optimizer"])
+
+    def close(self) -> None:
+        self._pipeline.close()
+
+
+def _reaches_other_layers(optimizer: Any, params: Any, own: Iterable[str]) -> bool:
+    """Whether the updates of these layers depend on the gradients of others."""
+    own = set(own)
+    others = {name: tree for name, tree in params.items() if name not in own}
+
+    def own_updates(others: Any, params: Any) -> Any:
+        updates, _ = optimizer.update({**params, **others}, optimizer.init(params), params)
+        return {name: updates[name] for name in own}
+
+    jaxpr = jax.make_jaxpr(own_updates)(others, params).jaxpr
+    _, is_used = dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))
+    return any(is_used[: len(jax.tree.leaves(others))])
