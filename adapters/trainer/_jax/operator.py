@@ -13,10 +13,11 @@ from libddp import ArgumentError, Communicator, StateError
 
 from .._metrics import Mean, Metrics, Sum
 from .._operator import MicroBatch, Operator
+from ..checkpoint import load_weights
+from ..checkpoint._encode import encode
 from .models import as_function, cast, inputs_of, targets_of
 from .optimizers import optimizer_of
 from .strategies import DataParallel, Pipelined
-from .trees import by_name, from_names
 
 jax.tree_util.register_dataclass(Mean, ["value", "weight"], [])
 jax.tree_util.register_dataclass(Sum, ["value"], [])
@@ -57,8 +58,8 @@ class JaxOperator(Operator):
         self.place_in_step = 0
         self._gradients = jax.jit(self._differentiate)
         self.compiled_loss = jax.jit(lambda params, batch: self._loss(params, batch, None))
-        is_pipeline = self.settings.strategy == "pipeline"
-        self._strategy = Pipelined(self) if is_pipeline else DataParallel(self)
+        self.is_pipeline = self.settings.strategy == "pipeline"
+        self._strategy = Pipelined(self) if self.is_pipeline else DataParallel(self)
         self.is_synchronous = self._strategy.is_synchronous
 
     @property
@@ -117,11 +118,11 @@ class JaxOperator(Operator):
     def get_parameters(self) -> dict[str, Any]:
         """Collective. The whole model as NumPy arrays, named by their paths with dots between."""
         self.settle()
-        return by_name(self.strategy.whole(self.params))
+        return _by_name(self.strategy.whole(self.params))
 
     def set_parameters(self, parameters: Mapping[str, Any]) -> None:
         self.settle()
-        whole = from_names("parameters", self.strategy.whole(self.params), parameters)
+        whole = load_weights(self.strategy.whole(self.params), parameters)
         self.params = self.strategy.take(whole)
 
     def close(self) -> None:
@@ -144,17 +145,21 @@ class JaxOperator(Operator):
     def train_step(self, batches: Sequence[MicroBatch]) -> Sequence[Metrics]:
         return self.strategy.train_step(self, batches)
 
+    def validation_step(self, batch: Any) -> Metrics:
+        # A pipeline's replica that has run out still takes part.
+        return self.strategy.validate(self, None) if batch is None else self.validate_batch(batch)
+
     def prepare_loader(self, loader: Iterable[Any]) -> None:
         self.strategy.prepare_loader(loader)
 
     def training_state(self) -> dict[str, Any]:
-        return {name: by_name(tree) for name, tree in self.strategy.whole_state(self.params).items()}
+        return {name: _by_name(tree) for name, tree in self.strategy.whole_state(self.params).items()}
 
     def load_training_state(self, state: dict[str, Any]) -> None:
         whole = self.strategy.whole_state(self.params)
-        whole["optimizer"] = from_names("optimizer's state", whole["optimizer"], state["optimizer"])
+        whole["optimizer"] = load_weights(whole["optimizer"], state["optimizer"])
         if whole["scaler"] and state["scaler"]:
-            whole["scaler"] = from_names("loss scale", whole["scaler"], state["scaler"])
+            whole["scaler"] = load_weights(whole["scaler"], state["scaler"])
         self.strategy.take_state(whole, self.params)
 
     def settle(self) -> None:
@@ -188,6 +193,11 @@ class JaxOperator(Operator):
             return metrics["loss"] * scale, metrics
 
         return jax.grad(scaled, has_aux=True)(params)
+
+
+def _by_name(tree: Any) -> dict[str, Any]:
+    """The names by which `load_weights` knows them."""
+    return {name: np.array(array) for name, array in encode(tree, "state").arrays.items()}
 
 
 def _key_of(numbers: Any) -> Any:

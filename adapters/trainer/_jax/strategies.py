@@ -146,11 +146,14 @@ class Pipelined:
                 apply=lambda params, x, *key: layer.apply(*cast((params, x), dtype), *key)
             )
 
+        def loss(outputs: Any, rows: Any) -> tuple[Any, Any]:
+            return operator.score(outputs, targets_of(rows))["loss"], operator.weight_of(rows)
+
         layers = [narrowed(layer) if dtype else layer for layer in layers_of(operator.model)]
         self._pipeline = pipeline = libddp.jax.Pipeline(
             layers,
             operator.params,
-            lambda outputs, targets: operator.score(outputs, targets)["loss"],
+            loss,
             micro_batches=settings.pipeline.micro_batches,
             stages=settings.pipeline.stages,
             schedule=settings.pipeline.schedule,
@@ -182,7 +185,7 @@ class Pipelined:
                 loss, gradients = pipeline.value_and_grad(
                     operator.params,
                     inputs_of(batch),
-                    targets_of(batch),
+                    batch,
                     key=operator.key_for(0, call),
                     clip=operator.settings.clip_norm,
                     accumulate=call < calls - 1,
