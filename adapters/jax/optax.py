@@ -87,7 +87,7 @@ class _Programs:
 
 
 class Distributed(optax.GradientTransformationExtraArgs):  # type: ignore[misc]
-    """What `distributed` gives. All ranks call its methods, which also work inside `jit`."""
+    """What `distributed` gives. All ranks call its methods."""
 
     _programs: _Programs
 
@@ -111,6 +111,13 @@ class Distributed(optax.GradientTransformationExtraArgs):  # type: ignore[misc]
             return params, state
         params, inner = self._programs.run("settle", state.inner, params)
         return params, state._replace(inner=inner)
+
+    def lost_workers(self, state: DistributedState, params: Any) -> list[int]:
+        """With staleness, the ranks that have died while the others trained on. Local."""
+        if self._programs.is_synchronous:
+            return []
+        ranks = self._programs.run("lost_workers", state.inner, params).tolist()
+        return [rank for rank in ranks if rank >= 0]
 
 
 def _updater_for(optimizer: optax.GradientTransformation | None, strategy: Strategy) -> Updater:

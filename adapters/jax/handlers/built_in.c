@@ -23,9 +23,10 @@ typedef struct {
 
 static ddp_status check_device(call *self) {
     if (self->options.device_type == DDP_DEVICE_HOST) return DDP_OK;
-    return call_refuse(self, call_fail(self, DDP_ERROR_UNSUPPORTED,
-                                       "libddp's built-in optimizers run only on the CPU. On a "
-                                       "GPU, use the strategy \"allreduce\"."));
+    call_refuse(self, call_fail(self, DDP_ERROR_UNSUPPORTED,
+                                "libddp's built-in optimizers run only on the CPU. On a GPU, use "
+                                "the strategy \"allreduce\", or \"sharded\" with Optax's."));
+    return DDP_ERROR_UNSUPPORTED;
 }
 
 static ddp_status issue_ticket(call *self, gradient_set *set, size_t result) {
@@ -34,23 +35,29 @@ static ddp_status issue_ticket(call *self, gradient_set *set, size_t result) {
     return call_write(self, result, &set->ticket, sizeof set->ticket);
 }
 
-static gradient_set *find_claimed(call *self, const claim *given) {
+/* The set whose present state the claim in this operand names. */
+static ddp_status find_set(call *self, size_t operand, gradient_set **set) {
+    ddp_status status = check_device(self);
+    if (status != DDP_OK) return status;
+    const claim *given = call_operand(self, operand);
     const set_kind *kind = call_struct(self, "set", XLA_INT64, sizeof *kind);
-    for (gradient_set *set = self->team->sets; kind && set; set = set->next) {
-        if (set->kind.owner != kind->owner || set->ticket != given->ticket) continue;
-        if (!given->has_edited_parameters) return set;
-        call_fail(self, DDP_ERROR_STATE,
-                  "The parameters are not what the last updates made of them, and the servers "
-                  "have their own copy. Apply each update unchanged, and after any other change "
-                  "call state = optimizer.load_state(optimizer.gather_state(state, params), "
-                  "params) on all ranks.");
-        return NULL;
+    *set = kind ? self->team->sets : NULL;
+    while (*set && (*set)->kind.owner != kind->owner) *set = (*set)->next;
+    const char *problem = NULL;
+    if (!*set || (*set)->ticket != given->ticket) {
+        problem = "This optimizer state is not the latest. libddp keeps a built-in optimizer's "
+                  "moments itself, so pass the state that the last update, init or load_state "
+                  "gave, and make an optimizer for each model. To go back to a state, keep what "
+                  "gather_state gives.";
+    } else if (given->has_edited_parameters) {
+        problem = "The parameters are not what the last updates made of them, and the servers have "
+                  "their own copy. Apply each update unchanged, and after any other change call "
+                  "state = optimizer.load_state(optimizer.gather_state(state, params), params) on "
+                  "all ranks.";
     }
-    call_fail(self, DDP_ERROR_STATE,
-              "This optimizer state is not the latest. libddp keeps a built-in optimizer's moments "
-              "itself, so pass the state that the last update, init or load_state gave, and make "
-              "an optimizer for each model. To go back to a state, keep what gather_state gives.");
-    return NULL;
+    if (!problem) return DDP_OK;
+    call_refuse(self, call_fail(self, DDP_ERROR_STATE, "%s", problem));
+    return DDP_ERROR_STATE;
 }
 
 static void forget_owners(team *ranks, const int64_t *owners, size_t count) {
@@ -102,10 +109,9 @@ static ddp_status gather(call *self) {
     size_t count = self->leaf_count;
     const kept_arrays *kept = call_struct(self, "kept", XLA_INT64, count * sizeof *kept);
     if (!kept) return call_refuse(self, call_fail_malformed(self));
-    ddp_status status = check_device(self);
+    gradient_set *set = NULL;
+    ddp_status status = find_set(self, 0, &set);
     if (status != DDP_OK) return status;
-    const gradient_set *set = find_claimed(self, call_operand(self, 0));
-    if (!set) return call_refuse(self, DDP_ERROR_STATE);
     int32_t *updates = call_result(self, 3 * count);
     *updates = 0;
     for (size_t i = 0; status == DDP_OK && i < count; i++) {
@@ -167,10 +173,9 @@ static ddp_status refresh_shards(call *self, gradient_set *set, size_t first) {
  * Results: the new parameters unless the step is skipped, the report and the ticket. */
 static ddp_status train(call *self) {
     size_t count = self->leaf_count;
-    ddp_status status = check_device(self);
+    gradient_set *set = NULL;
+    ddp_status status = find_set(self, count + 1, &set);
     if (status != DDP_OK) return status;
-    gradient_set *set = find_claimed(self, call_operand(self, count + 1));
-    if (!set) return call_refuse(self, DDP_ERROR_STATE);
     if (gradient_set_is_sharded(set))
         status = call_refuse(self, refresh_shards(self, set, count + 3));
     bool applies = false;
@@ -184,14 +189,26 @@ static ddp_status train(call *self) {
 
 /* Operand: the claim. Results: the servers' parameters. */
 static ddp_status settle(call *self) {
-    ddp_status status = check_device(self);
-    if (status != DDP_OK) return status;
-    gradient_set *set = find_claimed(self, call_operand(self, 0));
-    if (!set) return call_refuse(self, DDP_ERROR_STATE);
+    gradient_set *set = NULL;
+    ddp_status status = find_set(self, 0, &set);
+    if (status == DDP_OK) status = lib.ddp_buckets_settle(set->buckets);
     return status == DDP_OK ? gradient_set_copy_out(set, self, set->parameters) : status;
 }
 
+/* Operand: the claim. Result: a place for each rank, with the lost ones first and then -1. */
+static ddp_status list_lost_workers(call *self) {
+    gradient_set *set = NULL;
+    ddp_status status = find_set(self, 0, &set);
+    if (status != DDP_OK) return status;
+    int32_t *ranks = call_result(self, 0);
+    size_t size = (size_t)lib.ddp_comm_size(self->team->comm);
+    for (size_t i = 0; i < size; i++) ranks[i] = -1;
+    size_t count = 0;
+    return lib.ddp_buckets_lost_workers(set->buckets, ranks, size, &count);
+}
+
 CALL_HANDLERS(ddp_jax_settle_cpu, ddp_jax_settle_cuda, settle)
+CALL_HANDLERS(ddp_jax_lost_workers_cpu, ddp_jax_lost_workers_cuda, list_lost_workers)
 CALL_HANDLERS(ddp_jax_load_state_cpu, ddp_jax_load_state_cuda, load)
 CALL_HANDLERS(ddp_jax_gather_state_cpu, ddp_jax_gather_state_cuda, gather)
 CALL_HANDLERS(ddp_jax_train_cpu, ddp_jax_train_cuda, train)
