@@ -88,11 +88,22 @@
     X(ddp_buckets_gather_state)                                                                    \
     X(ddp_buckets_load_state)                                                                      \
     X(ddp_buckets_state_bytes)                                                                     \
+    X(ddp_buckets_settle)                                                                          \
+    X(ddp_buckets_lost_workers)                                                                    \
+    X(ddp_server_create)                                                                           \
+    X(ddp_server_destroy)                                                                          \
+    X(ddp_server_address)                                                                          \
+    X(ddp_server_get_load)                                                                         \
     X(ddp_tensors_scale)                                                                           \
     X(ddp_tensors_copy)                                                                            \
     X(ddp_tensors_add)                                                                             \
     X(ddp_tensors_clip)                                                                            \
     X(ddp_combine_statistics)                                                                      \
+    X(ddp_sampler_steps)                                                                           \
+    X(ddp_sampler_batch)                                                                           \
+    X(ddp_pipeline_schedule)                                                                       \
+    X(ddp_pipeline_split_batch)                                                                    \
+    X(ddp_pipeline_split_layers)                                                                   \
     X(ddp_scaler_create)                                                                           \
     X(ddp_scaler_destroy)                                                                          \
     X(ddp_scaler_scale)                                                                            \

@@ -11,8 +11,11 @@
 #include "library.h"
 #include "log.h"
 #include "memory.h"
+#include "pipeline.h"
 #include "records.h"
+#include "sampler.h"
 #include "scaler.h"
+#include "server.h"
 #include "tensors.h"
 #include "waiting.h"
 #include "work.h"
@@ -89,6 +92,9 @@ static PyMethodDef functions[] = {
      "driver, but creates no context."},
     {"settings", settings, METH_NOARGS,
      "settings()\n--\n\nEvery LIBDDP_* variable by name, with its value, default and meaning."},
+    {"sampler_steps", sampler_steps, METH_O, "sampler_steps(fields, /)\n--\n\nSee Sampler."},
+    {"sampler_batch", sampler_batch, METH_VARARGS,
+     "sampler_batch(fields, step, rank, /)\n--\n\nSee Sampler."},
     {"shut_down", shut_down, METH_NOARGS, "shut_down()\n--\n\nFor the end of the process."},
     {0}};
 
@@ -101,9 +107,10 @@ PyMODINIT_FUNC PyInit__ext(void) {
     /* log_start imports logging, whose exit handler must be registered first in order to run last.
      */
     if (module && library_load(module) && errors_init() && records_init() && dlpack_init() &&
-        placement_init() && memory_init(module) && work_init(module) && communicator_init(module) &&
-        group_init(module) && buckets_init(module) && tensors_init(module) && scaler_init(module) &&
-        fork_init() && log_start() && register_exit_handler(module)) {
+        placement_init() && pipeline_init(module) && memory_init(module) && work_init(module) &&
+        communicator_init(module) && group_init(module) && buckets_init(module) &&
+        tensors_init(module) && scaler_init(module) && server_init(module) && fork_init() &&
+        log_start() && register_exit_handler(module)) {
         return module;
     }
     Py_XDECREF(module);

@@ -1,6 +1,6 @@
 """Distributed training for any framework: collectives and gradient buckets over libddp's C ABI."""
 
-from libddp import _ext, _paths
+from libddp import _ext, _paths, pipeline
 from libddp._errors import (
     AbortedError,
     ArgumentError,
@@ -43,13 +43,16 @@ from libddp._records import (
     Message,
     Operation,
     Optimizer,
+    ServerLoad,
     Setting,
     Shard,
     Shrunk,
     Statistics,
     StepResult,
 )
+from libddp._sampler import Sampler
 from libddp._scaler import LossScaler, ScalerState
+from libddp._server import Server
 from libddp._world import world
 
 __all__ = [
@@ -76,7 +79,10 @@ __all__ = [
     "Optimizer",
     "PeerLostError",
     "ResourceError",
+    "Sampler",
     "ScalerState",
+    "Server",
+    "ServerLoad",
     "Setting",
     "SettingError",
     "Shard",
@@ -98,6 +104,7 @@ __all__ = [
     "info",
     "launch",
     "library_path",
+    "pipeline",
     "scale_tensors",
     "settings",
     "world",
