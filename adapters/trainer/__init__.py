@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from ._history import EpochResult as EpochResult
     from ._init import Job as Job
     from ._init import init as init
+    from ._jax.operator import JaxOperator as JaxOperator
     from ._loader import Batch as Batch
     from ._loader import Loader as Loader
     from ._loader import get_loader as get_loader
@@ -40,6 +41,7 @@ _MODULES = {
     "ConfigError": "_config",
     "ConfigSection": "_config",
     "EpochResult": "_history",
+    "JaxOperator": "_jax.operator",
     "Job": "_init",
     "Loader": "_loader",
     "Mean": "_metrics",

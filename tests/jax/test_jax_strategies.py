@@ -1,17 +1,13 @@
 """One jitted Optax loop follows plain Optax in one process, whatever the strategy."""
 
-import contextlib
-import ctypes
-import os
-
 import jax
 import jax.numpy as jnp
-import namespaces
 import numpy as np
 import optax
 import pytest
 from jax_model import ROWS, SMALL_BUCKETS, alone, initial, stepper
 from jax_support import assert_close, assert_same_bits, assert_same_on_all_ranks, on_host, place
+from spreading import spread
 
 import libddp
 import libddp.jax as lj
@@ -50,31 +46,8 @@ def train(optimizer, steps=STEPS, start=None, comm=None):
     return params, state
 
 
-def enter(pid):
-    """As nsenter, which would have to import JAX anew."""
-    names = ["user", "net", "uts", "mnt"]
-    if os.readlink(f"/proc/{pid}/ns/user") == os.readlink("/proc/self/ns/user"):
-        del names[0]
-    for descriptor in [os.open(f"/proc/{pid}/ns/{name}", os.O_RDONLY) for name in names]:
-        assert ctypes.CDLL(None).setns(descriptor, 0) == 0
-
-
-@contextlib.contextmanager
-def two_hosts():
-    """The namespaces of ranks 0 to 3, and their variables. Without any, UCX uses loopback."""
-    if os.environ.get("DDP_TEST_LOOPBACK") or namespaces.obstacle():
-        yield None, {"LIBDDP_HOST_RANKS": 2, "LIBDDP_INTERFACE": "lo"}
-        return
-    with namespaces.Cluster() as cluster:
-        a, b = cluster.add_host("a"), cluster.add_host("b")
-        cluster.connect("eth0", {a: ["10.1.0.1/24"], b: ["10.1.0.2/24"]})
-        variables = {"MASTER_ADDR": "10.1.0.1", "LOCAL_RANK": None, "LOCAL_WORLD_SIZE": None}
-        yield [a.pid, a.pid, b.pid, b.pid], variables
-
-
-def every_strategy(expected, homes):
-    if homes:
-        enter(homes[int(os.environ["RANK"])])
+def every_strategy(expected, enter):
+    enter()
     for strategy, library in [
         ("sharded", optax),
         ("sharded_gradients" if lj.world().size == 3 else "sharded", built_in),
@@ -98,12 +71,13 @@ def expected(run_jax):
     return run_jax(1, oracle, in_groups, STEPS)[0]
 
 
-@pytest.mark.parametrize("size", [2, 3, 4])
-def test_each_synchronous_strategy_follows_one_process(run_jax, expected, size):
-    with two_hosts() if size == 4 else contextlib.nullcontext((None, {})) as (homes, variables):
-        found = run_jax(size, every_strategy, expected, homes, env=SMALL_BUCKETS | variables)
-    kept, hosts = zip(*found, strict=True)
-    assert len(set(hosts)) == (2 if size == 4 else 1)
+@pytest.mark.parametrize("hosts", ["aa", "aaa", "aabb"])
+def test_each_synchronous_strategy_follows_one_process(run_jax, expected, hosts):
+    size = len(hosts)
+    with spread(hosts) as (enter, variables):
+        found = run_jax(size, every_strategy, expected, enter, env=SMALL_BUCKETS | variables)
+    kept, seen_hosts = zip(*found, strict=True)
+    assert len(set(seen_hosts)) == len(set(hosts))
     counters = sum(leaf.ndim == 0 for leaf in jax.tree.leaves(expected[1]))
     whole = sum(leaf.size for leaf in jax.tree.leaves(expected[1])) - counters
     assert sum(kept) - size * counters == whole

@@ -61,6 +61,7 @@ class JaxOperator(Operator):
         self.is_pipeline = self.settings.strategy == "pipeline"
         self._strategy = Pipelined(self) if self.is_pipeline else DataParallel(self)
         self.is_synchronous = self._strategy.is_synchronous
+        self.counts_samples = self._strategy.has_outputs
 
     @property
     def compute_dtype(self) -> Any:

@@ -51,6 +51,7 @@ class DataParallel:
     """Every rank has all parameters."""
 
     communicators: tuple[Communicator, ...] = ()
+    has_outputs = True
 
     def __init__(self, operator: "JaxOperator") -> None:
         settings, self._comm = operator.settings, operator.comm
@@ -160,6 +161,7 @@ class Pipelined:
             comm=operator.comm,
         )
         self.communicators = pipeline.stage_comm, pipeline.replica_comm
+        self.has_outputs = pipeline.stage == pipeline.stages - 1
         whole = libddp.jax.broadcast_parameters(operator.params, comm=operator.comm)
         operator.params = pipeline.scatter(whole)
         reaches = _reaches_other_layers(operator.optimizer, whole, operator.params.keys())
@@ -192,7 +194,7 @@ class Pipelined:
                 )
         operator.apply_gradients(gradients, pipeline.last_weight)
         # The loss is that of all batches and replicas, so any weights give the right mean.
-        return [{"loss": loss} if pipeline.stage == pipeline.stages - 1 else {} for _ in batches]
+        return [{"loss": loss} if self.has_outputs else {} for _ in batches]
 
     def update(self, params: Any, gradients: Any, weight: float) -> Any:
         if weight:
