@@ -15,7 +15,7 @@ import optax
 import libddp.jax
 from libddp.jax.optax import adamw, distributed
 
-STEPS, BATCH = 600, 96  # the batch is over all ranks
+STEPS, BATCH = 300, 192  # the batch is over all ranks
 
 
 def predict(params: Any, images: Any) -> Any:

@@ -143,8 +143,13 @@ class HeldUpdater(Updater):
     def lost_workers(self, team: Team, state: HeldState, params: Any) -> jax.Array:
         """Padded with -1."""
         owner = self._owned(team, params).owner
-        attributes, results = (self.strategy.attribute(owner),), [_sets.array([team.comm.size], np.int32)]
-        return _sets.call("lost_workers", team, Declaration((), ()), attributes, [self._claim(state)], results)[0]
+        attributes, results = (
+            (self.strategy.attribute(owner),),
+            [_sets.array([team.comm.size], np.int32)],
+        )
+        return _sets.call(
+            "lost_workers", team, Declaration((), ()), attributes, [self._claim(state)], results
+        )[0]
 
     def _load(self, team: Team, whole: BuiltInState | None, params: Any) -> HeldState:
         model, owner = self._owned(team, params)

@@ -15,7 +15,16 @@ from . import _calls, _handlers
 from ._average import Terms, check_gradients, leaf_name
 from ._teams import Team
 
-_HANDLERS = ("places", "scatter", "publish", "load_state", "gather_state", "train", "settle", "lost_workers")
+_HANDLERS = (
+    "places",
+    "scatter",
+    "publish",
+    "load_state",
+    "gather_state",
+    "train",
+    "settle",
+    "lost_workers",
+)
 
 
 class Leaf(NamedTuple):

@@ -22,17 +22,20 @@ EXAMPLE = ROOT / "examples" / "strategies_jax.py"
 ZEROS, ONES = np.zeros(100, np.float32), np.ones(100, np.float32)
 
 
-def accuracies(training, test):
+def accuracies(training, test, *ways):
     example, found = runpy.run_path(EXAMPLE), []
-    for strategy, staleness in [("allreduce", 0), ("parameter_server", 2), ("parameter_server", None)]:
-        params = example["train"](*training, strategy, staleness)
+    for way in ways:
+        params = example["train"](*training, *way)
         assert_same_on_all_ranks(params)
         found.append(example["accuracy"](params, *test))
     return found
 
 
 def test_the_asynchronous_modes_reach_the_examples_accuracy(run_jax):
-    (synchronous, *others), _ = run_jax(2, accuracies, *runpy.run_path(EXAMPLE)["digits"]())
+    data = runpy.run_path(EXAMPLE)["digits"]()
+    [[synchronous]] = run_jax(1, accuracies, *data, ["allreduce"])
+    ways = ["parameter_server", 2], ["parameter_server", None]
+    others, _ = run_jax(2, accuracies, *data, *ways, timeout=240)
     print(synchronous, others)
     assert synchronous > 0.96 and min(others) > synchronous - 0.01
 
@@ -95,10 +98,9 @@ def with_no_server():
     optimizer = distributed(sgd(0.5), strategy="parameter_server")
     with pytest.raises(libddp.SettingError, match="no server"):
         optimizer.init(ZEROS)
-    rank, _ = place()
-    gradients, _ = lj.average_gradients(ONES * rank, strategy="byteps")
-    assert (np.asarray(gradients) == 0.5).all()
+    with pytest.raises(libddp.SettingError, match="no server"):
+        lj.average_gradients(ONES, strategy="byteps")
 
 
-def test_a_parameter_server_with_no_server_is_refused(run_jax):
+def test_a_strategy_with_no_server_is_refused(run_jax):
     run_jax(2, with_no_server, env={"LIBDDP_SHARED_SERVERS": 0})

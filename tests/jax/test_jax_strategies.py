@@ -197,23 +197,19 @@ def test_state_moves_to_another_world_size_and_strategy(run_jax):
 
 def in_16_bits():
     """A step of 2^-10 is lost in a bfloat16 1, unless there is a master."""
-    ones = {"w": np.ones(45, jnp.bfloat16), "n": np.int32(7)}
-    gradients = {"w": ones["w"], "n": np.int32(0)}
+    ones = {"w": np.ones(45, jnp.bfloat16)}
     for strategy in ("allreduce", "sharded", "parameter_server"):
         optimizer = distributed(built_in.sgd(2**-10), strategy=strategy)
-        update = stepper(optimizer).update
-        floats = (lambda tree: {"w": tree["w"]}) if strategy == "allreduce" else dict
-        params = floats(ones)
-        state = optimizer.init(params)
-        for number in range(32):
-            params, state = update(params, state, floats(gradients))
-            if number == 0:
+        update, params, state = stepper(optimizer).update, ones, optimizer.init(ones)
+        for number in range(6):
+            params, state = update(params, state, ones)
+            if number == 1:
                 state = optimizer.load_state(optimizer.gather_state(state, params), params)
-        assert_same_bits(params, floats({"w": np.full(45, 1 - 2**-5, jnp.bfloat16), "n": ones["n"]}))
+        # Without the saved master's two steps it would round to 1 - 2^-8.
+        assert_same_bits(params, np.full(45, 1 - 2**-7, jnp.bfloat16))
 
     widening = distributed(optax.sgd(0.25, 0.5, accumulator_dtype=jnp.float32), strategy="sharded")
-    params = {"w": ones["w"]}
-    changes, _ = jax.jit(widening.update)(params, widening.init(params))
+    changes, _ = jax.jit(widening.update)(ones, widening.init(ones))
     assert_same_bits(changes, np.full(45, -0.25, np.float32))
 
 

@@ -98,5 +98,3 @@ def one_after_another():
 
 def test_a_dropped_optimizers_memory_is_freed(run_jax):
     run_jax(1, one_after_another)
-
-

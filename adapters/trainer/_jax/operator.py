@@ -154,7 +154,9 @@ class JaxOperator(Operator):
         self.strategy.prepare_loader(loader)
 
     def training_state(self) -> dict[str, Any]:
-        return {name: _by_name(tree) for name, tree in self.strategy.whole_state(self.params).items()}
+        return {
+            name: _by_name(tree) for name, tree in self.strategy.whole_state(self.params).items()
+        }
 
     def load_training_state(self, state: dict[str, Any]) -> None:
         whole = self.strategy.whole_state(self.params)
