@@ -158,7 +158,6 @@ def refusals():
 
     for kind, settings, message in [
         (Regression, {}, "no Optax optimizer"),
-        (Regression, {"optimizer": "optax.adam"}, "no learning rate"),
         (Clipped, {"strategy": "parameter_server"}, "cannot take one of Optax's"),
         (Clipped, {"strategy": "pipeline"}, "combines the gradients of several layers"),
         (Clipped, {"strategy": "pipeline", "precision": "float16"}, "no loss scale"),

@@ -27,10 +27,6 @@ def optimizer_of(settings: Config) -> tuple[Any, Any]:
             "config, as in optimizer='optax.adamw'."
         )
     params = named.params | ({} if scheduler is None else {"learning_rate": scheduler.build()})
-    if "learning_rate" not in params:
-        raise ArgumentError(
-            f"{named.name} has no learning rate. Set optimizer.params.learning_rate, or a scheduler."
-        )
     own = _BUILT_IN.get(named.name)
     runs_here = jax.default_backend() == "cpu" or settings.strategy != "sharded"
     if own and runs_here and params.keys() <= inspect.signature(own).parameters.keys():
