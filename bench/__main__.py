@@ -22,6 +22,7 @@ from bench import (
     pipeline,
     plots,
     precision,
+    projection,
     servers,
     startup,
     tables,
@@ -60,6 +61,7 @@ PARTS = (
     "traffic",
     "waiting",
     "growth",
+    "projection",
 )
 WITH_PEERS = (*comparison.SETTINGS, "startup", "footprint", "step", "memory")
 BUDGET_HELP = "for all the parts, after the installs: it drops rounds, then sizes (default: none)"
@@ -175,6 +177,7 @@ def run_part(part: str, shop: Workshop, options: argparse.Namespace, seconds: fl
         "traffic": lambda: costs.measure_traffic(shop),
         "waiting": lambda: costs.measure_waiting(shop),
         "growth": lambda: growth.measure_growth(shop),
+        "projection": lambda: projection.measure(shop),
     }
     progress(f"Measuring: {part}")
     return parts[part]()

@@ -12,7 +12,7 @@ from bench.report import KIB, MIB
 
 EXCHANGES_OF_A_STEP = 4  # small ones, beside one opening for each bucket
 WIRE_OVERHEAD = 1514 / 1448  # Ethernet, IP and TCP, in frames of the usual size
-SLICE_BYTES = 64 * KIB
+SLICE_BYTES = 32 * KIB
 
 
 @dataclass(frozen=True)
