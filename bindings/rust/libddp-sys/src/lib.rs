@@ -636,6 +636,8 @@ pub struct ddp_buckets_options {
     pub device_index: i32,
     pub strategy: ddp_strategy,
     pub staleness: i32,
+    pub servers: *const c_char,
+    pub shared_servers: i64,
 }
 
 sized_default!(ddp_buckets_options);
@@ -891,6 +893,52 @@ unsafe extern "C" {
     pub fn ddp_buckets_state_bytes(buckets: *const ddp_buckets) -> usize;
 }
 
+// ---- Servers
+
+#[repr(C)]
+pub struct ddp_server(Opaque);
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct ddp_server_options {
+    pub struct_size: usize,
+    pub address: *const c_char,
+    pub token: *const c_char,
+}
+
+sized_default!(ddp_server_options);
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct ddp_server_load {
+    pub struct_size: usize,
+    pub open_sets: u64,
+    pub served_sets: u64,
+    pub bytes_received: u64,
+    pub bytes_sent: u64,
+    pub state_bytes: u64,
+}
+
+sized_default!(ddp_server_load);
+
+unsafe extern "C" {
+    pub fn ddp_buckets_settle(buckets: *mut ddp_buckets) -> ddp_status;
+    pub fn ddp_buckets_lost_workers(
+        buckets: *mut ddp_buckets,
+        ranks: *mut i32,
+        capacity: usize,
+        count: *mut usize,
+    ) -> ddp_status;
+    pub fn ddp_server_create(
+        options: *const ddp_server_options,
+        server: *mut *mut ddp_server,
+    ) -> ddp_status;
+    pub fn ddp_server_destroy(server: *mut ddp_server) -> ddp_status;
+    pub fn ddp_server_address(server: *const ddp_server) -> *const c_char;
+    pub fn ddp_server_get_load(server: *const ddp_server, load: *mut ddp_server_load)
+    -> ddp_status;
+}
+
 // ---- Pipelines
 
 pub type ddp_schedule = i32;
@@ -937,6 +985,37 @@ unsafe extern "C" {
         layers: usize,
         stages: i32,
         bounds: *mut usize,
+    ) -> ddp_status;
+}
+
+// ---- Sampling
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct ddp_sampler {
+    pub struct_size: usize,
+    pub count: u64,
+    pub seed: u64,
+    pub epoch: u64,
+    pub start: u64,
+    pub batch_size: usize,
+    pub ranks: i32,
+    pub flags: u32,
+}
+
+sized_default!(ddp_sampler);
+
+pub const DDP_SAMPLER_SHUFFLE: u32 = 1;
+pub const DDP_SAMPLER_DROP_LAST: u32 = 2;
+
+unsafe extern "C" {
+    pub fn ddp_sampler_steps(sampler: *const ddp_sampler, steps: *mut u64) -> ddp_status;
+    pub fn ddp_sampler_batch(
+        sampler: *const ddp_sampler,
+        step: u64,
+        rank: i32,
+        indices: *mut u64,
+        count: *mut usize,
     ) -> ddp_status;
 }
 

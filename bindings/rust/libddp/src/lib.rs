@@ -30,7 +30,9 @@ mod library;
 mod memory;
 mod optimizer;
 pub mod pipeline;
+mod sampler;
 mod scaler;
+mod server;
 pub mod tensors;
 mod work;
 
@@ -45,7 +47,9 @@ pub use libddp_sys as sys;
 pub use library::{Info, LogLevel, Setting, Version, info, reset_log, set_log, settings, version};
 pub use memory::{Buffer, Shared};
 pub use optimizer::{Optimizer, OptimizerState, Strategy};
+pub use sampler::Sampler;
 pub use scaler::{Scaler, ScalerState};
+pub use server::{Server, ServerLoad};
 pub use work::Work;
 
 #[cfg(doctest)]
