@@ -11,7 +11,7 @@ from ctypes import CFUNCTYPE, POINTER, Structure, c_int, c_int64, c_size_t, c_vo
 
 import jax
 
-from libddp.jax import _average, _handlers, _primitive
+from libddp.jax import _average, _handlers, _primitive, _sets
 
 # The double has only the functions that the library itself calls.
 DRIVER_SOURCE = """
@@ -126,7 +126,9 @@ def install():
     context, stream = c_void_p(), double("stream_create", DEVICE)
     driver("cuInit", 2000, 0)
     driver("cuDevicePrimaryCtxRetain", 7000, ctypes.byref(context), DEVICE)
-    for name, module in (("collective", _primitive), ("average", _average)):
+    _primitive._TARGET, _average._TARGET = "bridge_collective", "bridge_average"
+    _sets._TARGETS.update({name: f"bridge_{name}" for name in _sets._TARGETS})
+    for name in ("collective", "average", *_sets._TARGETS):
         handler = _handlers._library[f"ddp_jax_{name}_cuda"]
         handler.restype = c_void_p
 
@@ -137,5 +139,4 @@ def install():
             return run_on_device(handler, frame.contents, context, stream)
 
         stand_ins.append(stand_in)
-        module._TARGET = f"bridge_{name}"
-        jax.ffi.register_ffi_target(module._TARGET, jax.ffi.pycapsule(stand_in))
+        jax.ffi.register_ffi_target(f"bridge_{name}", jax.ffi.pycapsule(stand_in))

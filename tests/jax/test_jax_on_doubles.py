@@ -4,6 +4,8 @@ import os
 
 import cuda_bridge
 import jax
+import numpy as np
+import optax
 import pytest
 import test_jax_against_lax as against_lax
 import test_jax_failures as failures
@@ -11,10 +13,22 @@ import test_jax_training as training
 import test_jax_values as values
 from source_tree import ROOT, output_of
 
+import libddp
 import libddp.jax as lj
+from libddp.jax.optax import distributed, sgd
 
 BUILD = ROOT / "build" / "release"
 DRIVER, NCCL = BUILD / "lib" / "libcuda_double.so", BUILD / "tests" / "nccl_double" / "libnccl.so.2"
+
+
+def sharded():
+    params = {"w": np.arange(50, dtype=np.float32)}
+    optimizer = distributed(optax.sgd(0.5, 0.5), strategy="sharded", clip=30.0, clip_by="value")
+    own = {"w": params["w"] * 2 * lj.world().rank}
+    updates, _ = jax.jit(optimizer.update)(own, optimizer.init(params))
+    assert (updates["w"] == -0.5 * np.minimum(params["w"], 30)).all()
+    with pytest.raises(libddp.UnsupportedError, match="only on the CPU"):
+        distributed(sgd(0.5), strategy="sharded").init(params)
 
 
 def on_the_double(transport):
@@ -23,6 +37,7 @@ def on_the_double(transport):
     cuda_bridge.install()
     training.with_value_and_grad()
     training.scaled_until_stuck()
+    sharded()
     if transport == "nccl":
         values.every_dtype()
         training.statistics_and_clipping()
