@@ -6,6 +6,7 @@ from pathlib import Path
 
 import jax
 import pytest
+from jax_support import XLA_FLAGS
 from source_tree import ROOT, files_in, includes_of, output_of
 
 import libddp
@@ -36,6 +37,7 @@ def test_the_handlers_reach_the_core_only_through_the_abi():
 @pytest.mark.slow
 def test_the_examples_of_the_page_pass_their_assertions(ddp_command, tmp_path, monkeypatch):
     monkeypatch.setenv("JAX_PLATFORMS", "cpu")
+    monkeypatch.setenv("XLA_FLAGS", XLA_FLAGS)
     page = (ROOT / "docs" / "jax.md").read_text()
     blocks = re.findall(r"^```python\n(.*?)^```", page, re.DOTALL | re.MULTILINE)
     (tmp_path / "page.py").write_text("".join([*blocks, "print('done')"]))
