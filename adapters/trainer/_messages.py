@@ -1,15 +1,11 @@
-"""Small JSON values between ranks, with no framework."""
+"""Messages between ranks, with no framework."""
 
 import array
-import json
-from typing import Any
 
 from libddp import Communicator
+from libddp._exchange import exchange as gather_json
 
-
-def gather_json(comm: Communicator, label: str, message: object) -> list[Any]:
-    """Gives every rank each rank's message."""
-    return [json.loads(part) for part in gather_bytes(comm, label, json.dumps(message).encode())]
+__all__ = ["gather_bytes", "gather_json", "largest"]
 
 
 def gather_bytes(comm: Communicator, label: str, data: bytes) -> list[bytearray]:

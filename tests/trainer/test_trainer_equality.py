@@ -136,7 +136,9 @@ def with_each_option(settings, replicas):
     ids=lambda value: value["strategy"] if isinstance(value, dict) else str(value),
 )
 def test_each_option_follows_one_process(run_ranks, size, settings, replicas):
-    first, *others = run_ranks(size, with_each_option, settings, replicas, preload=PRELOAD)
+    # On one host, BytePS would not use its servers.
+    env = {"LIBDDP_HOST_RANKS": 1} if settings["strategy"] == "byteps" else {}
+    first, *others = run_ranks(size, with_each_option, settings, replicas, env=env, preload=PRELOAD)
     assert all(other == first for other in others)
 
 

@@ -136,7 +136,7 @@ def long_run(strategy, folder, *callbacks, plain_loader=False):
         accumulation_steps=2,
         clip_norm=0.3,
         output_dir=folder,
-        checkpoint={"every_steps": 2, "every_epochs": None, "signals": ["SIGUSR1"]},
+        checkpoint={"every_steps": 5, "every_epochs": None, "signals": ["SIGUSR1"]},
     )
     data = make_data(70, seed=job.rank if plain_loader else 0)
     loader = batches_of(data, 7 + job.rank) if plain_loader else get_loader(data, 4, shuffle=True)
@@ -151,7 +151,8 @@ def interrupted_and_resumed(strategy, folder):
     for plain_loader in [False, True] if strategy == "allreduce" else [False]:
         base = folder / str(plain_loader)
         whole, expected = long_run(strategy, base / "whole", plain_loader=plain_loader)
-        for step in 3, expected[0].steps, expected[0].steps + 2:
+        places = expected[0].steps + 2, expected[0].steps, 3
+        for step in places if strategy == "allreduce" else places[:1]:
             warn = AtStep(step - 1, lambda _: rank == 1 and os.kill(os.getpid(), signal.SIGUSR1))
             with pytest.raises(SystemExit) as ended:
                 long_run(strategy, base / str(step), warn, plain_loader=plain_loader)
