@@ -36,7 +36,9 @@ def run_script(path, folder, *arguments):
 def example(run_ranks, tmp_path):
     def run(size, name, *arguments):
         path = ROOT / "examples" / name
-        return run_ranks(size, run_script, path, tmp_path, *arguments, preload=PRELOAD, timeout=280)[0]
+        return run_ranks(
+            size, run_script, path, tmp_path, *arguments, preload=PRELOAD, timeout=280
+        )[0]
 
     return run
 
@@ -125,7 +127,13 @@ def fine_tuning(folder):
         tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
         fast = transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer)
         fast.save_pretrained(folder / "tiny")
-        sizes = {"n_embd": 16, "n_layer": 1, "n_head": 2, "n_positions": 16, "vocab_size": len(words)}
+        sizes = {
+            "n_embd": 16,
+            "n_layer": 1,
+            "n_head": 2,
+            "n_positions": 16,
+            "vocab_size": len(words),
+        }
         config = transformers.GPT2Config(**sizes, bos_token_id=0, eos_token_id=0)
         transformers.GPT2LMHeadModel(config).save_pretrained(folder / "tiny")
     libddp.world().barrier()

@@ -86,7 +86,11 @@ class DataParallel(Strategy):
         staleness = settings.parameter_server.bound if name == "parameter_server" else 0
         self.is_synchronous = staleness == 0
         self._sync = libddp.torch.sync_gradients(
-            self.model, comm=operator.comm, strategy=name, optimizer=self.optimizer, staleness=staleness
+            self.model,
+            comm=operator.comm,
+            strategy=name,
+            optimizer=self.optimizer,
+            staleness=staleness,
         )
 
     def compute_gradients(
