@@ -153,9 +153,10 @@ def raising_on_one_rank(strategy, folder):
             time.sleep(0.01)
 
 
-@pytest.mark.parametrize("strategy", STRATEGIES)
+@pytest.mark.parametrize("strategy", [*STRATEGIES, "byteps"])
 def test_a_caught_exception_on_one_rank_ends_the_others_training(run_ranks, tmp_path, strategy):
-    run_ranks(2, raising_on_one_rank, strategy, tmp_path, preload=PRELOAD)
+    env = {"LIBDDP_HOST_RANKS": 1} if strategy == "byteps" else {}
+    run_ranks(2, raising_on_one_rank, strategy, tmp_path, env=env, preload=PRELOAD)
 
 
 WITHOUT_A_FRAMEWORK = """

@@ -13,7 +13,8 @@ PRELOAD = (
     "tensorboard.summary.writer.record_writer",
     "tqdm.auto",
 )
-STRATEGIES = ["allreduce", "sharded", "parameter_server", "byteps", "pipeline"]
+# BytePS differs from allreduce only below the Trainer, so it is in few of the tests.
+STRATEGIES = ["allreduce", "sharded", "parameter_server", "pipeline"]
 CLASSES = 4
 
 
