@@ -7,7 +7,8 @@ from bench.report import MIB, Section, Target, number, table
 from bench.workshop import Workshop
 
 TITLES = {
-    "hand": "a hand-written loop with sync_gradients",
+    "hand": "a hand-written loop with sync_gradients and get_loader",
+    "dataloader": "the same with torch's DataLoader",
     "trainer": "Trainer",
     "logging": "Trainer, with CSV and TensorBoard",
     "accelerate": "Accelerate, Gloo",
@@ -15,7 +16,7 @@ TITLES = {
 }
 PEERS = ("accelerate", "lightning")
 # By the width of the layers: the title, and the rounds for each 40 of --steps.
-MODELS = {256: ("0.27M", 30), 1024: ("4.2M", 15)}
+MODELS = {256: ("0.27M", 24), 1024: ("4.2M", 8)}
 LONG_RUN = 10_000
 
 

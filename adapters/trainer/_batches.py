@@ -60,10 +60,11 @@ def require_iterable(name: str, loader: object) -> None:
 
 def first_length(batch: Any) -> int | None:
     """The length of the first array in nested dicts, lists and tuples."""
-    if getattr(batch, "shape", None):
-        return int(batch.shape[0])
-    if isinstance(batch, Mapping | list | tuple):
-        for part in batch.values() if isinstance(batch, Mapping) else batch:
-            if (length := first_length(part)) is not None:
-                return length
+    if not isinstance(batch, (list, tuple)):
+        if shape := getattr(batch, "shape", None):
+            return int(shape[0])
+        batch = batch.values() if isinstance(batch, Mapping) else ()
+    for part in batch:
+        if (length := first_length(part)) is not None:
+            return length
     return None

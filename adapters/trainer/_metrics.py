@@ -54,11 +54,12 @@ class Totals:
             if isinstance(value, Sum):
                 self.sums[name] = self.sums.get(name, 0) + number_of(name, value.value)
                 continue
-            mean = value if isinstance(value, Mean) else Mean(value, weight)
-            # A mean of nothing is often NaN.
-            if share := number_of(name, mean.weight):
+            share = weight
+            if isinstance(value, Mean):
+                value, share = value.value, value.weight
+            if share := number_of(name, share):  # a mean of nothing is often NaN
                 total = self.means.setdefault(name, [0.0, 0.0])
-                total[0] += number_of(name, mean.value) * share
+                total[0] += number_of(name, value) * share
                 total[1] += share
 
     def merge(self, means: Mapping[str, list[float]], sums: Mapping[str, float]) -> None:

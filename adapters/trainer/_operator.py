@@ -332,7 +332,10 @@ class Operator(ABC):
         return result
 
     def _seconds_waiting(self) -> float:
-        return sum(comm.counters().seconds_waiting for comm in self.communicators())
+        seconds = 0.0
+        for comm in self.communicators():
+            seconds += comm.counters().seconds_waiting
+        return seconds
 
     def _checkpoints(self, folder: str | os.PathLike[str]) -> Checkpoints:
         keep, best = self.settings.checkpoint.keep, self.settings.monitor_mode

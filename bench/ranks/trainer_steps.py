@@ -9,7 +9,7 @@ import sys
 import tempfile
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -40,9 +40,9 @@ def torch_loader(data: TensorDataset) -> DataLoader[Any]:
     return DataLoader(data, BATCH, sampler=DistributedSampler(data, shuffle=False))
 
 
-def by_hand(model: nn.Module, data: TensorDataset) -> Epoch:
+def by_hand(model: nn.Module, loader: Iterable[Any]) -> Epoch:
     libddp.torch.sync_gradients(model)
-    optimizer, loader = make_optimizer(model), torch_loader(data)
+    optimizer = make_optimizer(model)
 
     def epoch() -> None:
         for inputs, labels in loader:
@@ -124,7 +124,8 @@ def main(width: str, rounds: str, *ways: str) -> None:
         folder = [stack.enter_context(tempfile.TemporaryDirectory())]
         dist.broadcast_object_list(folder)
         makers: dict[str, Callable[[nn.Module, TensorDataset], Epoch]] = {
-            "hand": by_hand,
+            "hand": lambda model, data: by_hand(model, get_loader(data, BATCH)),
+            "dataloader": lambda model, data: by_hand(model, torch_loader(data)),
             "trainer": with_trainer,
             "logging": lambda model, data: with_trainer(model, data, folder[0]),
             "accelerate": with_accelerate,

@@ -13,6 +13,8 @@ from libddp import ArgumentError
 from .._metrics import Mean, Metrics, Sum
 
 LossFunction = Callable[[Any, Any], Any]
+_SEQUENCES = (list, tuple)
+_FEW = 256
 
 
 def map_tensors(change: Callable[[Tensor], Any], value: Any) -> Any:
@@ -37,17 +39,19 @@ def to_device(batch: Any, device: torch.device) -> Any:
 
 
 def inputs_of(batch: Any) -> tuple[Any, ...]:
-    if isinstance(batch, list | tuple):
+    if isinstance(batch, _SEQUENCES):
         return tuple(batch[:-1] or batch)
     return (batch,)
 
 
 def targets_of(batch: Any) -> Any:
-    return batch[-1] if isinstance(batch, list | tuple) else batch
+    return batch[-1] if isinstance(batch, _SEQUENCES) else batch
 
 
 def call_model(model: nn.Module, batch: Any) -> Any:
-    return model(**batch) if isinstance(batch, Mapping) else model(*inputs_of(batch))
+    if isinstance(batch, _SEQUENCES) or not isinstance(batch, Mapping):
+        return model(*inputs_of(batch))
+    return model(**batch)
 
 
 def require_mean(loss_fn: object) -> None:
@@ -77,13 +81,16 @@ def counted_targets(loss_fn: object, targets: Any) -> float | None:
     if not isinstance(targets, Tensor) or targets.is_floating_point():
         return None
     if weights is None:
+        if targets.ndim == 1 and targets.numel() <= _FEW:  # faster than two of torch's operations
+            listed = targets.tolist()
+            return len(listed) - listed.count(ignored)
         return int((targets != ignored).sum())
     return float(weights.to(targets.device)[targets[targets != ignored].long()].sum())
 
 
 def detached(metrics: Metrics) -> Metrics:
     """Metrics wait some steps to be read, and must not keep the steps' graphs."""
-    if not isinstance(metrics, Mapping):
+    if not isinstance(metrics, (dict, Mapping)):
         raise ArgumentError(
             f"A batch's metrics are a {type(metrics).__name__}. Return a dict, such as "
             "{'loss': loss}."

@@ -1,6 +1,7 @@
 """The operator for PyTorch."""
 
 import contextlib
+import functools
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal
@@ -68,11 +69,9 @@ class TorchOperator(Operator):
         self.counts_samples = self._strategy.has_outputs
         _strategies[self.model] = self._strategy
 
-    @property
+    @functools.cached_property
     def device(self) -> torch.device:
-        if "_device" not in vars(self):
-            self._device = choose_device(self.comm, self.settings.device)
-        return self._device
+        return choose_device(self.comm, self.settings.device)
 
     def autocast(self) -> contextlib.AbstractContextManager[Any]:
         """The block for a forward pass in the config's precision."""
@@ -83,7 +82,7 @@ class TorchOperator(Operator):
 
     def backward(self, loss: Tensor) -> None:
         """Call it once in `compute_gradients`, with the batch's mean loss."""
-        self.scaler.scale(loss).backward()
+        (self.scaler.scale(loss) if self.scaler.is_enabled() else loss).backward()
 
     # ---- For the user's subclass
 
@@ -99,11 +98,15 @@ class TorchOperator(Operator):
 
     def apply_gradients(self) -> None:
         """Runs on all ranks once in each step, after the gradients have been averaged."""
-        if self.settings.clip_norm is not None:
+        if is_scaled := self.scaler.is_enabled():
             self.scaler.unscale_(self.optimizer)
+        if self.settings.clip_norm is not None:
             self.strategy.clip(self.settings.clip_norm)
-        self.scaler.step(self.optimizer)
-        self.scaler.update()
+        if is_scaled:
+            self.scaler.step(self.optimizer)
+            self.scaler.update()
+        else:
+            self.optimizer.step()
 
     def validate_batch(self, batch: Any) -> Metrics:
         """Runs in evaluation mode, without gradients, and under `autocast`."""
@@ -123,7 +126,8 @@ class TorchOperator(Operator):
             )
         targets = _batches.targets_of(batch)
         found = self.loss_fn(outputs, targets)
-        metrics = dict(found) if isinstance(found, Mapping) else {"loss": found}
+        is_named = not isinstance(found, Tensor) and isinstance(found, Mapping)
+        metrics = dict(found) if is_named else {"loss": found}
         loss = metrics.get("loss")
         if not isinstance(loss, Tensor) or loss.numel() != 1:
             shown = f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else repr(loss)
@@ -184,8 +188,9 @@ class TorchOperator(Operator):
 
     def train_step(self, batches: Sequence[MicroBatch]) -> Sequence[Metrics]:
         self.optimizer.zero_grad()
-        moved = [MicroBatch(self._on_device(b), weight) for b, weight in batches]
-        results = self.strategy.compute_gradients(self, moved)
+        if self.device.type != "cpu":
+            batches = [MicroBatch(self._on_device(batch), weight) for batch, weight in batches]
+        results = self.strategy.compute_gradients(self, batches)
         self.apply_gradients()
         if self.scheduler_interval == "step":
             self.scheduler.step()

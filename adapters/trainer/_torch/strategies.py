@@ -1,6 +1,5 @@
 """What differs between the strategies, behind one interface."""
 
-import contextlib
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
@@ -100,8 +99,11 @@ class DataParallel(Strategy):
         before = self._step_number()
         for place, (batch, weight) in enumerate(batches, 1):
             sync.set_weight(weight)
-            with contextlib.nullcontext() if place == len(batches) else sync.no_sync():
+            if place == len(batches):
                 results.append(operator.compute_gradients(batch))
+            else:
+                with sync.no_sync():
+                    results.append(operator.compute_gradients(batch))
         if (ended := self._step_number() - before) > 1:
             raise StateError(
                 f"compute_gradients ran {ended} backward passes through the model. Add up the "
@@ -134,8 +136,8 @@ class DataParallel(Strategy):
 
     def stop_requested(self) -> bool:
         # The handle's answer would stay true, and end a later run in this process too.
-        team = team_of(self._sync.comm)
-        is_requested, team.should_stop = team.should_stop, False
+        if is_requested := self._sync.should_stop:
+            team_of(self._sync.comm).should_stop = False
         return is_requested
 
     def close(self) -> None:
