@@ -28,7 +28,7 @@ class WorkerGroup:
     Args:
         world_size: The number of workers.
         resources_per_worker: Ray's custom resources, to choose nodes. Likewise for servers.
-        initialization_hook: Runs in each new worker, with its rank's variables set, before all else.
+        initialization_hook: Runs first in each new worker, with its rank's variables set.
         servers: Dedicated servers for the parameter server and BytePS, as further actors.
         placement: Ray's strategy for the workers. Servers are spread.
         name: For Ray's tools and for messages. No two groups of a Ray namespace share one.

@@ -52,3 +52,7 @@ class Line(Operator):
 
     def load_custom_state(self, state):
         self.seen = state["seen"]
+
+
+class ExactLine(Line):
+    noise = 0

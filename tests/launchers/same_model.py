@@ -1,23 +1,37 @@
-"""Runs any_launcher.py under a launcher, and holds its model to plain PyTorch's."""
+"""Holds the model that a script gave under a launcher to a plain loop's and to other runs'."""
 
 import functools
 import json
+import os
 from pathlib import Path
 
+import numpy as np
 import pytest
+from numpy_operator import INPUTS, TARGETS
 
-SCRIPT = Path(__file__).with_name("any_launcher.py")
-_first_on_two_ranks = []
+# PyTorch takes each of a dozen processes several seconds to import.
+FRAMEWORK = "torch" if os.environ.get("DDP_TEST_TORCH_SCRIPT") else "numpy"
+_first_on_two_ranks = {}
 
 
-def arguments(folder, ranks):
-    return [str(SCRIPT), "epochs=3", f"train_batch_size={8 // ranks}", f"output_dir={folder}"]
+def arguments(folder, ranks, framework=FRAMEWORK):
+    script = Path(__file__).with_name(f"{framework}_script.py")
+    return [str(script), "epochs=3", f"train_batch_size={8 // ranks}", f"output_dir={folder}"]
+
+
+def plain_numpy(batch_size=8, steps=9):
+    weights, velocity = np.zeros(3), np.zeros(3)
+    for start in np.resize(np.arange(0, len(INPUTS), batch_size), steps):
+        inputs, targets = INPUTS[start : start + batch_size], TARGETS[start : start + batch_size]
+        velocity = 0.5 * velocity + (inputs @ weights - targets) @ inputs / len(targets)
+        weights -= 0.05 * velocity
+    return weights
 
 
 @functools.cache
 def plain_pytorch():
     import torch
-    from any_launcher import make
+    from torch_script import make
 
     import libddp
 
@@ -33,10 +47,10 @@ def plain_pytorch():
     return torch.nn.utils.parameters_to_vector(model.parameters()).tolist()
 
 
-def assert_same_model(folder, ranks):
+def assert_same_model(folder, ranks, framework=FRAMEWORK):
     models = [json.loads(path.read_text()) for path in folder.glob("rank-*.json")]
     assert models == [models[0]] * ranks
-    assert models[0] == pytest.approx(plain_pytorch(), abs=1e-5)
+    expected = plain_pytorch() if framework == "torch" else plain_numpy()
+    assert models[0] == pytest.approx(expected, abs=1e-5)
     if ranks == 2:
-        _first_on_two_ranks[:] = _first_on_two_ranks or models[0]
-        assert models[0] == _first_on_two_ranks
+        assert models[0] == _first_on_two_ranks.setdefault(framework, models[0])

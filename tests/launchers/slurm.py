@@ -33,7 +33,8 @@ cd "$1"
 hostname node
 ip link set lo up
 ip address add 10.1.0.1/32 dev lo
-munged -F -f --socket="$1/munge" --key-file=key --pid-file=munged.pid --seed-file=seed >munged.log 2>&1 &
+munged -F -f --socket="$1/munge" --key-file=key --pid-file=munged.pid --seed-file=seed \\
+    >munged.log 2>&1 &
 until [ -S munge ]; do sleep 0.05; done
 slurmctld -D -i >slurmctld.log 2>&1 &
 until [ -e state/clustername ]; do sleep 0.05; done

@@ -88,6 +88,11 @@ def test_a_killed_rank_is_named():
         libddp.launch(die, 2)
 
 
+def test_dedicated_servers_are_started():
+    (servers,) = libddp.launch(os.getenv, 1, "LIBDDP_SERVERS", servers=2)
+    assert len(set(servers.split(","))) == 2
+
+
 def test_bad_calls_are_refused_before_any_rank_starts():
     for arguments, text in [
         ((None, 2), "needs a function"),

@@ -14,12 +14,13 @@ import numpy as np
 import pytest
 import ray
 import same_model
-from numpy_operator import INPUTS, TARGETS, Line
+from numpy_operator import INPUTS, TARGETS, ExactLine, Line
 from quiet_ray import quiet_ray
 from safetensors.numpy import load_file, save_file
 
 import libddp
 from libddp.ray import WorkerGroup
+from libddp.ray.__main__ import run_script
 from libddp.ray._environment import Site, rank_variables
 from libddp.trainer import Config
 
@@ -65,17 +66,8 @@ def wait_until(condition):
         time.sleep(0.05)
 
 
-class ExactLine(Line):
-    noise = 0
-
-
 def test_training_follows_one_process_and_state_comes_back(group, tmp_path):
-    weights, velocity = np.zeros(3), np.zeros(3)
-    for start in [*range(0, 23, 4), 0, 4]:
-        inputs, targets = INPUTS[start : start + 4], TARGETS[start : start + 4]
-        velocity = 0.5 * velocity + (inputs @ weights - targets) @ inputs / len(targets)
-        weights -= 0.05 * velocity
-
+    weights = same_model.plain_numpy(batch_size=4, steps=8)
     group.setup(ExactLine, CONFIG)
     assert group.train(1)["loss"] == pytest.approx(np.mean(TARGETS[:4] ** 2))
     group.save(tmp_path / "checkpoints")
@@ -190,7 +182,7 @@ def test_an_exception_on_one_rank_is_raised_and_frees_the_others(local_ray):
 
 def torch_operator(config):
     import torch
-    from any_launcher import make
+    from torch_script import make
 
     from libddp.trainer import TorchOperator, get_loader
 
@@ -215,17 +207,21 @@ def test_every_strategy_follows_plain_pytorch(group, strategy):
     assert found == pytest.approx(same_model.plain_pytorch(), abs=1e-5)
 
 
-def test_one_script_gives_the_same_model(group, tmp_path):
-    from libddp.ray.__main__ import run_script
+def test_a_script_of_the_trainer_follows_plain_pytorch(group, tmp_path):
+    group.run(run_script, os.getcwd(), same_model.arguments(tmp_path, 2, "torch"))
+    same_model.assert_same_model(tmp_path, 2, "torch")
 
-    group.run(run_script, os.getcwd(), same_model.arguments(tmp_path, 2))
+
+def test_one_script_gives_the_same_model(local_ray, tmp_path):
+    command = [sys.executable, "-m", "libddp.ray", "-n", "2", *same_model.arguments(tmp_path, 2)]
+    subprocess.run(command, env=local_ray, check=True, timeout=250)
     same_model.assert_same_model(tmp_path, 2)
 
 
-def test_the_command_runs_a_script(local_ray):
-    command = [sys.executable, "-m", "libddp.ray", "-n", "2", "examples/line.py"]
-    output = subprocess.check_output(command, cwd=ROOT, env=local_ray, text=True, timeout=250)
-    assert "slope 3.000, intercept -1.000 (ranks: 2)" in output
+def test_the_jax_example_learns(local_ray):
+    command = [sys.executable, ROOT / "examples" / "jax_on_ray.py", "--epochs", "1"]
+    output = subprocess.check_output(command, env=local_ray, text=True, timeout=280)
+    assert float(re.search(r"test accuracy:? ([\d.]+)%", output)[1]) > 50
 
 
 def test_the_backend_of_ray_train(local_ray, tmp_path):
