@@ -62,6 +62,9 @@ def _host_state() -> tuple[Any, Any, Any]:
 def _set_host_state(state: tuple[Any, Any, Any]) -> None:
     of_python, of_numpy, of_torch = state
     random.setstate(of_python)
+    if of_numpy["bit_generator"] == "MT19937":  # NumPy reads a list 15 times as fast as an array
+        twister = of_numpy["state"]
+        of_numpy = {**of_numpy, "state": {**twister, "key": twister["key"].tolist()}}
     np.random.set_state(of_numpy)
     if of_torch is not None and (torch := sys.modules.get("torch")):
         torch.default_generator.set_state(of_torch)

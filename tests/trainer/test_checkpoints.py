@@ -1,7 +1,7 @@
 """A folder of checkpoints on real ranks: keeping, damage, full disks and hosts. Needs no torch."""
 
+import binascii
 import ctypes
-import hashlib
 import itertools
 import json
 import math
@@ -10,7 +10,6 @@ import random
 import resource
 import shutil
 import signal
-import subprocess
 import sys
 import time
 
@@ -45,6 +44,10 @@ def steps_in(folder):
     return [int(name.split("-")[-1]) for name in sorted(os.listdir(folder))]
 
 
+def checksum(data):
+    return f"{binascii.crc32(data):08x} {len(data)}"
+
+
 def keep_some(folder):
     checkpoints = Checkpoints(folder / "min", keep=2)
     assert checkpoints.load(state_at(0)) is None and checkpoints.list() == []
@@ -77,7 +80,9 @@ def test_the_last_few_and_the_best_are_kept(run, tmp_path):
     assert steps_in(tmp_path / "max") == [1, 3, 0]
     assert steps_in(tmp_path / "all") == [0, 1, 2, 3]
     latest = max((tmp_path / "all").iterdir())
-    subprocess.run(["sha256sum", "--check", "--quiet", "SHA256SUMS"], cwd=latest, check=True)
+    others = sorted(path for path in latest.iterdir() if path.name != "checksums.txt")
+    lines = [f"{checksum(path.read_bytes())} {path.name}" for path in others]
+    assert (latest / "checksums.txt").read_text().splitlines() == lines
     assert {path.stat().st_mode for path in latest.iterdir()} == {
         (tmp_path / "max" / "notes-0").stat().st_mode
     }
@@ -128,8 +133,8 @@ def test_a_newer_version_is_refused_and_never_pruned(tmp_path):
     old = (path / "checkpoint.json").read_bytes()
     new = json.dumps({**json.loads(old), "version": 2}).encode()
     (path / "checkpoint.json").write_bytes(new)
-    digests = (hashlib.sha256(text).hexdigest() for text in (old, new))
-    (path / "SHA256SUMS").write_text((path / "SHA256SUMS").read_text().replace(*digests))
+    digests = checksum(old), checksum(new)
+    (path / "checksums.txt").write_text((path / "checksums.txt").read_text().replace(*digests))
     with pytest.raises(CheckpointError, match=r"version 2.*Upgrade libddp"):
         checkpoints.load(state_at(0))
     checkpoints.save(state_at(2), 2)
@@ -358,4 +363,4 @@ def test_a_wrong_folder_is_not_taken_for_an_empty_one(tmp_path):
     with pytest.raises(CheckpointError, match="is one checkpoint"):
         Checkpoints(path).load({})
     with pytest.raises(CheckpointError, match="Not a directory"):
-        Checkpoints(path / "SHA256SUMS").load({})
+        Checkpoints(path / "checksums.txt").load({})

@@ -70,14 +70,13 @@ def to_stored(array: Any) -> Stored:
 
 
 def from_stored(stored: Stored, kind: str) -> Any:
-    """An array of that kind, or NumPy's if that framework is not imported."""
+    """An array of that kind, or NumPy's if that framework is not imported. It takes the memory."""
     if kind == "torch" and (torch := sys.modules.get("torch")):
         dtype = getattr(torch, stored.dtype)
-        tensor = torch.empty(stored.shape, dtype=dtype, device="cpu")
-        if tensor.numel():
-            tensor.view(-1).view(torch.uint8).numpy()[:] = np.frombuffer(stored.data, np.uint8)
-        return tensor
-    array = np.frombuffer(stored.data, _numpy_dtype(stored.dtype)).reshape(stored.shape).copy()
+        if not stored.data:
+            return torch.empty(stored.shape, dtype=dtype, device="cpu")
+        return torch.frombuffer(stored.data, dtype=dtype).view(stored.shape).detach()
+    array = np.frombuffer(stored.data, _numpy_dtype(stored.dtype)).reshape(stored.shape)
     if kind == "jax" and (jax := sys.modules.get("jax")):
         return jax.numpy.asarray(array)
     return array

@@ -1,11 +1,11 @@
 """The checkpoints in one folder, as one process sees them. Nothing here communicates."""
 
 import errno
-import hashlib
 import json
 import os
 import re
 import shutil
+import zlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,12 +13,13 @@ from typing import Any, NamedTuple
 from ._errors import CheckpointError, describe
 
 FORMAT, VERSION = "libddp checkpoint", 1
-MANIFEST, SUMS = "checkpoint.json", "SHA256SUMS"
+MANIFEST, SUMS = "checkpoint.json", "checksums.txt"
 # Of a checkpoint that is being written or deleted. No reader looks at these.
 PARTIAL = ".partial-"
 
 _NAME = re.compile(r"checkpoint-([0-9]+)-step-([0-9]+)")
-_SUM = re.compile(r"([0-9a-f]{64})  (\S+)")
+_SUM = re.compile(r"([0-9a-f]{8} [0-9]+) (\S+)")
+_CHUNK_BYTES = 1 << 19
 
 
 class Checkpoint(NamedTuple):
@@ -96,7 +97,7 @@ def read_verified(path: Path, name: str, sums: Mapping[str, str]) -> bytes:
     if name not in sums:
         raise CheckpointError(f"{SUMS} is damaged: it lacks {name}.")
     data = _read(path / name)
-    if hashlib.sha256(data).hexdigest() != sums[name]:
+    if _checksum(zlib.crc32(data), len(data)) != sums[name]:
         raise CheckpointError(f"{name} is damaged: its {len(data)} bytes do not match {SUMS}.")
     return data
 
@@ -125,7 +126,15 @@ def seal(path: Path) -> str:
     """Has a file reach the disk, and returns its checksum."""
     with path.open("rb") as file:
         os.fsync(file.fileno())
-        return hashlib.file_digest(file, "sha256").hexdigest()
+        crc = 0
+        while chunk := file.read(_CHUNK_BYTES):
+            crc = zlib.crc32(chunk, crc)
+        return _checksum(crc, file.tell())
+
+
+def _checksum(crc: int, size: int) -> str:
+    """It has only accidents to find, and CRC-32 is up to ten times as fast as SHA-256."""
+    return f"{crc:08x} {size}"
 
 
 def write_manifest(partial: Path, listed: Listed, sums: Mapping[str, str]) -> None:
@@ -139,7 +148,7 @@ def write_manifest(partial: Path, listed: Listed, sums: Mapping[str, str]) -> No
     }
     (partial / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n")
     sums = {**sums, MANIFEST: seal(partial / MANIFEST)}
-    (partial / SUMS).write_text("".join(f"{sums[name]}  {name}\n" for name in sorted(sums)))
+    (partial / SUMS).write_text("".join(f"{sums[name]} {name}\n" for name in sorted(sums)))
     seal(partial / SUMS)
     _sync_folder(partial)
 
