@@ -27,7 +27,7 @@ source scripts/setup-jax.sh
 
 need_linters() {
     # mypy reads the types of the packages that the source imports.
-    need_extras lint test jax-examples
+    need_extras lint test examples frameworks trainer ray jax-examples
     need_cmake
     need_googletest
     need_nvcc

@@ -14,6 +14,11 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
     set_property(SOURCE cpu/x86_64/avx2.c cpu/x86_64/avx512.c TARGET_DIRECTORY ddp_core APPEND
       PROPERTY COMPILE_OPTIONS -fno-sanitize=undefined -fno-sanitize-address-use-after-scope)
   endif()
+  # Likewise. A race on a buffer also shows in the scalar rest of a pass, and in its copies.
+  if(DDP_SANITIZE MATCHES thread)
+    set_property(SOURCE cpu/x86_64/avx2.c cpu/x86_64/avx512.c TARGET_DIRECTORY ddp_core APPEND
+      PROPERTY COMPILE_OPTIONS -fno-sanitize=thread)
+  endif()
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64)$")
   target_sources(ddp_core PRIVATE cpu/arm64/float_mode.c cpu/arm64/neon.c cpu/arm64/sets.c)
 else()

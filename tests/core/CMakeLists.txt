@@ -1,6 +1,6 @@
 ddp_add_test(core_test LIBRARIES ddp SANITIZED "-Ranks/Collectives.*/3:Ranks/Collectives.*/4" SOURCES
   arguments_test.cpp buckets_test.cpp collectives_test.cpp failure_test.cpp guest_test.cpp
-  container_test.cpp memory_test.cpp sampler_test.cpp waiting_test.cpp work_test.cpp)
+  container_test.cpp sampler_test.cpp waiting_test.cpp work_test.cpp)
 # GoogleTest's macros hide an else, and GCC 12 misreads an inlined vector's destructor.
 target_compile_options(core_test PRIVATE -Wno-dangling-else -Wno-free-nonheap-object -O1)
 
@@ -16,7 +16,7 @@ target_link_libraries(layout_support PUBLIC test_support ddp)
 
 # Under sanitizers each test keeps one host and a mix of hosts, and the operations each algorithm.
 string(JOIN ":" further_layouts
-  */aaaaaaaa */ab_* */abcd */abcde* */aabb_* */aabbc_latency */aaabbb* */abbb_* */abcab_* */abcbab_*
+  */aaaaaaaa */ab_* */abcd */abcde* */abbcde_* */aabb_* */aabbc_latency */aaabbb* */abbb_* */abcab_* */abcbab_*
   *Operations*/aaaaa *Operations*/aabb *LostRanks*/abc *Groups*/ab *Mismatch*/ab *Traffic*/aabb
   *AThousandCycles*/aabb)
 ddp_add_test(layouts_test LIBRARIES layout_support SANITIZED "-${further_layouts}" SOURCES

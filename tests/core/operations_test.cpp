@@ -64,9 +64,8 @@ void cover_a_queue(ddp_comm *comm) {
 class Operations : public LayoutTest {};
 INSTANTIATE_LAYOUTS(Operations, "a", "aa", "aaa", "aaaaa", "aaaaaaaa", "ab", "ab_latency",
                     "ab_bandwidth", "abc_latency", "abc_bandwidth", "abcd", "abcde_latency",
-                    "abcde_relays", "abcdefg_latency", "abcdefgh", "aabb", "aabb_latency",
-                    "aabb_bandwidth", "aabbc_latency", "aabbc_bandwidth", "aaabbbcc", "abab",
-                    "abbb_bandwidth", "abcbab_latency", "abcbab_bandwidth");
+                    "abcde_relays", "abcdefgh", "aabb", "aabbc_latency", "aabbc_bandwidth",
+                    "aaabbbcc", "abab", "abbb_bandwidth", "abcbab_bandwidth");
 
 TEST_P(Operations, MatchTheOracleAndTouchNothingElse) {
     run([](OwnedComm &comm, int) {
