@@ -93,6 +93,13 @@ def test_dedicated_servers_are_started():
     assert len(set(servers.split(","))) == 2
 
 
+def test_the_example_of_the_page():
+    page = (Path(__file__).parents[2] / "docs" / "launchers.md").read_text()
+    example = page.split("```python\n")[1].split("```")[0]
+    assert "assert libddp.launch(" in example
+    exec(example, {})
+
+
 def test_bad_calls_are_refused_before_any_rank_starts():
     for arguments, text in [
         ((None, 2), "needs a function"),

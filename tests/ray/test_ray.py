@@ -224,11 +224,18 @@ def test_the_jax_example_learns(local_ray):
     assert float(re.search(r"test accuracy:? ([\d.]+)%", output)[1]) > 50
 
 
+def example_of_the_page(number):
+    return re.findall("```python\n(.*?)```", (ROOT / "docs/ray.md").read_text(), re.DOTALL)[number]
+
+
+def test_the_pages_group_finds_the_line(local_ray, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    exec(example_of_the_page(0), {"MyOperator": ExactLine, "config": CONFIG})
+    assert load_file("model.safetensors")["weights"] == pytest.approx([1, -2, 0.5])
+
+
 def test_the_backend_of_ray_train(local_ray, tmp_path):
     import ray.train
-    from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
-
-    from libddp.ray import BackendConfig
 
     def train():
         job = libddp.trainer.init(CONFIG)
@@ -237,12 +244,7 @@ def test_the_backend_of_ray_train(local_ray, tmp_path):
             line.train(1)
             (tmp_path / f"rank-{job.rank}").write_text(str(line.seen))
 
-    DataParallelTrainer(
-        train,
-        backend_config=BackendConfig(),
-        scaling_config=ray.train.ScalingConfig(num_workers=2),
-        run_config=ray.train.RunConfig(storage_path=str(tmp_path / "runs")),
-    ).fit()
+    exec(example_of_the_page(1), {"train": train, "folder": str(tmp_path / "runs")})
     assert [path.read_text() for path in tmp_path.glob("rank-*")] == ["4", "4"]
 
 

@@ -224,10 +224,15 @@ assert not {"torch", "jax"} & set(sys.modules)
     subprocess.run([sys.executable, "-c", program], check=True, timeout=100)
 
 
-def test_the_page_lists_every_key_and_its_files_load(tmp_path):
+def test_the_page_lists_every_key_and_its_examples_run(tmp_path, monkeypatch):
     text = PAGE.read_text()
     first_cells = "".join(re.findall(r"^\| (`.*?) \|", text, re.MULTILINE))
     keys = {key for key, field in all_fields(Config).items() if not section_of(field)}
     assert keys - set(re.findall("`(.*?)`", first_cells)) == set()
     (tmp_path / "run.toml").write_text(re.search("```toml\n(.*?)```", text, re.DOTALL)[1])
-    assert Config.load(tmp_path / "run.toml").scheduler.params == {"T_max": 10}
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "argv", ["train.py"])
+    names = {"__name__": "page"}
+    exec("".join(re.findall("```python\n(.*?)```", text, re.DOTALL)), names)
+    assert names["config"].scheduler.params == {"T_max": 10}
+    assert names["VaeConfig"].load(None, "model.latent_size=3").model.latent_size == 3
