@@ -22,6 +22,8 @@ from bench import (
     pipeline,
     plots,
     precision,
+    projection,
+    servers,
     startup,
     tables,
     torch_backend,
@@ -45,6 +47,7 @@ PARTS = (
     "memory",
     "precision",
     "compression",
+    "servers",
     "torch",
     "torch-steps",
     "trainer",
@@ -58,6 +61,7 @@ PARTS = (
     "traffic",
     "waiting",
     "growth",
+    "projection",
 )
 WITH_PEERS = (*comparison.SETTINGS, "startup", "footprint", "step", "memory")
 BUDGET_HELP = "for all the parts, after the installs: it drops rounds, then sizes (default: none)"
@@ -168,10 +172,12 @@ def run_part(part: str, shop: Workshop, options: argparse.Namespace, seconds: fl
         "jax-strategies": lambda: jax_adapter.measure_strategies(shop),
         "precision": lambda: precision.measure_passes(shop, with_gloo),
         "compression": lambda: precision.measure_compression(shop, options.loopback),
+        "servers": lambda: servers.measure(shop, options.loopback),
         "allocations": lambda: costs.measure_allocations(shop),
         "traffic": lambda: costs.measure_traffic(shop),
         "waiting": lambda: costs.measure_waiting(shop),
         "growth": lambda: growth.measure_growth(shop),
+        "projection": lambda: projection.measure(shop),
     }
     progress(f"Measuring: {part}")
     return parts[part]()

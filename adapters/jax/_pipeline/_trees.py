@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from libddp import ArgumentError, Communicator
 from libddp._exchange import exchange
 from libddp.pipeline._channel import Block, Parcel
-from libddp.pipeline._grid import Grid, agree
+from libddp.pipeline._grid import Grid
 
 from ._layers import Layer, Params
 from ._parcels import HostAllocator, pack, unpack
@@ -40,7 +40,9 @@ class Trees:
     def __init__(self, grid: Grid, holders: dict[str, list[int]], params: Params) -> None:
         self._grid = grid
         self._holders = holders
-        self._structures = {name: jax.tree.structure(params[name]) for name in holders}
+        self._structures: dict[str, Any] = {
+            name: jax.tree.structure(params[name]) for name in holders
+        }
         self.names = [name for name, stages in holders.items() if grid.stage in stages]
         self.tied = {n: grid.among(holders[n]) for n in self.names if len(holders[n]) > 1}
 
@@ -70,14 +72,14 @@ class Trees:
             ]
             return (own, structure), {"call": f"scatter of {count} trees"}, None
 
-        (nodes, structure), _ = agree(self._grid.comm, select)
+        (nodes, structure), _ = self._grid.agree(select)
         with self._grid.failing_together():
             for node in nodes:
                 for name in self.names if _has_keys(node, self.names) else ():
                     for comm in filter(None, (self._grid.replica_comm, self.tied.get(name))):
                         if comm.size > 1:
                             leaves, layer = jax.tree.flatten(node[name])
-                            node[name] = layer.unflatten(share(comm, 0, leaves))
+                            node[name] = jax.tree.unflatten(layer, share(comm, 0, leaves))
         return structure.unflatten(nodes)
 
     def gather(self, tree: Any) -> Any:
@@ -88,14 +90,14 @@ class Trees:
                 self.check_own(tree)
             for node in (nodes[place] for place in places):
                 for name in self.names:
-                    if jax.tree.structure(node[name]) != self._structures[name]:
+                    if self._structures[name] != jax.tree.structure(node[name]):
                         raise ArgumentError(
                             f"The tree has another structure under {name!r} than the parameters, "
                             "so it cannot be gathered. Save each stage's by itself."
                         )
             return (nodes, structure, places), {"call": f"gather of {len(places)} trees"}, None
 
-        (nodes, structure, places), _ = agree(self._grid.comm, flatten)
+        (nodes, structure, places), _ = self._grid.agree(flatten)
         with self._grid.failing_together():
             for place in places:
                 own, nodes[place] = nodes[place], {}

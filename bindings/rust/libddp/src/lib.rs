@@ -32,6 +32,7 @@ mod optimizer;
 pub mod pipeline;
 mod sampler;
 mod scaler;
+mod server;
 pub mod tensors;
 mod work;
 
@@ -48,6 +49,7 @@ pub use memory::{Buffer, Shared};
 pub use optimizer::{Optimizer, OptimizerState, Strategy};
 pub use sampler::Sampler;
 pub use scaler::{Scaler, ScalerState};
+pub use server::{Server, ServerLoad};
 pub use work::Work;
 
 #[cfg(doctest)]
