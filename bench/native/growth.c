@@ -124,6 +124,7 @@ int main(int argc, char **argv) {
     } else {
         report("join", joined, DDP_MAX);
         report("cpu_per_rank", cpu, DDP_AVG);
+        report("cpu_of_rank_0", ddp_comm_rank(comm) == 0 ? cpu : 0, DDP_MAX);
     }
     require_ok(ddp_barrier(comm, NULL, NULL));
     require_ok(ddp_comm_destroy(comm));
