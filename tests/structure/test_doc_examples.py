@@ -16,7 +16,10 @@ def program_in(page, language):
     return "".join(blocks)
 
 
-@pytest.mark.parametrize("page", ["python.md", "servers.md", pytest.param("pytorch.md", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "page",
+    ["python.md", "adapters.md", "servers.md", pytest.param("pytorch.md", marks=pytest.mark.slow)],
+)
 def test_the_python_examples_pass_their_assertions(ddp_command, tmp_path, page):
     script = tmp_path / "example.py"
     script.write_text(program_in(page, "python"))

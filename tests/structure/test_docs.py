@@ -40,6 +40,12 @@ def test_relative_links_resolve(page):
         assert not anchor or anchor in anchors_of(path), f"{path}#{anchor}"
 
 
+def test_the_files_that_the_architecture_names_exist():
+    page = prose_of(ROOT / "docs" / "architecture.md")
+    named = re.findall(r"`((?:src|adapters|bindings|tests)/[\w/.]+)`", page)
+    assert len(named) > 12 and [path for path in named if not (ROOT / path).exists()] == []
+
+
 def test_the_readme_links_to_every_page():
     assert set(PAGES) - {path for path, _ in relative_links(README)} == set()
 
