@@ -23,7 +23,7 @@ class Site(NamedTuple):
 
 
 def find_site() -> Site:
-    ip = ray.util.get_node_ip_address()
+    ip: str = ray.util.get_node_ip_address()  # type: ignore[no-untyped-call]
     with socket.socket(socket.AF_INET6 if ":" in ip else socket.AF_INET) as probe:
         probe.bind(("", 0))
         port = probe.getsockname()[1]

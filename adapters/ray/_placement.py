@@ -49,7 +49,7 @@ class Placement:
 
     def start(self, kind: type) -> list[Any]:
         others = dict(self._bundle)
-        actor = ray.remote(
+        actor: Any = ray.remote(
             num_cpus=others.pop("CPU"), num_gpus=others.pop("GPU", 0), resources=others
         )(kind)
         return [

@@ -18,6 +18,8 @@ ENVIRONMENT = {
     # The tests decide which actors die, and a loaded machine must not.
     "RAY_memory_monitor_refresh_ms": "0",
     "RAY_health_check_failure_threshold": "60",
+    "RAY_agent_register_timeout_ms": "200000",
+    "RAY_worker_register_timeout_seconds": "200",
     "RAY_worker_niceness": "0",
     # Each idle process costs a second to start.
     "RAY_enable_worker_prestart": "0",
@@ -25,6 +27,18 @@ ENVIRONMENT = {
     "JAX_PLATFORMS": "cpu",
     "OMP_NUM_THREADS": "1",
 }
+
+
+def start(ray, **options):
+    """Ray gives its node a fixed time to come up, which a loaded machine can miss."""
+    for _ in range(2):
+        try:
+            return ray.init("local", **options)
+        except Exception as error:
+            if "timed out during startup" not in str(error):
+                raise
+            ray.shutdown()
+    return ray.init("local", **options)
 
 
 @contextlib.contextmanager
@@ -46,8 +60,8 @@ def quiet_ray(**options):
             with pytest.MonkeyPatch.context() as for_ray:
                 for_ray.setenv("HOME", folder)
                 for_ray.setenv("PYTHONPATH", os.pathsep.join(path))
-                context = ray.init(
-                    "local",
+                context = start(
+                    ray,
                     include_dashboard=False,
                     object_store_memory=200 << 20,
                     _temp_dir=folder,
