@@ -22,9 +22,12 @@ from bench import (
     pipeline,
     plots,
     precision,
+    projection,
+    servers,
     startup,
     tables,
     torch_backend,
+    torch_strategies,
     trainer,
     training,
 )
@@ -45,8 +48,11 @@ PARTS = (
     "memory",
     "precision",
     "compression",
+    "servers",
     "torch",
     "torch-steps",
+    "torch-strategies",
+    "torch-strategies-memory",
     "trainer",
     "trainer-memory",
     "data",
@@ -58,6 +64,7 @@ PARTS = (
     "traffic",
     "waiting",
     "growth",
+    "projection",
 )
 WITH_PEERS = (*comparison.SETTINGS, "startup", "footprint", "step", "memory")
 BUDGET_HELP = "for all the parts, after the installs: it drops rounds, then sizes (default: none)"
@@ -159,6 +166,8 @@ def run_part(part: str, shop: Workshop, options: argparse.Namespace, seconds: fl
         "memory": lambda: training.measure_memory(shop, with_gloo),
         "torch": lambda: torch_backend.measure_operations(shop),
         "torch-steps": lambda: torch_backend.measure_steps(shop, options.steps),
+        "torch-strategies": lambda: torch_strategies.measure_time(shop, options.steps),
+        "torch-strategies-memory": lambda: torch_strategies.measure_memory(shop),
         "trainer": lambda: trainer.measure_steps(shop, with_gloo, options.steps),
         "trainer-memory": lambda: trainer.measure_memory(shop),
         "data": lambda: data.measure(shop, options.rounds),
@@ -168,10 +177,12 @@ def run_part(part: str, shop: Workshop, options: argparse.Namespace, seconds: fl
         "jax-strategies": lambda: jax_adapter.measure_strategies(shop),
         "precision": lambda: precision.measure_passes(shop, with_gloo),
         "compression": lambda: precision.measure_compression(shop, options.loopback),
+        "servers": lambda: servers.measure(shop, options.loopback),
         "allocations": lambda: costs.measure_allocations(shop),
         "traffic": lambda: costs.measure_traffic(shop),
         "waiting": lambda: costs.measure_waiting(shop),
         "growth": lambda: growth.measure_growth(shop),
+        "projection": lambda: projection.measure(shop),
     }
     progress(f"Measuring: {part}")
     return parts[part]()

@@ -42,7 +42,8 @@ def measure_amount(shop: Workshop, what: str, amount: int) -> Times:
 
 
 def measure_join(shop: Workshop, ranks: int, host_ranks: int) -> Times:
-    command = [shop.ddp, "run", "-n", str(ranks), shop.programs / "growth", "join"]
+    program = shop.compile_with_libddp("growth", "growth.c")
+    command = [shop.ddp, "run", "-n", str(ranks), program, "join"]
     variables = {"LIBDDP_HOST_RANKS": str(host_ranks), "LIBDDP_INTERFACE": "lo"}
     return median_of(lambda: figures(run([str(word) for word in command], variables)))
 

@@ -2,7 +2,7 @@
 
 import torch
 from torch import nn
-from torch_support import assert_close, batch, digest, loss, plain_copy, shard
+from torch_support import assert_close, batch, digest, loss, plain_copy, rank, shard, start
 
 import libddp.torch
 
@@ -47,16 +47,18 @@ WAYS = [
     ("sharded", adamw),
     ("sharded", amsgrad),
     ("sharded_gradients", sgd),
-#    ("parameter_server", adam),
+    ("parameter_server", adam),
 ]
 
 
-def each_way(check, *args):
-    """Several checks share a job, which is what costs time."""
+def run_each_way(*checks, dtype=torch.float64):
+    """Several checks share a job, since starting one is what costs time."""
+    start(dtype)
     digests = []
-    for strategy, optimizer in WAYS:
-        print(check.__name__, strategy, optimizer.__name__)
-        digests.append(check(strategy, optimizer, *args))
+    for check in checks:
+        for strategy, optimizer in WAYS:
+            print(check, strategy, optimizer.__name__)
+            digests.append(check(strategy, optimizer))
     return digests
 
 
@@ -103,13 +105,24 @@ class Pair:
 def follow_one_process(strategy, optimizer, steps=100):
     """With two groups, a schedule that also moves the momentum, and unequal shares of a batch."""
     pair = Pair(strategy, optimizer)
-    schedulers = [
-        torch.optim.lr_scheduler.OneCycleLR(found, [0.02, 0.01], total_steps=steps + 1)
-        for found in pair.optimizers
-    ]
-    for step in range(steps):
-        pair.backward(batch(step, 13))
-        pair.update()
-        for scheduler in schedulers:
+
+    def train(model, its_optimizer, cut):
+        scheduler = torch.optim.lr_scheduler.OneCycleLR(its_optimizer, [0.02, 0.01], steps + 1)
+        for step in range(steps):
+            loss(model, cut(batch(step, 13))).backward()
+            its_optimizer.step()
+            its_optimizer.zero_grad()
             scheduler.step()
-    return pair.check()
+
+    def weigh(data):
+        own = shard(data)
+        pair.sync.set_weight(len(own[0]))
+        return own
+
+    train(pair.model, pair.optimizer, weigh)
+    saved = pair.optimizer.state_dict()
+    if rank() == 0:  # the others must have its bits
+        train(pair.oracle, pair.oracle_optimizer, tuple)
+        assert_close(pair.model.state_dict(), pair.oracle.state_dict())
+        assert_close(saved["state"], pair.oracle_optimizer.state_dict()["state"])
+    return digest(pair.model, saved)
