@@ -65,7 +65,7 @@ def _described(encoded: Encoded) -> Iterator[tuple[dict[str, Any], dict[str, str
 
 def from_bytes(data: bytes, source: object) -> Saved:
     try:
-        tensors = safetensors.deserialize(data)
+        tensors = safetensors.deserialize(data)  # type: ignore[no-untyped-call]
         header = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])
         structure = json.loads((header.get("__metadata__") or {}).get(_STRUCTURE_KEY, "null"))
     except (safetensors.SafetensorError, ValueError) as error:
