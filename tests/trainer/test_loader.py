@@ -1,6 +1,7 @@
 """get_loader on real ranks, against torch's DataLoader in one process."""
 
 import itertools
+import multiprocessing.util
 import os
 import random
 import signal
@@ -340,9 +341,15 @@ def set_offset(worker):
     data.get_worker_info().dataset.offset = 10 + worker
 
 
+def signal_while_starting(_):
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)  # as torch is about to make it fatal
+    os.kill(os.getpid(), signal.SIGTERM)
+
+
 def signal_the_workers():
     comm = libddp.world()
     comm.stop_on_signal(signal.SIGTERM, signal.SIGUSR2)
+    multiprocessing.util.register_after_fork(set_offset, signal_while_starting)
     offsets = []
     for pid, offset in get_loader(Pids(), num_workers=2, worker_init_fn=set_offset):
         offsets.append(offset.item())

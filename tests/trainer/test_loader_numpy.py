@@ -30,7 +30,9 @@ class Noisy:
 def samples(loader):
     return [(index.tolist(), noise.tolist()) for index, noise, _ in loader]
 
-if __name__ == "__main__":
+if __name__ != "__main__":
+    os.kill(os.getpid(), signal.SIGTERM)  # while a worker is still starting
+else:
     here, there = (get_loader(Noisy(), 4, shuffle=True, num_workers=n) for n in (0, 2))
     assert samples(here) == samples(there)
     next(iter(here))

@@ -23,7 +23,7 @@ from libddp._world import LOADER_WORKER
 
 from .._randomness import derive_seed, seed_process
 from .reading import Plan, Reader
-from .stop_signals import stop_signals
+from .stop_signals import catch, held_back, stop_signals
 
 _OPTIONS = ("multiprocessing_context", "persistent_workers", "prefetch_factor", "worker_init_fn")
 
@@ -99,15 +99,15 @@ class _Worker:
     """A process that is killed when this object is dropped."""
 
     def __init__(self, context: Any, reader: Reader, number: int, init: Any, plan: Plan) -> None:
-        self.unwanted = 0
+        self.unwanted, signals = 0, {signal.SIGINT, *stop_signals()}
         self._connection, theirs = context.Pipe()
         self._process = context.Process(
             target=_serve,
-            args=(theirs, reader, number, init, plan, stop_signals()),
+            args=(theirs, reader, number, init, plan, signals),
             name=f"{LOADER_WORKER} {number}",
             daemon=True,
         )
-        with theirs:
+        with theirs, held_back(signals, context):
             try:
                 self._process.start()
             except (pickle.PicklingError, AttributeError, TypeError) as error:
@@ -156,8 +156,7 @@ def _serve(
     plan: Plan,
     signals: set[int],
 ) -> None:
-    for ignored in {signal.SIGINT, *signals}:
-        signal.signal(ignored, lambda *_: None)  # SIG_IGN would pass to the dataset's programs
+    catch(signals, lambda *_: None)
     results: queue.SimpleQueue[bytes] = queue.SimpleQueue()
     threading.Thread(target=_send_all, args=(connection, results), daemon=True).start()
     threading.Thread(target=_end_with_parent, daemon=True).start()

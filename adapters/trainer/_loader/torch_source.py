@@ -5,7 +5,6 @@ import dataclasses
 import multiprocessing
 import multiprocessing.util
 import os
-import signal
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -17,7 +16,7 @@ from libddp import ArgumentError
 
 from .._randomness import derive_seed
 from .reading import Plan, Reader, StreamReader
-from .stop_signals import stop_signals
+from .stop_signals import catch, held_back, stop_signals
 
 
 class _Tasks:
@@ -45,8 +44,7 @@ class _WorkerStart:
         )
 
     def __call__(self, worker: int) -> None:
-        for number in self.signals:
-            signal.signal(number, self._on_signal)
+        catch(self.signals, self._on_signal)
         info = torch.utils.data.get_worker_info()
         assert info is not None
         reader: Any = info.dataset
@@ -94,10 +92,11 @@ class TorchSource:
         loader.sampler.tasks = tasks
         seed = derive_seed("workers", plan.seed, plan.epoch, plan.replica)
         loader.generator.manual_seed(int.from_bytes(seed[:8], "little"))
-        if self._start is not None:
-            self._start.signals = stop_signals()
-        batches: Iterator[Any] = iter(loader)
-        return batches
+        if self._start is None:
+            return iter(loader)
+        self._start.signals = stop_signals()
+        with held_back(self._start.signals, loader.multiprocessing_context):
+            return iter(loader)
 
     def close(self) -> None:
         self._loader = self._build()
