@@ -142,7 +142,7 @@ def main() -> None:
     train_loader = get_loader(train, config.train_batch_size, shuffle=True, num_workers=workers)
     test_loader = get_loader(held_out, config.eval_batch_size, num_workers=workers)
 
-    model = resnet18(classes, config.width, image_size=train[0][0].shape[-1])
+    model: nn.Module = resnet18(classes, config.width, image_size=train[0][0].shape[-1])
     if config.strategy != "pipeline":  # so that a rank's last batch may be a single image
         model = libddp.torch.SyncBatchNorm.convert_sync_batchnorm(model)
     optimizer = None if config.optimizer else torch.optim.AdamW(model.parameters(), lr=2e-3)

@@ -32,7 +32,7 @@ class ProgressBar:
         if self._bar is not None:
             record = self._operator.last_record
             if record is not None and record.step == self._operator.steps:
-                text = f"loss={record.loss:.4g}, {record.samples_per_second:.0f} samples/s"
+                text = f"loss={record.loss:.4g}, {record.samples_per_second:,.1f} samples/s"
                 self._bar.set_postfix_str(text + self._validation, refresh=False)
             self._bar.update()
 

@@ -165,7 +165,7 @@ class TorchOperator(Operator):
 
     def get_parameters(self) -> dict[str, Any]:
         """Collective. A copy of the whole model's `state_dict()`, in host memory."""
-        return _on_host(self.strategy.model_state())
+        return dict(_on_host(self.strategy.model_state()))
 
     def set_parameters(self, parameters: Mapping[str, Any]) -> None:
         load_weights(self.model, parameters)
