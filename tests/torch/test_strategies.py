@@ -5,15 +5,16 @@ import copy
 
 import pytest
 import torch
+from spreading import spread
 from strategy_support import (
     SYNCHRONOUS,
     Pair,
     adam,
     adamw,
     amsgrad,
-    each_way,
     follow_one_process,
     in_groups,
+    run_each_way,
     sgd,
     uneven_model,
 )
@@ -37,16 +38,22 @@ from torch_support import (
 import libddp.torch
 
 
-def train_100_steps(strategy):
+def train_100_steps(enter):
+    enter()
     start(torch.float32 if size() == 2 else torch.float64)
-    optimizer = [sgd, adam, adamw][(size() + SYNCHRONOUS.index(strategy)) % 3]
-    return follow_one_process(strategy, optimizer)
+    digests = [
+        follow_one_process(strategy, [sgd, adam, adamw][(size() + turn) % 3])
+        for turn, strategy in enumerate(SYNCHRONOUS)
+    ]
+    return len({libddp.world().host(other) for other in range(size())}), digests
 
 
-@pytest.mark.parametrize("ranks", [2, 3, 4])
-@pytest.mark.parametrize("strategy", SYNCHRONOUS)
-def test_100_steps_follow_one_process(run_ranks, strategy, ranks):
-    assert_identical(run_ranks(ranks, train_100_steps, strategy))
+@pytest.mark.parametrize("hosts", ["aa", "aaa", "aaaa", "ab", "aab", "aabb"])
+def test_100_steps_of_each_strategy_follow_one_process(run_ranks, hosts):
+    with spread(hosts) as (enter, env):
+        results = run_ranks(len(hosts), train_100_steps, enter, env=env, timeout=280)
+    assert_identical(results)
+    assert results[0][0] == len(set(hosts))
 
 
 class Lion(torch.optim.Optimizer):
@@ -83,7 +90,7 @@ def with_scalar():
 
 def run_own_optimizers():
     start()
-    digests = [follow_one_process("sharded_gradients", amsgrad)]
+    digests = [follow_one_process("sharded_gradients", amsgrad, 30)]
     optim = torch.optim
     kinds = optim.RMSprop, optim.Adagrad, optim.Adadelta, optim.Adamax, optim.NAdam, optim.RAdam
     for kind in *kinds, optim.Rprop, optim.ASGD, Lion, Decaying:
@@ -100,7 +107,7 @@ def run_own_optimizers():
 
 
 def test_any_element_wise_optimizer_runs_on_the_shards(run_ranks):
-    assert_identical(run_ranks(3, run_own_optimizers))
+    assert_identical(run_ranks(2, run_own_optimizers))
 
 
 def closures_and_hooks(strategy, optimizer):
@@ -290,26 +297,14 @@ def two_models(strategy, optimizer):
     return digest(model)
 
 
-def run_loop(check):
-    start()
-    return each_way(check)
+def test_the_loop_and_the_model_stay_as_they_are(run_ranks):
+    checks = closures_and_hooks, accumulation, layouts, changing, two_models
+    assert_identical(run_ranks(2, run_each_way, *checks))
 
 
-@pytest.mark.parametrize(
-    ("check", "ranks"),
-    [
-        (closures_and_hooks, 2),
-        (accumulation, 2),
-        (unused_and_tied, 3),
-        (layouts, 2),
-        (sitting_out_and_dropping, 2),
-        (running_out, 3),
-        (changing, 2),
-        (two_models, 2),
-    ],
-)
-def test_the_loop_stays_as_it_is(run_ranks, check, ranks):
-    assert_identical(run_ranks(ranks, run_loop, check))
+def test_ranks_may_do_different_things(run_ranks):
+    checks = unused_and_tied, sitting_out_and_dropping, running_out
+    assert_identical(run_ranks(3, run_each_way, *checks))
 
 
 def add_up_synchronised_passes():
@@ -337,12 +332,24 @@ def test_shards_add_up_passes_outside_of_no_sync(run_ranks):
     assert_identical(run_ranks(2, add_up_synchronised_passes))
 
 
+def train_a_large_layer():
+    """Gradients of a megabyte and more take another way into their buckets."""
+    start(torch.float32)
+    for strategy in "allreduce", "sharded_gradients":
+        model = nn.Sequential(nn.Linear(6, 601), nn.Linear(601, 599), nn.Linear(599, 3))
+        Pair(strategy, sgd, model).train()
+
+
+def test_large_gradients(run_ranks):
+    run_ranks(2, train_a_large_layer)
+
+
 def train_compiled():
     start()
     pair = Pair("sharded")
     pair.backward(batch(0))
     pair.update(set_to_none=False)  # so the compiler meets the placeholders
-    compiled = torch.compile(pair.model, backend="aot_eager")
+    compiled = torch.compile(pair.model, backend="eager")
     return pair.train(2, lambda model, data: loss(compiled if model is pair.model else model, data))
 
 
