@@ -66,7 +66,7 @@ static int take_state(server_link *from, const frame *head) {
         return -EPROTO;
     }
     size_t offset = slice_state_offset(whole, self->set);
-    for (piece_array which = 0; head->bytes && which < PIECE_ARRAYS; which++) {
+    for (piece_array which = 0; from->body && which < PIECE_ARRAYS; which++) {
         const char *sent =
             slice_find_array(&whole->plan, head->flags, from->body->data, 1U << which);
         char *wanted = state_array(&self->state, which);

@@ -98,9 +98,11 @@ static bool read_update(const session *self, const parcel *body, size_t bytes, u
 static void apply(session *self, held_slice *whole, parcel **pushed, const ddp_optimizer *group,
                   const update_order *order) {
     /* What was pushed with a multiplier of 0 is zero, but still decays and has momentum. */
-    if (!*pushed && (*pushed = create_parcel(self, whole->plan.bytes)))
+    if (!*pushed) {
+        *pushed = create_parcel(self, whole->plan.bytes);
+        if (!*pushed) return;
         memset((*pushed)->data, 0, whole->plan.bytes);
-    if (!*pushed) return;
+    }
     size_t before = piece_state_bytes(&whole->piece);
     ddp_status status = piece_reserve(&whole->piece, group);
     self->table->state_bytes += piece_state_bytes(&whole->piece) - before;

@@ -95,6 +95,7 @@ ddp_status partition_plan(partition *self, const ddp_buckets *set, const int64_t
         turn.total_weight += (size_t)weights[i];
         heaviest = size_max(heaviest, (size_t)weights[i]);
     }
+    turn.total_weight = size_max(turn.total_weight, heaviest);
     turn.longest_stripe = SLICE_BYTES / CACHE_LINE * turn.total_weight / heaviest;
     *self = (partition){.first_of_bucket = calloc((size_t)set->bucket_count + 1, sizeof(int32_t)),
                         .first_of_server = calloc((size_t)server_count + 1, sizeof(int32_t)),

@@ -106,7 +106,7 @@ typedef struct update_order {
 } update_order;
 
 static inline size_t slice_count_of(const slice_plan *planned) {
-    return planned->bytes / dtype_size(planned->dtype);
+    return planned->bytes / size_max(dtype_size(planned->dtype), 1);
 }
 
 /* Of one of its state's arrays. */

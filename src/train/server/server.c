@@ -113,6 +113,7 @@ static int watch(const ddp_server *self, client *watched, int operation) {
 static void send_answers(ddp_server *self) {
     for (bool has_dismissed = true; has_dismissed;) {
         has_dismissed = false;
+        /* NOLINTNEXTLINE(clang-analyzer-unix.Malloc): a dismissed client has left the list */
         LIST_EACH(node, &self->clients) {
             client *each = LIST_OWNER(node, client, node);
             stream *link = &each->caller.link;

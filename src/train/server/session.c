@@ -71,7 +71,7 @@ static bool is_sound_plan(const caller *from, const frame *head) {
          each++) {
         if (each->tensor < 0 || each->tensor >= plan->tensor_count ||
             !dtype_is_float(each->dtype) || each->bytes == 0 || each->bytes > SLICE_BYTES ||
-            each->bytes % dtype_size(each->dtype) != 0) {
+            each->bytes != slice_count_of(each) * dtype_size(each->dtype)) {
             return false;
         }
     }
