@@ -35,7 +35,7 @@ void partition_free(partition *self);
 /* Where a slice of one tensor starts in that tensor's arrays of state. */
 static inline size_t slice_state_offset(const slice *part, const ddp_buckets *set) {
     size_t bytes = part->offset - set->tensors[part->plan.tensor].offset;
-    return bytes / dtype_size(part->plan.dtype) * dtype_size(state_dtype(part->plan.dtype));
+    return state_dtype(part->plan.dtype) == part->plan.dtype ? bytes : 2 * bytes;
 }
 
 static inline int32_t partition_count_at(const partition *self, int32_t server) {
