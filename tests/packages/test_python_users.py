@@ -81,6 +81,9 @@ def test_the_wheel_has_the_header_types_and_extras(wheel):
     assert all("extra ==" in each for each in re.findall(r"^Requires-Dist: .*", metadata, re.M))
 
 
+JAX_PARTS = {"jax", "ml_dtypes", "optax"}
+
+
 def packages_imported_in(archive, folders):
     found = set()
     for name in archive.namelist():
@@ -96,8 +99,8 @@ def packages_imported_in(archive, folders):
 @pytest.mark.parametrize(
     ("extra", "folders", "left_out"),
     [
-        ("trainer", ("libddp/trainer/", "libddp/_launch/"), {"jax"}),
-        ("ray", ("libddp/ray/", "libddp/trainer/"), {"jax", "torch"}),
+        ("trainer", ("libddp/trainer/", "libddp/_launch/"), JAX_PARTS),
+        ("ray", ("libddp/ray/", "libddp/trainer/"), {*JAX_PARTS, "torch"}),
     ],
 )
 def test_an_extra_brings_what_its_package_imports(wheel, extra, folders, left_out):
