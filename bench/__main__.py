@@ -22,10 +22,12 @@ from bench import (
     pipeline,
     plots,
     precision,
+    projection,
     servers,
     startup,
     tables,
     torch_backend,
+    torch_strategies,
     trainer,
     training,
 )
@@ -49,6 +51,8 @@ PARTS = (
     "servers",
     "torch",
     "torch-steps",
+    "torch-strategies",
+    "torch-strategies-memory",
     "trainer",
     "trainer-memory",
     "data",
@@ -60,6 +64,7 @@ PARTS = (
     "traffic",
     "waiting",
     "growth",
+    "projection",
 )
 WITH_PEERS = (*comparison.SETTINGS, "startup", "footprint", "step", "memory")
 BUDGET_HELP = "for all the parts, after the installs: it drops rounds, then sizes (default: none)"
@@ -161,6 +166,8 @@ def run_part(part: str, shop: Workshop, options: argparse.Namespace, seconds: fl
         "memory": lambda: training.measure_memory(shop, with_gloo),
         "torch": lambda: torch_backend.measure_operations(shop),
         "torch-steps": lambda: torch_backend.measure_steps(shop, options.steps),
+        "torch-strategies": lambda: torch_strategies.measure_time(shop, options.steps),
+        "torch-strategies-memory": lambda: torch_strategies.measure_memory(shop),
         "trainer": lambda: trainer.measure_steps(shop, with_gloo, options.steps),
         "trainer-memory": lambda: trainer.measure_memory(shop),
         "data": lambda: data.measure(shop, options.rounds),
@@ -175,6 +182,7 @@ def run_part(part: str, shop: Workshop, options: argparse.Namespace, seconds: fl
         "traffic": lambda: costs.measure_traffic(shop),
         "waiting": lambda: costs.measure_waiting(shop),
         "growth": lambda: growth.measure_growth(shop),
+        "projection": lambda: projection.measure(shop),
     }
     progress(f"Measuring: {part}")
     return parts[part]()

@@ -29,12 +29,13 @@ def speed_case(spares: int) -> str:
     return f"BytePS with {spares} spares, over allreduce"
 
 
-def limited_hosts(cluster: namespaces.Cluster, megabits: int) -> list[namespaces.Host]:
+def limited_hosts(cluster: namespaces.Cluster, megabits: int | None) -> list[namespaces.Host]:
     hosts = [cluster.add_host(f"h{index}") for index in range(WORKERS + SPARES)]
     cluster.connect("eth0", {host: [f"10.1.0.{n}/24"] for n, host in enumerate(hosts, 1)})
-    for host in hosts:
-        host.limit("eth0", megabits)
-        host.limit_incoming("eth0", megabits)
+    if megabits is not None:
+        for host in hosts:
+            host.limit("eth0", megabits)
+            host.limit_incoming("eth0", megabits)
     return hosts
 
 
@@ -68,7 +69,7 @@ def run_workers(
     cases = "".join(f'{rank}) exec {enter} "$@";; ' for rank, enter in enumerate(enters))
     placement = ["sh", "-c", f"case $RANK in {cases}esac", "place"]
     variables = {"LIBDDP_TOKEN": "bench", "LIBDDP_ADDRESS": "10.1.0.1:29400", "LIBDDP_SPIN": "0"}
-    launcher = [*hosts[0].prefix, str(shop.ddp), "run", "-n", str(WORKERS)]
+    launcher = [*hosts[0].prefix, str(shop.ddp), "run", "-n", str(len(hosts))]
     return figures(run([*launcher, *placement, *program], variables | settings))
 
 

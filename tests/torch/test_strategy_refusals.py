@@ -52,6 +52,9 @@ def refuse_set_ups():
     refused(UnsupportedError, "wraps another", optimizer=Wrapper(model.parameters()))
     for found in optim.RMSprop(model.parameters()), optim.Adam(model.parameters(), amsgrad=True):
         refused(UnsupportedError, "server cannot run", strategy="parameter_server", optimizer=found)
+    normed = nn.Sequential(libddp.torch.SyncBatchNorm(3))
+    unbounded = {"strategy": "parameter_server", "staleness": None}
+    refused(UnsupportedError, "plain BatchNorm", normed, optimizer=sgd(normed), **unbounded)
     table = nn.Embedding(4, 2, sparse=True)
     refused(UnsupportedError, "sparse=False", table, optimizer=optim.SGD(table.parameters()))
     twice = nn.ParameterList([torch.ones(3), torch.ones(3)])
@@ -144,9 +147,13 @@ def misuse(strategy):
     pair.train(1)
 
 
-@pytest.mark.parametrize("strategy", SPREAD[1:])
-def test_what_needs_the_whole_raises_and_loses_nothing(run_ranks, strategy):
-    run_ranks(2, misuse, strategy)
+def misuse_each():
+    for strategy in SPREAD:
+        misuse(strategy)
+
+
+def test_what_needs_the_whole_raises_and_loses_nothing(run_ranks):
+    run_ranks(2, misuse_each)
 
 
 def saves_alone(pair):

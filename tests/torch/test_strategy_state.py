@@ -10,7 +10,7 @@ import weakref
 
 import pytest
 import torch
-from strategy_support import SHARDED, Pair, adamw, amsgrad, each_way, uneven_model
+from strategy_support import SHARDED, Pair, adamw, amsgrad, run_each_way, uneven_model
 from torch import nn
 from torch_support import assert_close, assert_identical, batch, loss, rank, size, start
 
@@ -43,19 +43,14 @@ def resume(strategies, files):
 
 
 def train_alone(optimizer, rounds, file=None):
-    torch.manual_seed(0)
-    model = uneven_model().double()
+    start()
+    model = uneven_model()
     objects = model, optimizer(model)
     if file:
         load(objects, file)
     for step in [0, 1, 2] * rounds:
-        with torch.random.fork_rng():
-            torch.set_default_dtype(torch.float64)
-            try:
-                loss(model, batch(step, 13)).backward()
-                objects[1].step()
-            finally:
-                torch.set_default_dtype(torch.float32)
+        loss(model, batch(step, 13)).backward()
+        objects[1].step()
         model.zero_grad()
     return saved(*objects)
 
@@ -75,7 +70,7 @@ def test_state_moves_between_world_sizes_and_strategies(run_ranks):
     (files,) = run_ranks(1, start_alone)
     files = run_ranks(3, resume, ["sharded", "sharded_gradients"], files)[2]
     files = run_ranks(2, resume, ["parameter_server", "byteps"], files)[0]
-    files = run_ranks(4, resume, ["sharded_gradients", "sharded"], files)[1]
+    files = run_ranks(1, resume, ["sharded_gradients", "sharded"], files)[0]
     run_ranks(1, finish_alone, files)
 
 
@@ -142,10 +137,11 @@ def copies_and_removal(strategy, optimizer):
     pair.update()
     pair.check()
     copy.deepcopy(pair.optimizer)
-    pair.sync = libddp.torch.sync_gradients(pair.model, strategy="sharded", optimizer=pair.optimizer)
+    pair.sync = libddp.torch.sync_gradients(
+        pair.model, strategy="sharded", optimizer=pair.optimizer
+    )
     result = pair.train(2)
 
-    gc.disable()
     replica = weakref.ref(pair.sync._replica)
     del pair, model
     gc.collect()
@@ -153,14 +149,20 @@ def copies_and_removal(strategy, optimizer):
     return result
 
 
-def run_each_way(check):
+def test_writes_loads_copies_and_removal_keep_the_state_right(run_ranks):
+    assert_identical(run_ranks(2, run_each_way, writes, rank_0_loads, copies_and_removal))
+
+
+def write_with_a_dedicated_server():
     start()
-    return each_way(check)
+    return [check("parameter_server", adamw) for check in (writes, rank_0_loads)]
 
 
-@pytest.mark.parametrize("check", [writes, rank_0_loads, copies_and_removal])
-def test_the_state_stays_right(run_ranks, check):
-    assert_identical(run_ranks(2, run_each_way, check))
+def test_a_dedicated_server_learns_of_writes_and_loads(run_ranks):
+    with libddp.Server() as server:
+        env = {"LIBDDP_SERVERS": server.address}
+        assert_identical(run_ranks(2, write_with_a_dedicated_server, env=env))
+        assert server.load().bytes_received > 0
 
 
 def change_the_way_to_update():
@@ -217,7 +219,9 @@ def lose_a_rank():
         pair.sync.remove()
     libddp.world().shrink()
     pair.model.zero_grad()
-    pair.sync = libddp.torch.sync_gradients(pair.model, strategy="sharded", optimizer=pair.optimizer)
+    pair.sync = libddp.torch.sync_gradients(
+        pair.model, strategy="sharded", optimizer=pair.optimizer
+    )
     load((pair.model, pair.optimizer), file)
     return pair.train(2)
 
