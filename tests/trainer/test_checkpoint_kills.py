@@ -96,7 +96,7 @@ def test_a_run_killed_at_random_resumes_to_the_same_bits(
     run_ranks, tmp_path, strategy, pairs_of_kills
 ):
     _, expected = run_ranks(3, train, strategy, None, preload=PRELOAD)[0]
-    draw = random.Random(os.environ.get("DDP_TEST_KILL_SEED", strategy)).randint
+    draw = random.Random(strategy).randint
     for _ in range(pairs_of_kills):
         anywhere = {"victim": draw(0, 2), "steps": draw(3, 4), "calls": draw(1, 4000)}
         in_a_save = {"victim": 0, "steps": draw(1, 2), "file_operations": draw(2, 20)}

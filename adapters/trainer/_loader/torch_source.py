@@ -88,7 +88,8 @@ class TorchSource:
         )
 
     def read(self, tasks: Iterator[Any], plan: Plan) -> Iterator[Any]:
-        loader: Any = self._loader if self._loader.persistent_workers else self._build()
+        loader = self._loader if self._loader.persistent_workers else self._build()
+        assert isinstance(loader.sampler, _Tasks) and loader.generator is not None
         loader.sampler.tasks = tasks
         seed = derive_seed("workers", plan.seed, plan.epoch, plan.replica)
         loader.generator.manual_seed(int.from_bytes(seed[:8], "little"))
