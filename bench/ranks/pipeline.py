@@ -51,7 +51,8 @@ def prepare(way: str, half: nn.Module, model: nn.Sequential, data: Tensor) -> Ca
 def measure(name: str, steps: int) -> None:
     model, data = make(name)
     half = libddp.torch.split_sequential(model, 2)[dist.get_rank()]
-    mse_loss(model(data), data).backward()  # type: ignore[no-untyped-call]
+    for part in data.chunk(MICRO_BATCHES):  # a larger product rounds differently, and flips ReLUs
+        (mse_loss(model(part), part) / MICRO_BATCHES).backward()  # type: ignore[no-untyped-call]
     expected = [parameter.grad for parameter in half.parameters()]
     # All ways share the layers, which a rate of 0 keeps as they are at the usual cost.
     optimizer = torch.optim.SGD(half.parameters(), lr=0)
