@@ -9,8 +9,9 @@
  *     UPDATE     ------->   <-------      PARAMETER for each slice, then DONE
  *     LOAD       ------->   <-------      DONE
  *     GATHER     ------->   <-------      STATE
- *     MEET       ------->   <-------      DONE      once all workers have; after PARAMETERs, if
- * asked PING       ------->   <-------      PONG STEP, STOP, GOODBYE ------->
+ *     MEET       ------->   <-------      DONE      once all have; after PARAMETERs, if asked
+ *     PING       ------->   <-------      PONG
+ *     STEP, STOP, GOODBYE ------->
  *                           <-------      STOP, DEPARTURE, FAILURE
  *
  * A source is a worker, or in BytePS a host, whose ranks take turns to push its slices. */
