@@ -8,6 +8,7 @@ CASES = {
     "first": ("first batch of a shuffled epoch of 10M samples", "DistributedSampler", "ms"),
     "indices": ("all of a rank's indices in that epoch", "DistributedSampler", "ms"),
     "loader": ("a batch of 64 small samples in memory", "DataLoader", "µs"),
+    "tensors": ("the same from a TensorDataset", "DataLoader", "µs"),
     "save": ("save 25.2M parameters with Adam's state", "torch.save, fsync, rename", "ms"),
     "load": ("load them on both ranks", "torch.load", "ms"),
 }

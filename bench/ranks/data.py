@@ -53,15 +53,19 @@ def compare_samplers(count: int) -> None:
     )
 
 
-def compare_loaders(steps: int) -> None:
+class OwnDataset(TensorDataset):
+    """Its samples are read one by one, and might be random."""
+
+
+def compare_loaders(case: str, kind: type[TensorDataset], steps: int) -> None:
     count = steps * BATCH_SIZE * world.size
-    dataset = TensorDataset(torch.randn(count, 32), torch.arange(count))
+    dataset = kind(torch.randn(count, 32), torch.arange(count))
     ours = get_loader(dataset, BATCH_SIZE, shuffle=True)
     theirs = DataLoader(
         dataset, BATCH_SIZE, sampler=DistributedSampler(dataset, world.size, world.rank)
     )
     compare(
-        "loader",
+        case,
         lambda: sum(len(inputs) for inputs, _ in ours),
         lambda: sum(len(inputs) for inputs, _ in theirs),
         per=steps,
@@ -104,7 +108,8 @@ def compare_checkpoints(folder: Path) -> None:
 def main() -> None:
     torch.set_num_threads(1)
     compare_samplers(10_000_000 // DIVISOR)
-    compare_loaders(max(1000 // DIVISOR, 100))
+    for case, kind in ("loader", OwnDataset), ("tensors", TensorDataset):
+        compare_loaders(case, kind, max(1000 // DIVISOR, 100))
     with tempfile.TemporaryDirectory() as own:
         compare_checkpoints(Path(gather_json(world, "folder", own)[0]))
         world.barrier()

@@ -262,6 +262,18 @@ def test_an_epoch_goes_on_at_any_world_size(run_ranks):
                 assert flat(joined([found[kind][part] for found in after])) == expected
 
 
+def test_a_tensor_dataset_gives_the_batches_of_torchs_loader():
+    images = torch.randn(7, 3, 2, 2).contiguous(memory_format=torch.channels_last)
+    dataset, order = data.TensorDataset(images, torch.arange(7)), [6, 0, 3, 3, -2]
+    for options in {}, {"collate_fn": lambda samples: list(samples[-1])}:
+        loaders = (
+            make(dataset, 2, sampler=order, **options) for make in (get_loader, data.DataLoader)
+        )
+        for ours, theirs in zip(*loaders, strict=True):
+            assert type(ours) is type(theirs)
+            torch.testing.assert_close(ours, theirs, rtol=0, atol=0, check_stride=True)
+
+
 def test_each_pass_is_a_new_epoch():
     loader = get_loader(range(20), 4, shuffle=True)
     epochs = [lists(loader) for _ in range(3)]

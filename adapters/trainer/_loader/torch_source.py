@@ -9,13 +9,13 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, TensorDataset, default_collate
 from torch.utils.data._utils import worker as torch_worker
 
 from libddp import ArgumentError
 
 from .._randomness import derive_seed
-from .reading import Plan, Reader, StreamReader
+from .reading import IndexReader, Plan, Reader, StreamReader
 from .stop_signals import catch, held_back, stop_signals
 
 
@@ -31,6 +31,17 @@ class _Tasks:
 
 def _unchanged(batch: Any) -> Any:
     return batch
+
+
+class _TensorReader(IndexReader):
+    """Takes a batch from each tensor at once. Nothing here is random, so it needs no seed."""
+
+    def __getitem__(self, task: tuple[bytes, list[int]]) -> Any:
+        tensors = self.dataset.tensors
+        if not all(type(part) is torch.Tensor and part.layout == torch.strided for part in tensors):
+            return super().__getitem__(task)
+        indices = torch.tensor(task[1], device="cpu")
+        return [part[indices].contiguous() for part in tensors]
 
 
 class _WorkerStart:
@@ -67,6 +78,9 @@ class TorchSource:
             raise ArgumentError("get_loader takes no generator. Pass seed= instead.")
         if not options.get("in_order", True):
             raise ArgumentError("in_order=False would make an epoch unrepeatable. Leave it out.")
+        is_plain = isinstance(reader, IndexReader) and reader.collate is default_collate
+        if is_plain and type(reader.dataset) is TensorDataset:
+            reader = _TensorReader(reader.dataset, default_collate)
         self._reader = reader
         self._options = {**options, "num_workers": num_workers}
         self._start = _WorkerStart(options.get("worker_init_fn")) if num_workers else None
