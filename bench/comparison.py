@@ -1,5 +1,6 @@
 """The parts that time collectives against the peers: where the ranks are, and what they run."""
 
+import math
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -81,7 +82,13 @@ def measure(shop: Workshop, part: str, choice: Choice, seconds: float) -> Survey
         field, absent = gather(shop, choice.peers, layout)
         wire = layout.network.bytes_on_wire if layout.network and layout.network.hosts else None
         rules = Rules(
-            setting.ranks, shop.cpu_pair, choice.rounds, seconds, setting.seconds_per_byte, wire
+            ranks=setting.ranks,
+            cpu_pair=shop.cpu_pair,
+            rounds=choice.rounds,
+            seconds=seconds,
+            seconds_per_byte=setting.seconds_per_byte,
+            bytes_on_wire=wire,
+            link_bytes_per_second=MEGABITS * 1e6 / 8 if setting.is_limited else math.inf,
         )
         survey = Contest(field, cases, rules).play()
     survey.place = place

@@ -1,6 +1,7 @@
 """Times contenders case by case, in turn, and chooses the cases that fit a time budget."""
 
 import heapq
+import math
 import random
 import time
 from collections import Counter, defaultdict
@@ -18,6 +19,7 @@ from bench.workshop import BenchError, progress
 KEY_SIZES = (8, 4 * KIB, MIB, 25 * MIB)
 SECOND_SIZES = (64 * KIB, 256 * MIB, 1024 * MIB)
 SHORTEST_TURN, LONGEST_TURN = 0.008, 0.1  # seconds of calls
+LINK_ALLOWANCE = 64 * KIB  # that a limited link lets through at once
 MOST_FAILURES = 3
 OUTCLASSED = 1.5
 
@@ -40,6 +42,11 @@ class Rules:
     seconds: float  # may be infinite
     seconds_per_byte: float  # a turn's cost, until it has been measured
     bytes_on_wire: Callable[[], int] | None = None  # so far, between the hosts
+    link_bytes_per_second: float = math.inf
+
+    def pause(self, case: Case) -> float:
+        """Before each call, so that all find the limited link's allowance full."""
+        return min(2 * case.size + KIB, LINK_ALLOWANCE) / self.link_bytes_per_second
 
 
 class Contest:
@@ -135,7 +142,7 @@ class Contest:
         patience = max(min(60, self.rules.seconds / 10), 10) + 8 * self.cost(contender, case)
         start = time.monotonic()
         try:
-            turn = job.time(case, self.turn_seconds, patience)
+            turn = job.time(case, self.turn_seconds, patience, self.rules.pause(case))
         except Refusal:
             self.barred |= {
                 (contender.name, c) for c in self.cases if c[:2] == case[:2] and c >= case

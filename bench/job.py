@@ -112,11 +112,11 @@ class Job:
             line += more
         return line.decode().strip()
 
-    def time(self, case: Case, seconds: float, timeout: float) -> Turn:
+    def time(self, case: Case, seconds: float, timeout: float, pause: float = 0) -> Turn:
         """Calls for about that long, and four times at least. After a failure the job is over."""
         for connection in self._connections.values():
             with suppress(ConnectionError):
-                connection.sendall(f"{case} {seconds:.6f}\n".encode())
+                connection.sendall(f"{case} {seconds:.6f} {pause:.6f}\n".encode())
         verdict, _, rest = self._answer(time.monotonic() + timeout).partition(" ")
         if verdict == "refused":
             raise Refusal(rest)

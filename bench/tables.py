@@ -1,5 +1,6 @@
 """A comparison's timings as Markdown, and the points at which a peer is ahead."""
 
+import statistics
 from collections.abc import Iterator, Sequence
 
 from bench import goals
@@ -56,8 +57,13 @@ def own_times_cell(heat: Heat | None) -> str:
 
 def allreduce_table(heats: dict[Case, Heat]) -> str:
     columns = [name for name in COLUMNS if any(heat.best(name) for heat in heats.values())]
+    usual = statistics.mode(heat.distance() for heat in heats.values())
     rows = [
-        [size_name(case.size), *(time_cell(heat.best(name)) for name in columns), ratio_cell(heat)]
+        [
+            size_name(case.size) + f" ({heat.distance()})" * (heat.distance() != usual),
+            *(time_cell(heat.best(name)) for name in columns),
+            ratio_cell(heat),
+        ]
         for case, heat in sorted(heats.items())
     ]
     return table(["size", *(COLUMNS[name] for name in columns), "speed-up"], rows)

@@ -13,6 +13,7 @@ from bench.report import size_name
 # Upper bounds in nanoseconds. On an EPYC host these are one core, one die, and two dies.
 DISTANCES = {"near": 28, "middle": 70, "far": float("inf")}
 MOVING = "moving"
+ENOUGH = 0.75  # of the contenders at the best-covered distance
 DTYPES = ("float32", "bfloat16")
 WITH_BLOCKS = ("allgather", "reduce_scatter", "gather", "scatter", "alltoall")
 COLLECTIVES = (
@@ -97,13 +98,9 @@ class Heat:
             at.append(float(f"{burst.microseconds:.4g}"))
 
     def distance(self) -> str:
-        """The one at which most contenders were timed."""
-
-        def support(distance: str) -> tuple[int, int]:
-            found = [at[distance] for at in self.bursts.values() if distance in at]
-            return len(found), sum(map(len, found))
-
-        return max(DISTANCES, key=support)
+        """The farthest at which enough contenders were timed: a core each is the usual case."""
+        support = {name: sum(name in at for at in self.bursts.values()) for name in DISTANCES}
+        return [name for name in DISTANCES if support[name] >= ENOUGH * max(support.values())][-1]
 
     def ranking(self, *names: str) -> list[Time]:
         """Of the contenders or families that are named, the fastest first."""

@@ -1,7 +1,8 @@
 /* A rank that times what bench/job.py orders, and sleeps in between.
  *
  * Usage: PROGRAM VARIANT SOCKET RANKS CPU0,CPU1. Two ranks get a CPU each, and more share both.
- * An order is "COLLECTIVE DTYPE BYTES SECONDS", and rank 0 answers it with one of these lines:
+ * An order is "COLLECTIVE DTYPE BYTES SECONDS PAUSE", the last being the seconds between calls.
+ * Rank 0 answers it with one of these lines:
  *
  *     timed PEAK_BYTES [MICROSECONDS DISTANCE_BEFORE DISTANCE_AFTER]...   for each burst of calls
  *     refused REASON
@@ -16,6 +17,7 @@
 #include <sys/un.h>
 #include <time.h>
 
+#include "distance.h"
 #include "team.h"
 #include "workload.h"
 
@@ -27,7 +29,7 @@ typedef struct {
 
 static collective_call call;
 static bool was_wrong;
-static double bytes_at_start;
+static double bytes_at_start, pause_seconds;
 
 static int rank_from_launcher(void) {
     static const char *const names[] = {"OMPI_COMM_WORLD_RANK", "PMI_RANK", "RANK"};
@@ -110,6 +112,8 @@ static double greatest_of_ranks(double own) {
 static bool time_call(interval *took, int64_t deadline) {
     static size_t turn;
     workload_write(&call, ++turn);
+    int64_t resume = nanoseconds_now() + (int64_t)(pause_seconds * 1e9);
+    while (nanoseconds_now() < resume) relax();
     team_meet();
     took->start = nanoseconds_now();
     contender_run(&call);
@@ -199,7 +203,9 @@ static void follow_orders(int socket_fd) {
         char *rest = order, *name = strsep(&rest, " "), *dtype = strsep(&rest, " ");
         if (!rest) team_fail("bad order");
         workload_describe(&call, name, dtype, strtoull(rest, &rest, 10));
-        measure(strtod(rest, NULL), answer);
+        double seconds = strtod(rest, &rest);
+        pause_seconds = strtod(rest, NULL);
+        measure(seconds, answer);
         team_meet();
         if (team.rank == 0) dprintf(socket_fd, "%s\n", answer);
     }

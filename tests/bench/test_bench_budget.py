@@ -34,7 +34,7 @@ def play(clock, monkeypatch):
         def __init__(self, contender, *_):
             self.rate = SECONDS_PER_BYTE[contender.name]
 
-        def time(self, case, seconds, timeout):
+        def time(self, case, seconds, *_):
             clock.now += seconds + self.rate * case.size
             return Turn([Burst(1 + self.rate * case.size * 1e6 / 4, 100, 100)], 0)
 
