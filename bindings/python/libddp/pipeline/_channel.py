@@ -19,6 +19,8 @@ from libddp._ext import Communicator, Work
 
 _ON_DEVICE, _HEADER, _IN_ROOM, _LATE = range(4)  # tags; NCCL carries only 0
 _HEADER_BYTES = 64 << 10
+_SMALL_BYTES = 32 << 10  # which leave at once
+_HELPING_SECONDS_PER_BYTE, _MOST_HELPING_SECONDS = 4e-9, 4e-3
 
 
 class Block(NamedTuple):
@@ -92,6 +94,13 @@ class Sender(_End):
             else:
                 self._send(array, _IN_ROOM if fits else _LATE)
         self._note_sizes([block.nbytes for block in blocks])
+        self._help(sum(block.nbytes for block in blocks))
+
+    def _help(self, nbytes: int) -> None:
+        """A large send moves in turns, for each of which the library's thread would have to win a
+        CPU from the next pass. So this thread drives it, unless that takes long."""
+        if nbytes > _SMALL_BYTES and not self._allocator.has_device:
+            self._started[-1].wait(min(nbytes * _HELPING_SECONDS_PER_BYTE, _MOST_HELPING_SECONDS))
 
     def _send(self, array: Any, tag: int, stream: int | None = None) -> None:
         self._started.append(self._comm.send(array, self._peer, tag, async_op=True, stream=stream))
