@@ -53,7 +53,7 @@ def assert_gradients(pipeline, oracle):
 
 
 def batches():
-    return (batch(step, samples=(14, 3, 23)[step % 3]) for step in range(100))
+    return (batch(step, samples=(14, 2, 1)[step % 3]) for step in range(100))
 
 
 def one_process():
