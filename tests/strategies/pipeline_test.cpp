@@ -24,6 +24,7 @@ Actions actions_of(ddp_schedule schedule, int stages, int stage, int micro_batch
 
 std::vector<Actions> plan_of(ddp_schedule schedule, int stages, int micro_batches) {
     std::vector<Actions> plan;
+    plan.reserve(static_cast<size_t>(stages));
     for (int stage = 0; stage < stages; stage++)
         plan.push_back(actions_of(schedule, stages, stage, micro_batches));
     return plan;
@@ -130,7 +131,8 @@ class Simulation {
         }
         const bool is_send = kind == DDP_ACTION_SEND_ACTIVATION || kind == DDP_ACTION_SEND_GRADIENT;
         const bool is_next = kind == DDP_ACTION_SEND_ACTIVATION || kind == DDP_ACTION_RECV_GRADIENT;
-        const Stage &peer = stages.at(static_cast<size_t>(index + (is_next ? 1 : -1)));
+        const int neighbour = is_next ? index + 1 : index - 1;
+        const Stage &peer = stages.at(static_cast<size_t>(neighbour));
         const int theirs = peer.ready[is_send ? kind - 1 : kind + 1][batch];
         if (theirs == never) return is_new;
         self.done[kind][batch] = std::max(theirs, self.ready[kind][batch]) + clock.transfer;
