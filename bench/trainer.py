@@ -23,14 +23,11 @@ LONG_RUN = 10_000
 def measure_steps(shop: Workshop, with_gloo: bool, steps: int) -> Section:
     peers = [peer for peer in PEERS if with_gloo and importlib.util.find_spec(peer)]
     ways = [way for way in TITLES if way not in PEERS or way in peers]
-    found = {
-        title: shop.run_two_python_ranks(
-            "trainer_steps", str(width), str(max(1, rounds * steps // 40)), *ways
-        )
-        for width, (title, rounds) in MODELS.items()
-    }
+    cases = [f"{width}:{max(1, rounds * steps // 40)}" for width, (_, rounds) in MODELS.items()]
+    found = shop.run_two_python_ranks("trainer_steps", ",".join(ways), *cases)
     header, rows, targets = ["way"], [[TITLES[way]] for way in ways], []
-    for title, seconds in found.items():
+    for width, (title, _) in MODELS.items():
+        seconds = {name.removeprefix(f"{width}/"): value for name, value in found.items()}
         header += [f"{title}: ms", "ratio"]
         for row, way in zip(rows, ways, strict=True):
             row += [number(seconds[way] * 1e3), f"{seconds[f'{way}/ratio']:.3f}"]

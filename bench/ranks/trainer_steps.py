@@ -1,4 +1,4 @@
-"""Seconds per step of whole training loops, which take turns. Arguments: WIDTH ROUNDS WAY..."""
+"""Seconds per step of training loops that take turns. Arguments: WAYS WIDTH:ROUNDS..."""
 
 import contextlib
 import itertools
@@ -114,11 +114,9 @@ def seconds_per_step(model: nn.Module, epoch: Epoch) -> float:
     return (starts[-1] - starts[WARM_UP_STEPS]) / TIMED_STEPS
 
 
-def main(width: str, rounds: str, *ways: str) -> None:
-    warnings.simplefilter("ignore")
-    dist.init_process_group("gloo")
+def compare(ways: list[str], width: int, rounds: int) -> None:
     count = BATCH * dist.get_world_size() * (WARM_UP_STEPS + TIMED_STEPS + 1)
-    inputs = torch.randn(count, int(width), generator=torch.Generator().manual_seed(1))
+    inputs = torch.randn(count, width, generator=torch.Generator().manual_seed(1))
     data = TensorDataset(inputs, inputs[:, :10].argmax(1))
     with contextlib.ExitStack() as stack:
         folder = [stack.enter_context(tempfile.TemporaryDirectory())]
@@ -131,10 +129,10 @@ def main(width: str, rounds: str, *ways: str) -> None:
             "accelerate": with_accelerate,
             "lightning": with_lightning,
         }
-        models = {way: make_model(int(width)) for way in ways}
+        models = {way: make_model(width) for way in ways}
         epochs = {way: makers[way](models[way], data) for way in ways}
         seconds: dict[str, list[float]] = {way: [] for way in ways}
-        for number in range(int(rounds)):
+        for number in range(rounds):
             for way in itertools.islice(itertools.cycle(ways), number, number + len(ways)):
                 seconds[way].append(seconds_per_step(models[way], epochs[way]))
             for way in ways if number == 0 else ():
@@ -142,10 +140,17 @@ def main(width: str, rounds: str, *ways: str) -> None:
         dist.barrier()
     slowest = {way: common.greatest_over_ranks(seconds[way]) for way in ways}
     for way, found in slowest.items():
-        common.report(way, statistics.median(found))
+        common.report(f"{width}/{way}", statistics.median(found))
         # Within a round, so that a drift in the machine's speed cancels.
         ratios = list(map(operator.truediv, found, slowest["hand"]))
-        common.report(f"{way}/ratio", statistics.median(ratios))
+        common.report(f"{width}/{way}/ratio", statistics.median(ratios))
+
+
+def main(ways: str, *cases: str) -> None:
+    warnings.simplefilter("ignore")
+    dist.init_process_group("gloo")
+    for case in cases:
+        compare(ways.split(","), *map(int, case.split(":")))
     dist.destroy_process_group()
 
 
