@@ -133,7 +133,8 @@ const char *ddp_dtype_name(ddp_dtype dtype);
  * products wrap; an integer average is the exact one, rounded towards zero.
  *
  * Across hosts, floats may be combined in another order, which depends only on the call, the ranks'
- * hosts and the settings, and 16-bit ones may be rounded once more, for each host's part. */
+ * hosts and the settings, and 16-bit ones may be rounded again, for each host's part and, among
+ * many hosts, for each group's. */
 typedef int32_t ddp_op;
 enum {
     DDP_SUM = 1,
@@ -597,7 +598,17 @@ typedef struct ddp_region {
  * on every rank. It may block and communicate, but not through the set or its communicator. */
 typedef ddp_status (*ddp_reduce_fn)(void *user, const ddp_region *bucket);
 
-/* All ranks give the same size and compression, and all or none a `reduce`. */
+/* Who sums the gradients, and who updates the parameters: see "Sets that hold parameters". */
+typedef int32_t ddp_strategy;
+enum {
+    DDP_STRATEGY_ALLREDUCE = 0,
+    DDP_STRATEGY_SHARDED = 1,           /* ZeRO stage 1: each rank updates its share */
+    DDP_STRATEGY_SHARDED_GRADIENTS = 2, /* stage 2: and keeps only its share of the gradients */
+    DDP_STRATEGY_PARAMETER_SERVER = 3,  /* servers sum and update */
+    DDP_STRATEGY_BYTEPS = 4             /* servers sum; otherwise as DDP_STRATEGY_ALLREDUCE */
+};
+
+/* All ranks give the same size, compression and strategy, and all or none a `reduce`. */
 typedef struct ddp_buckets_options {
     size_t struct_size;
     size_t bucket_bytes; /* a bucket's size, unless one tensor is larger; LIBDDP_BUCKET_BYTES */
@@ -615,6 +626,16 @@ typedef struct ddp_buckets_options {
     ddp_comm *reduce_comm;
     ddp_device_type device_type; /* of the buckets, and of every tensor */
     int32_t device_index;
+    ddp_strategy strategy; /* any but the default excludes `reduce` */
+    /* For a parameter server: by how many updates a worker may be ahead of the slowest. 0 is
+     * synchronous training, and -1 sets no bound. */
+    int32_t staleness;
+    /* For the strategies with servers. The dedicated ones' addresses, with commas between; default
+     * LIBDDP_SERVERS. The set uses those that any rank names. */
+    const char *servers;
+    /* How many ranks, from 0 on, run a parameter server too, or -1 for none. The default is
+     * LIBDDP_SHARED_SERVERS, and else all ranks if there is no dedicated server. */
+    int64_t shared_servers;
 } ddp_buckets_options;
 
 ddp_status ddp_buckets_create(ddp_comm *comm, const ddp_buckets_options *options,
@@ -793,6 +814,228 @@ ddp_status ddp_buckets_clip(ddp_buckets *buckets, ddp_clip kind, double limit,
 /* Collective; blocks. For ranks that hold different tensors, such as shards: replaces each rank's
  * statistics with those of all together, so that all clip and skip alike. */
 ddp_status ddp_combine_statistics(ddp_comm *comm, ddp_statistics *statistics);
+
+/* ---- Sets that hold parameters ---------------------------------------------------------------
+ *
+ * A set with a sharded strategy or a parameter server also holds the parameters, and the
+ * optimizer's state is spread over the ranks or servers. After commit, every rank writes the same
+ * parameters to their places. A step is begin, ready and finish as ever; then, unless it is to be
+ * skipped, ddp_buckets_clip if wanted, and ddp_buckets_update.
+ *
+ * Finish gives the result and statistics of the whole gradient, but leaves a rank only its share of
+ * it: see ddp_buckets_shard. Such a set has no hook, and its tensors' `data` is only read. Once it
+ * is clipped by value its sum of squares is NaN. On a device, a set can be DDP_STRATEGY_SHARDED
+ * with the caller's own optimizer, and an update takes a place in its stream. */
+
+/* Where a tensor's parameter lies. It has the gradient's count and dtype. */
+ddp_status ddp_buckets_parameter(const ddp_buckets *buckets, int32_t index, ddp_region *region);
+
+/* With the arithmetic of torch.optim, in float32, or float64 for float64. */
+typedef int32_t ddp_optimizer_kind;
+enum { DDP_SGD = 1, DDP_ADAM = 2, DDP_ADAMW = 3 };
+
+enum { DDP_OPTIMIZER_SET_BETA1 = 1, DDP_OPTIMIZER_SET_BETA2 = 2, DDP_OPTIMIZER_SET_EPSILON = 4 };
+
+/* The settings of a group of tensors, for one update. */
+typedef struct ddp_optimizer {
+    size_t struct_size;
+    uint64_t set; /* DDP_OPTIMIZER_SET_* bits: the fields in which zero is meant as zero */
+    ddp_optimizer_kind kind;
+    int32_t nesterov;     /* 1: SGD with Nesterov's momentum */
+    double learning_rate; /* has no default: zero is zero */
+    double weight_decay;  /* AdamW's is decoupled; the others add it to the gradient */
+    double momentum;      /* of SGD */
+    double dampening;     /* of SGD */
+    double beta1;         /* of Adam; default 0.9 */
+    double beta2;         /* default 0.999 */
+    double epsilon;       /* default 1e-8 */
+} ddp_optimizer;
+
+/* Collective, at most once after each finish. Updates the parameters by the step's gradient, and
+ * gives all ranks the new ones; until it completes they belong to the library. It leaves alone the
+ * tensors that no rank used. A 16-bit parameter has a float32 master, which is taken from the
+ * parameter whenever it does not round to that.
+ *
+ * Tensor i has the settings groups[group_of[i]], or none if that is -1; a null `group_of` puts all
+ * in the first group. All ranks give the same, and all groups have the struct_size of the first.
+ * SGD and Adam refuse each other's state. With no groups, the caller has updated its shards itself.
+ */
+ddp_status ddp_buckets_update(ddp_buckets *buckets, const ddp_optimizer *groups, size_t group_count,
+                              const int32_t *group_of, ddp_work **work);
+
+/* This rank's part of a tensor. The places never move. */
+typedef struct ddp_shard {
+    size_t struct_size;
+    size_t offset, count; /* in elements of the tensor; the count may be 0 */
+    void *gradient;       /* the step's result, from finish until the next begin */
+    void *parameter;      /* within the whole one */
+} ddp_shard;
+
+/* For a sharded set whose caller runs an optimizer of its own, between finish and update. May be
+ * asked once, at any time between steps. */
+ddp_status ddp_buckets_shard(ddp_buckets *buckets, int32_t index, ddp_shard *shard);
+
+/* A tensor's whole state in the built-in optimizers, which depends on neither the strategy nor the
+ * number of ranks. The arrays are in host memory, have the tensor's count, and are float64 for a
+ * float64 tensor and otherwise float32. */
+typedef struct ddp_optimizer_state {
+    size_t struct_size;
+    int64_t updates;     /* that the tensor has had */
+    void *master;        /* the parameter, before it is rounded to 16 bits */
+    void *first_moment;  /* Adam's, or SGD's momentum */
+    void *second_moment; /* Adam's */
+} ddp_optimizer_state;
+
+/* Collective, between steps; blocks. Sets `updates`, and fills the arrays that are not null on this
+ * rank. What the optimizer does not keep is zero. */
+ddp_status ddp_buckets_gather_state(ddp_buckets *buckets, int32_t index,
+                                    ddp_optimizer_state *state);
+
+/* Collective, between steps; blocks. All ranks give the same state, and each keeps its share. A
+ * null moment is zero. A master also replaces the parameter. Without one the parameter is taken as
+ * it lies, which is how a server learns that it was changed. */
+ddp_status ddp_buckets_load_state(ddp_buckets *buckets, int32_t index,
+                                  const ddp_optimizer_state *state);
+
+/* This rank's memory for the built-in optimizers' state so far, or 0 for null. */
+size_t ddp_buckets_state_bytes(const ddp_buckets *buckets);
+
+/* ---- Servers ---------------------------------------------------------------------------------
+ *
+ * A server sums, and for a parameter server updates, its share of any number of bucket sets. It is
+ * not a rank: a set connects to its servers when it is committed, and calls its ranks workers.
+ *
+ * With a staleness other than 0 only commit and ddp_buckets_settle are collective. A step's result
+ * is of the worker's own gradient, and each worker's update is applied by itself. It completes once
+ * no worker is more than that many steps behind, and gives the servers' newest parameters. Of the
+ * workers' equal calls of ddp_buckets_load_state, the first to arrive counts. */
+
+/* Blocks until all workers that live and still have the set have called it, and gives them the same
+ * parameters. Meanwhile this one holds no other back. Steps may follow, and are counted anew. Does
+ * nothing for a set whose staleness is 0. */
+ddp_status ddp_buckets_settle(ddp_buckets *buckets);
+
+/* Copies, in ascending order, the ranks that have died or failed while the others trained on.
+ * *count gets how many there are, which may be more than the capacity. */
+ddp_status ddp_buckets_lost_workers(ddp_buckets *buckets, int32_t *ranks, size_t capacity,
+                                    size_t *count);
+
+typedef struct ddp_server ddp_server;
+
+typedef struct ddp_server_options {
+    size_t struct_size;
+    /* "host:port" or "[IPv6]:port", where port 0 takes a free one; or "@name", for this user's
+     * workers on this host and their jobs. The default is a new name. */
+    const char *address;
+    const char *token; /* the jobs' secret; default LIBDDP_TOKEN */
+} ddp_server_options;
+
+/* Listens, and serves on a thread of its own until it is destroyed. */
+ddp_status ddp_server_create(const ddp_server_options *options, ddp_server **server);
+
+/* Sets that still use the server fail. Null is accepted. */
+ddp_status ddp_server_destroy(ddp_server *server);
+
+/* For the workers' `servers`. Lives as long as the server; empty for null. */
+const char *ddp_server_address(const ddp_server *server);
+
+typedef struct ddp_server_load {
+    size_t struct_size;
+    uint64_t open_sets;
+    uint64_t served_sets;    /* so far, the open ones included */
+    uint64_t bytes_received; /* so far, with libddp's headers */
+    uint64_t bytes_sent;
+    uint64_t state_bytes; /* its memory for optimizers' state now */
+} ddp_server_load;
+
+ddp_status ddp_server_get_load(const ddp_server *server, ddp_server_load *load);
+
+/* ---- Sampling --------------------------------------------------------------------------------
+ *
+ * An epoch puts the samples in an order, which depends only on count, shuffle, seed and epoch, and
+ * is the same on every machine and in every version of libddp. Each step takes the next
+ * ranks * batch_size of them, and deals them out in runs, in rank order. A shorter last step is
+ * dealt evenly, the first ranks taking one more. So nothing is repeated, and a batch may be empty.
+ *
+ * These functions are local, keep no state and allocate nothing. */
+
+typedef struct ddp_sampler {
+    size_t struct_size;
+    uint64_t count; /* of the data set's samples, which may be none */
+    uint64_t seed;
+    uint64_t epoch;
+    uint64_t start;    /* step 0 begins after this many samples of the order; at most count */
+    size_t batch_size; /* of each rank; default 1 */
+    int32_t ranks;     /* default 1 */
+    uint32_t flags;    /* DDP_SAMPLER_* bits */
+} ddp_sampler;
+
+enum {
+    DDP_SAMPLER_SHUFFLE = 1,  /* without it the order is 0, 1, 2, ... */
+    DDP_SAMPLER_DROP_LAST = 2 /* a shorter last step is left out */
+};
+
+/* The number of steps from `start` to the end of the epoch, which is the same for all ranks. */
+ddp_status ddp_sampler_steps(const ddp_sampler *sampler, uint64_t *steps);
+
+/* Writes a rank's samples in a step to `indices`, which has room for batch_size or for all
+ * samples, and their number to *count. That is 0 past the last step. */
+ddp_status ddp_sampler_batch(const ddp_sampler *sampler, uint64_t step, int32_t rank,
+                             uint64_t *indices, size_t *count);
+
+/* ---- Pipelines -------------------------------------------------------------------------------
+ *
+ * Each rank holds a stage, which is a run of a model's layers, and micro-batches pass through the
+ * stages in turn. These functions only compute: the caller runs the passes and the messages. */
+
+typedef int32_t ddp_schedule;
+enum {
+    DDP_SCHEDULE_1F1B = 1,   /* stage s holds the activations of at most stages - s micro-batches */
+    DDP_SCHEDULE_GPIPE = 2,  /* all forward passes, then all backward ones: holds every one */
+    DDP_SCHEDULE_FORWARD = 3 /* no backward pass, as for evaluation */
+};
+
+/* Activations go to the next stage, and gradients to the one before. */
+typedef int32_t ddp_action_kind;
+enum {
+    DDP_ACTION_FORWARD = 1,
+    DDP_ACTION_BACKWARD = 2,
+    DDP_ACTION_RECV_ACTIVATION = 3,
+    DDP_ACTION_SEND_ACTIVATION = 4,
+    DDP_ACTION_RECV_GRADIENT = 5,
+    DDP_ACTION_SEND_GRADIENT = 6
+};
+
+typedef struct ddp_action {
+    size_t struct_size;
+    ddp_action_kind kind;
+    int32_t micro_batch; /* counted from 0; each kind of action takes them in order */
+} ddp_action;
+
+/* What a stage, counted from 0, does for one batch. Start each send and receive without waiting;
+ * before a pass, wait for its micro-batch's receive; at the end, wait for the sends.
+ *
+ * A receive starts one pass early where it can, and so at most two of a kind are open. Neighbours
+ * list the messages between them in the same order. So no group is needed and nothing deadlocks,
+ * even if a stage's messages run one after another, as with NCCL or with blocking calls.
+ *
+ * Set struct_size in the first element. *count gets the number of actions, at most 6 for each
+ * micro-batch; with a capacity of 0 nothing else is written. */
+ddp_status ddp_pipeline_schedule(ddp_schedule schedule, int32_t stages, int32_t stage,
+                                 int32_t micro_batches, ddp_action *actions, size_t capacity,
+                                 size_t *count);
+
+/* Cuts a batch into at most `most` micro-batches of one size, of which the last may be smaller but
+ * not empty. Micro-batch i has the samples from bounds[i] up to bounds[i + 1]. `bounds` has room
+ * for most + 1 entries, and *count gets the number of micro-batches: 0 for an empty batch. */
+ddp_status ddp_pipeline_split_batch(size_t samples, int32_t most, size_t *bounds, int32_t *count);
+
+/* Gives stage i the layers from bounds[i] up to bounds[i + 1], at least one, so that the dearest
+ * stage costs the least that is possible. Of such splits it takes the most even, by the sum of
+ * squares, and leaves a layer that costs nothing with the one before. Costs are finite and 0 or
+ * more. `bounds` has room for stages + 1 entries. */
+ddp_status ddp_pipeline_split_layers(const double *costs, size_t layers, int32_t stages,
+                                     size_t *bounds);
 
 /* ---- Loss scaling ----------------------------------------------------------------------------
  *
