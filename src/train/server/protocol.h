@@ -9,8 +9,9 @@
  *     UPDATE     ------->   <-------      PARAMETER for each slice, then DONE
  *     LOAD       ------->   <-------      DONE
  *     GATHER     ------->   <-------      STATE
- *     MEET       ------->   <-------      DONE      once all workers have; after PARAMETERs, if
- * asked PING       ------->   <-------      PONG STEP, STOP, GOODBYE ------->
+ *     MEET       ------->   <-------      DONE      once all have; after PARAMETERs, if asked
+ *     PING       ------->   <-------      PONG
+ *     STEP, STOP, GOODBYE ------->
  *                           <-------      STOP, DEPARTURE, FAILURE
  *
  * A source is a worker, or in BytePS a host, whose ranks take turns to push its slices. */
@@ -106,7 +107,7 @@ typedef struct update_order {
 } update_order;
 
 static inline size_t slice_count_of(const slice_plan *planned) {
-    return planned->bytes / dtype_size(planned->dtype);
+    return planned->bytes / size_max(dtype_size(planned->dtype), 1);
 }
 
 /* Of one of its state's arrays. */
