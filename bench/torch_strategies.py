@@ -34,8 +34,7 @@ def measure_time(shop: Workshop, steps: int) -> Section:
         "25.2M parameters (24 layers of 1024 x 1024), AdamW, 2 ranks of one thread. To time the\n"
         "reduction and the update alone, the backward pass hands over gradients that exist\n"
         f"already; a whole step has batch 16. The slower rank's median over {steps} steps, with\n"
-        "the ways taking turns. The servers run on the ranks.\n\n"
-        + table(header, rows),
+        "the ways taking turns. The servers run on the ranks.\n\n" + table(header, rows),
         found,
         [
             Target("sharded: reduce and update, Gloo / libddp", speedup["sharded"], "at least", 3),
