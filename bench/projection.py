@@ -43,7 +43,7 @@ def jobs_of(cpus: int) -> tuple[list[Job], list[Job]]:
 def measure_job(shop: Workshop, hosts: Sequence[namespaces.Host], job: Job) -> float:
     steps = 3 if job.link_bits == LIMITED else 9 if job.gradient_bytes > 4 * MIB else 41
     program = [
-        shop.compile_with_libddp("servers", "servers.c"),
+        str(shop.compile_with_libddp("servers", "servers.c")),
         str(job.gradient_bytes // 4),
         str(steps),
     ]
@@ -55,7 +55,7 @@ def measure_job(shop: Workshop, hosts: Sequence[namespaces.Host], job: Job) -> f
 
 
 def measure_jobs(shop: Workshop, jobs: Sequence[Job]) -> dict[Job, float]:
-    found = {}
+    found: dict[Job, float] = {}
     for link in (UNLIMITED, LIMITED):
         with namespaces.Cluster() as cluster:
             hosts = servers.limited_hosts(cluster, int(link / 1e6) if link == LIMITED else None)

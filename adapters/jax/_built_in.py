@@ -125,7 +125,7 @@ class BuiltIn(optax.GradientTransformationExtraArgs):  # type: ignore[misc]
         def init(params: Any) -> BuiltInState:
             leaves, structure = jax.tree.flatten(params)
             rows = list(map(_init_leaf, settings_for(params), leaves))
-            trees = [structure.unflatten([row[i] for row in rows]) for i in range(3)]
+            trees = [jax.tree.unflatten(structure, [row[i] for row in rows]) for i in range(3)]
             return BuiltInState(jnp.int32(0), jnp.int32(0), *trees)
 
         def update(updates: Any, state: BuiltInState, params: Any = None, **_: Any) -> Any:
@@ -139,7 +139,9 @@ class BuiltIn(optax.GradientTransformationExtraArgs):  # type: ignore[misc]
                     settings_for(params), *columns, strict=True
                 )
             ]
-            changes, *trees = (structure.unflatten([row[i] for row in rows]) for i in range(4))
+            changes, *trees = (
+                jax.tree.unflatten(structure, [row[i] for row in rows]) for i in range(4)
+            )
             return changes, BuiltInState(*map(optax.safe_increment, state[:2]), *trees)
 
         made = cls(init, update)
@@ -170,8 +172,9 @@ def _for_each_leaf(name: str, prefix: Any, params: Any) -> list[Any]:
     """Takes a tree like the parameters, a prefix of one, or a function that gives either."""
     is_function = callable(prefix) and all(map(callable, jax.tree.leaves(prefix)))  # not a module
     tree = prefix(params) if is_function else prefix
+    structure: Any = jax.tree.structure(tree)
     try:
-        subtrees = jax.tree.structure(tree).flatten_up_to(params)
+        subtrees = structure.flatten_up_to(params)
     except ValueError as error:
         raise libddp.ArgumentError(f"{name} does not fit the parameters. {error}") from None
     pairs = zip(jax.tree.leaves(tree), subtrees, strict=True)

@@ -49,7 +49,7 @@ class _Owned(NamedTuple):
 
 
 def _fingerprint(arrays: Sequence[Any]) -> jax.Array:
-    total = jnp.uint32(0)
+    total: jax.Array = jnp.uint32(0)
     for i, array in enumerate(map(jnp.asarray, arrays)):
         # An update of zero turns -0 into 0.
         words = jnp.where(array == 0, 0, array).astype(wide(array.dtype))
@@ -158,7 +158,7 @@ class HeldUpdater(Updater):
         if whole is None:
             whole = BuiltInState(jnp.int32(0), jnp.int32(0), None, None, None)
             kept = [Kept(False, False, False)] * len(kept)
-        trees = [tree if tree is None else model.chosen(tree) for tree in whole[2:]]
+        trees: list[Any] = [tree if tree is None else model.chosen(tree) for tree in whole[2:]]
         arrays, empty = [], nothing()
         for i, (value, row) in enumerate(zip(values, kept, strict=True)):
             master, *moments = (

@@ -73,7 +73,7 @@ class Declaration:
 def declare(params: Any) -> Declaration:
     leaves, names = [], []
     for position, (path, value) in enumerate(jax.tree_util.tree_leaves_with_path(params)):
-        dtype = jax.dtypes.canonicalize_dtype(getattr(value, "dtype", type(value)), True)
+        dtype: Any = jax.dtypes.canonicalize_dtype(getattr(value, "dtype", type(value)), True)
         if dtype.name in _calls.FLOATS:
             leaves.append(Leaf(position, np.shape(value), dtype))
             names.append(leaf_name(path))

@@ -97,7 +97,9 @@ class ShardedUpdater(Updater):
         shards = self._as_shards(state, self._parts(self._layout(team, params), params))
         leaves, structure = jax.tree.flatten(shards)
         found = iter(gather([leaf for leaf in leaves if isinstance(leaf, Shard)], team.comm))
-        return structure.unflatten([next(found) if isinstance(x, Shard) else x for x in leaves])
+        return jax.tree.unflatten(
+            structure, [next(found) if isinstance(x, Shard) else x for x in leaves]
+        )
 
     def load(self, team: Team, whole: Any, params: Any) -> Any:
         return self._own(team, self.checked(whole, params), params)

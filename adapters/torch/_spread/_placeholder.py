@@ -36,7 +36,7 @@ class SpreadGradient(Tensor):
         placeholder.note = note
         return placeholder
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"<the gradient of '{self.note.name}', which is spread over the ranks or servers>"
 
     __torch_function__ = _internals.no_torch_function
