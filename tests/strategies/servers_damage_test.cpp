@@ -5,6 +5,7 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
+#include <memory>
 #include <thread>
 
 #include "strategies/servers.h"
@@ -72,10 +73,14 @@ std::string converse(const std::string &server, double timeout) {
     const Comm comm(&alone);
     ddp_buckets_options options = parameter_server(1);
     options.servers = server.c_str();
+    ddp_buckets *set = nullptr;
+    REQUIRE_OK(ddp_buckets_create(comm, &options, &set));
+    const std::shared_ptr<ddp_buckets> owner(set, ddp_buckets_destroy);
     try {
-        const Set set(comm, {3}, options);
+        REQUIRE_OK(Set::declare(set, "t", 3, DDP_FLOAT32));
+        REQUIRE_OK(ddp_buckets_commit(set));
         REQUIRE_OK(ddp_buckets_begin(set, 1, 1, 1));
-        set.produce(0, 1);
+        REQUIRE_OK(ddp_buckets_ready(set, 0));
         REQUIRE_OK(ddp_buckets_finish(set, nullptr));
         const ddp_optimizer group = adam(DDP_ADAM, 0.1);
         REQUIRE_OK(ddp_buckets_update(set, &group, 1, nullptr, nullptr));

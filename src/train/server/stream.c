@@ -74,7 +74,7 @@ static bool grow(stream *self) {
 }
 
 static void enqueue(stream *self, outgoing next) {
-    if (self->error || self->is_mute) return;
+    if (self->fd < 0 || self->error || self->is_mute) return;
     if (self->count == self->capacity && !grow(self)) {
         self->error = -ENOMEM;
         return;
