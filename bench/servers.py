@@ -83,7 +83,7 @@ def measure(
     if loopback or namespaces.obstacle():  # there are no links of our own to limit
         unmeasured = [Target(speed_case(k), None, "at least", goal) for k, goal in GOALS.items()]
         return Section("", None, [*unmeasured, Target(LOAD_CASE, None, "at most", 1.05)])
-    program = [shop.compile_with_libddp("servers", "servers.c"), str(size // 4), str(steps)]
+    program = [str(shop.compile_with_libddp("servers", "servers.c")), str(size // 4), str(steps)]
     loads: list[int] = []
     with namespaces.Cluster() as cluster:
         hosts = limited_hosts(cluster, megabits)
