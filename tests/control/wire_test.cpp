@@ -20,7 +20,7 @@ std::string bytes_of(const wire_message &message) {
 }
 
 const greeting sample = {
-    WIRE_VERSION, 0x0807060504030201, 3, 4, 0x1234, "node", 9, 5, 6, ALGORITHM_LATENCY, 7};
+    WIRE_VERSION, 0x0807060504030201, 3, 4, 0x1234, "node", 9, 5, 6, ALGORITHM_LATENCY, 7, 8};
 
 TEST(Wire, TheFixedPartsKeepTheirBytes) {
     wire_message message;
