@@ -115,8 +115,8 @@ def test_a_cut_link_ends_the_job_on_both_sides(cluster, job):
 def test_a_signal_ends_the_wait_for_other_nodes(lan, job):
     node = job.start_node(lan.hosts[0], 1, 0, 3, lan.address, "true", LIBDDP_LATE_WARNING=0.1)
     eventually(lambda: "waiting for ranks 1-2" in node.output())
-    os.killpg(node.pid, signal.SIGINT)
-    assert job.codes() == [-signal.SIGINT]
+    os.killpg(node.pid, signal.SIGTERM)
+    assert job.codes() == [-signal.SIGTERM]
 
 
 @pytest.mark.parametrize(
