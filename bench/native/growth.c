@@ -6,7 +6,7 @@
 
 #include "require.h"
 
-enum { STEPS = 7, SMALL_TENSOR = 64, LARGE_TENSOR = 1 << 20 };
+enum { STEPS = 7, SMALL_TENSOR = 64, LARGE_TENSOR = 1 << 20, MOST_COMMUNICATORS = 1 << 17 };
 
 static ddp_comm *comm;
 
@@ -92,8 +92,8 @@ static void sum_ones(ddp_comm *over) {
 }
 
 static void measure_communicators(size_t count) {
-    ddp_comm **derived = (ddp_comm **)calloc(count, sizeof *derived);
-    if (!derived) exit(1);
+    static ddp_comm *derived[MOST_COMMUNICATORS];
+    if (count > MOST_COMMUNICATORS) exit(2);
     double start = start_together();
     for (size_t i = 0; i < count; i++) require_ok(ddp_comm_split(comm, 0, 0, &derived[i]));
     report("split", since(start), DDP_MAX);
@@ -103,7 +103,6 @@ static void measure_communicators(size_t count) {
     start = start_together();
     for (size_t i = 0; i < count; i++) require_ok(ddp_comm_destroy(derived[i]));
     report("destroy", since(start), DDP_MAX);
-    free((void *)derived);
 }
 
 int main(int argc, char **argv) {

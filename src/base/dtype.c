@@ -12,6 +12,11 @@ static const dtype_facts dtypes[] = {
     [DDP_INT32] = {"int32", false},    [DDP_INT64] = {"int64", false},
 };
 
+const uint8_t dtype_sizes[DTYPE_END] = {
+    [DDP_FLOAT32] = 4, [DDP_FLOAT64] = 8, [DDP_FLOAT16] = 2, [DDP_BFLOAT16] = 2,
+    [DDP_INT8] = 1,    [DDP_UINT8] = 1,   [DDP_INT32] = 4,   [DDP_INT64] = 8,
+};
+
 static const char *const reductions[] = {
     [DDP_SUM] = "sum",
     [DDP_AVG] = "avg",

@@ -6,24 +6,12 @@
 
 #include "ddp_abi.h"
 
+enum { DTYPE_END = DDP_INT64 + 1 };
+extern const uint8_t dtype_sizes[DTYPE_END];
+
 /* Inline, since the smallest operations ask several times. */
 static inline size_t dtype_size(ddp_dtype dtype) {
-    switch (dtype) {
-    case DDP_FLOAT64:
-    case DDP_INT64:
-        return 8;
-    case DDP_FLOAT32:
-    case DDP_INT32:
-        return 4;
-    case DDP_FLOAT16:
-    case DDP_BFLOAT16:
-        return 2;
-    case DDP_INT8:
-    case DDP_UINT8:
-        return 1;
-    default:
-        return 0;
-    }
+    return dtype_sizes[(uint32_t)dtype < DTYPE_END ? dtype : 0];
 }
 
 bool dtype_is_float(ddp_dtype dtype);

@@ -13,6 +13,9 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
   if(DDP_SANITIZE MATCHES undefined)
     set_property(SOURCE cpu/x86_64/avx2.c cpu/x86_64/avx512.c TARGET_DIRECTORY ddp_core APPEND
       PROPERTY COMPILE_OPTIONS -fno-sanitize=undefined -fno-sanitize-address-use-after-scope)
+    # The two are one text, so the addresses of one are enough.
+    set_property(SOURCE cpu/x86_64/avx2.c TARGET_DIRECTORY ddp_core APPEND
+      PROPERTY COMPILE_OPTIONS -fno-sanitize=address)
   endif()
   # Likewise. A race on a buffer also shows in the scalar rest of a pass, and in its copies.
   if(DDP_SANITIZE MATCHES thread)

@@ -107,7 +107,8 @@ static bool read_groups(PyObject *argument, update_plan *plan) {
     if (!groups) return false;
     plan->group_count = (size_t)PyTuple_Size(groups);
     plan->groups = calloc(plan->group_count + 1, sizeof *plan->groups);
-    bool ok = plan->groups || PyErr_NoMemory() != NULL;
+    if (!plan->groups) PyErr_NoMemory();
+    bool ok = plan->groups != NULL;
     for (size_t i = 0; ok && i < plan->group_count; i++)
         ok = read_group(PyTuple_GetItem(groups, (Py_ssize_t)i), &plan->groups[i]);
     Py_DECREF(groups);
@@ -120,7 +121,8 @@ static bool read_group_of(PyObject *argument, int32_t tensors, update_plan *plan
     if (!places)
         return argument_refuse(argument, "group_of", "a list with an entry for each tensor");
     plan->group_of = calloc((size_t)tensors + 1, sizeof *plan->group_of);
-    bool ok = (plan->group_of || PyErr_NoMemory() != NULL) &&
+    if (!plan->group_of) PyErr_NoMemory();
+    bool ok = plan->group_of &&
               (PyTuple_Size(places) == tensors ||
                error_fail(DDP_ERROR_ARGUMENT,
                           "group_of has %zd entries, but the set has %d tensors. Give each tensor "
