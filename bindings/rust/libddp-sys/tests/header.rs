@@ -103,6 +103,7 @@ fn c_type(rust: &str) -> String {
             "i32" => "int32_t",
             "i64" => "int64_t",
             "u64" => "uint64_t",
+            "u32" => "uint32_t",
             "usize" => "size_t",
             "f32" => "float",
             "f64" => "double",
