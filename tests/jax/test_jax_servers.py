@@ -50,9 +50,10 @@ def ahead_and_alone():
         params, state = update(params, state, own)
         leads.append(np.asarray(params)[1] - np.asarray(params)[0])
         time.sleep(0.02 * rank)
+    # Asked before settling, which rank 1 cannot get past alone.
+    assert optimizer.lost_workers(state, params) == []
     params, state = optimizer.settle(state, params)
     assert list(np.asarray(params)[:3]) == [-10, -10, 0]
-    assert optimizer.lost_workers(state, params) == []
     if rank == 1:
         os.kill(os.getpid(), signal.SIGKILL)
     for _ in range(10):
