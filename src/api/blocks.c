@@ -158,9 +158,12 @@ static ddp_status check_apart(const collective *call, int rank, buffer in, buffe
 
 /* Counts that all ranks must give alike become part of the signature. */
 static void sign_counts(collective *call, const size_t *counts, int size) {
-    for (int rank = 0; rank < size; rank++) call->signature.count += counts[rank];
-    call->signature.parts_hash =
-        hash_fold(hash_bytes(HASH_START, counts, (size_t)size * sizeof *counts));
+    uint64_t hash = HASH_START;
+    for (int rank = 0; rank < size; rank++) {
+        call->signature.count += counts[rank];
+        hash = hash_word(hash, counts[rank]);
+    }
+    call->signature.parts_hash = hash_fold(hash);
 }
 
 static ddp_status read_varied(const ddp_comm *comm, const call_arguments *given, collective *call,

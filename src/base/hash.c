@@ -2,12 +2,6 @@
 
 enum { LANES = 4, STRIDE = LANES * sizeof(uint64_t) };
 
-/* One to one in the word, so a single word that differs always shows. */
-static uint64_t absorb(uint64_t lane, uint64_t word) {
-    lane = (lane ^ word) * UINT64_C(0x9e3779b97f4a7c15);
-    return lane ^ lane >> 29;
-}
-
 uint64_t hash_block(const void *data, size_t bytes) {
     const char *at = data;
     uint64_t lanes[LANES] = {1, 2, 3, bytes};
@@ -16,10 +10,10 @@ uint64_t hash_block(const void *data, size_t bytes) {
         for (size_t lane = 0; lane < LANES; lane++) {
             uint64_t word;
             memcpy(&word, at + done + lane * sizeof word, sizeof word);
-            lanes[lane] = absorb(lanes[lane], word);
+            lanes[lane] = hash_word(lanes[lane], word);
         }
     }
     uint64_t hash = done < bytes ? hash_bytes(HASH_START, at + done, bytes - done) : HASH_START;
-    for (size_t lane = 0; lane < LANES; lane++) hash = absorb(absorb(hash, lanes[lane]), 0);
+    for (size_t lane = 0; lane < LANES; lane++) hash = hash_word(hash_word(hash, lanes[lane]), 0);
     return hash;
 }

@@ -25,6 +25,12 @@ static inline uint64_t hash_number(uint64_t hash, uint64_t number) {
     return hash_bytes(hash, &number, sizeof number);
 }
 
+/* Several times faster, and one to one in the word, so a single word that differs always shows. */
+static inline uint64_t hash_word(uint64_t hash, uint64_t word) {
+    hash = (hash ^ word) * UINT64_C(0x9e3779b97f4a7c15);
+    return hash ^ hash >> 29;
+}
+
 /* For large blocks, at about the speed of memory. */
 uint64_t hash_block(const void *data, size_t bytes);
 

@@ -110,7 +110,10 @@ static ddp_status set_up(context *self, const ddp_comm_options *options) {
     if (status == DDP_OK) status = arena_create(&self->arena);
     if (status == DDP_OK) status = reach_other_ranks(self, options);
     if (status != DDP_OK) return status;
-    if (neighbours_are_crowded(self->neighbours)) chosen->spin = 0;
+    if (neighbours_are_crowded(self->neighbours)) {
+        self->yield_seconds = chosen->spin;
+        chosen->spin = 0;
+    }
 
     status = shm_engine_create(self->arena, self->neighbours, kernels,
                                chosen->thresholds.inline_bytes, &self->shm_engine);

@@ -16,6 +16,13 @@
 /* From here on a spinning thread offers its CPU, which the rank that it awaits may be sharing. */
 #define YIELD_AFTER 10e-6
 
+/* Where ranks share CPUs, yielding to each other is several times faster than sleeping and waking.
+ * But a thread that computes keeps the CPU for its whole slice, which only a sleeper may cut short.
+ * So after a yield that took this long, waiters sleep at once, for many times as long. */
+#define SLOW_YIELD 500e-6
+#define REST_PER_SLOW_SECOND 50
+#define LONGEST_REST 1.0
+
 #define POLL_INTERVAL 50e-6
 
 /* Gives each runnable queue a turn. True if any moved. */
@@ -81,7 +88,19 @@ static bool is_interrupted(context *self) {
 
 static double earlier(double a, double b) { return a < b ? a : b; }
 
-static wait_end drive_until(context *self, const wait_goal *goal, double spin) {
+/* Returns the time afterwards. */
+static double yield_cpu(context *self, double now) {
+    context_unlock(self);
+    sched_yield();
+    double later = clock_now();
+    context_lock(self);
+    if (later - now >= SLOW_YIELD)
+        self->yields_from = later + earlier((later - now) * REST_PER_SLOW_SECOND, LONGEST_REST);
+    return later;
+}
+
+/* After the last movement a thread spins, or else yields, for that many seconds. Then it sleeps. */
+static wait_end drive_until(context *self, const wait_goal *goal, double spin, double yield) {
     /* Most small operations end here, before the clock is first read. */
     drive_all(self, spin > 0, 0);
     if (goal->is_met_locked(goal->subject)) return WAIT_MET;
@@ -105,18 +124,17 @@ static wait_end drive_until(context *self, const wait_goal *goal, double spin) {
                 return WAIT_INTERRUPTED;
             }
         }
+        double stays_awake = spin + (now >= self->yields_from ? yield : 0);
         if (moved) {
             moved_at = now;
-        } else if (now - moved_at >= spin || !(self->runnable || goal->polls)) {
+        } else if (now - moved_at >= stays_awake || !(self->runnable || goal->polls)) {
             double alarm = goal->polls ? earlier(next_tick, now + POLL_INTERVAL) : next_tick;
             sleep_unless_needed(self, goal, earlier(alarm, end) - now, now);
             now = clock_now();
             /* Woken before the alarm, there is something to do, and perhaps more soon after. */
             if (now < alarm) moved_at = now;
-        } else if (now - moved_at >= YIELD_AFTER) {
-            context_unlock(self);
-            sched_yield();
-            context_lock(self);
+        } else if (spin == 0 || now - moved_at >= YIELD_AFTER) {
+            now = yield_cpu(self, now);
         }
     }
 }
@@ -134,7 +152,7 @@ void progress_hand_over_locked(context *self) {
 wait_end progress_wait_locked(context *self, const wait_goal *goal) {
     if (goal->is_met_locked(goal->subject)) return WAIT_MET;
     self->waiters++;
-    wait_end end = drive_until(self, goal, self->settings.spin);
+    wait_end end = drive_until(self, goal, self->settings.spin, self->yield_seconds);
     self->waiters--;
     progress_hand_over_locked(self);
     return end;
@@ -168,7 +186,7 @@ void progress_serve(context *self) {
             rest(self, &next_tick);
             continue;
         }
-        drive_until(self, &goal, earlier(self->settings.spin, PROGRESS_THREAD_SPIN));
+        drive_until(self, &goal, earlier(self->settings.spin, PROGRESS_THREAD_SPIN), 0);
         progress_hand_over_locked(self);
     }
     context_unlock(self);

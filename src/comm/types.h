@@ -183,6 +183,8 @@ struct context {
     int runnable_count;
     int busy_runners; /* with work, driven or not */
     int waiters; /* threads that wait, and drive meanwhile; the progress thread is not counted */
+    double yield_seconds; /* if ranks outnumber their CPUs, in place of spinning; else 0 */
+    double yields_from;   /* the time before which that is not worth it */
     pthread_cond_t progress_needed;
     pthread_t progress_thread;
     bool has_progress_thread;

@@ -59,6 +59,21 @@ size_t collective_longest(const span *blocks, int size) {
     return longest;
 }
 
+static uint64_t hash_delivery(int from, int to, size_t bytes) {
+    return hash_word(hash_word(HASH_START, (uint64_t)from << 32 | (uint32_t)to), bytes);
+}
+
+uint64_t collective_balance(const collective *call, int rank, int size) {
+    uint64_t balance = 0;
+    for (int other = 0; other < size; other++) {
+        if (collective_sends(call, rank) && collective_receives(call, other))
+            balance += hash_delivery(rank, other, collective_outgoing(call, other).bytes);
+        if (collective_sends(call, other) && collective_receives(call, rank))
+            balance -= hash_delivery(other, rank, collective_incoming(call, other).bytes);
+    }
+    return balance;
+}
+
 static const collective_shape *shape_of_untrusted(const signature *agreed) {
     return &collective_shapes[agreed->kind < COLLECTIVE_KINDS ? agreed->kind : 0];
 }

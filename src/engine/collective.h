@@ -174,6 +174,10 @@ static inline span collective_incoming(const collective *call, int from) {
 size_t collective_extent(const span *blocks, int size);
 size_t collective_longest(const span *blocks, int size);
 
+/* A hash of each block that the rank sends, less one of each that it expects. Over all ranks these
+ * add up to 0 if their counts agree. */
+uint64_t collective_balance(const collective *call, int rank, int size);
+
 /* How far a sender's `in` reaches. */
 static inline size_t collective_in_bytes(const collective *call, int size) {
     if (call->in_blocks) return collective_extent(call->in_blocks, size);

@@ -1,29 +1,11 @@
 #include "engine/p2p/testimony.h"
 
-#include "base/hash.h"
 #include "base/text.h"
-
-static uint64_t hash_delivery(int from, int to, size_t bytes) {
-    return hash_number(hash_number(hash_number(HASH_START, bytes), (uint64_t)from), (uint64_t)to);
-}
-
-static uint64_t balance_of(const collective *call, const team *ranks) {
-    uint64_t balance = 0;
-    int own = ranks->rank;
-    for (int other = 0; other < ranks->size; other++) {
-        if (collective_sends(call, own) && collective_receives(call, other)) {
-            balance += hash_delivery(own, other, collective_outgoing(call, other).bytes);
-        }
-        if (collective_sends(call, other) && collective_receives(call, own)) {
-            balance -= hash_delivery(other, own, collective_incoming(call, other).bytes);
-        }
-    }
-    return balance;
-}
 
 void testimony_init(testimony *self, const collective *call, const team *ranks) {
     self->usual = (witness){call->signature, ranks->rank, 1};
-    self->balance = collective_is_varied(call) ? balance_of(call, ranks) : 0;
+    self->balance =
+        collective_is_varied(call) ? collective_balance(call, ranks->rank, ranks->size) : 0;
     self->slowest = (pace){call->waited, ranks->rank};
     self->is_withdrawn = call->is_withdrawn;
     self->is_divided = false;

@@ -7,9 +7,7 @@
 
 typedef struct testimony {
     witness usual;
-    /* A hash of each block that the ranks send, less one of each that they expect. Over all ranks
-     * it is 0 if their counts agree. */
-    uint64_t balance;
+    uint64_t balance; /* the sum of their collective_balance */
     pace slowest;
     uint32_t is_withdrawn;
     uint32_t is_divided; /* only then do the last two fields mean anything */

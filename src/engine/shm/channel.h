@@ -70,6 +70,7 @@ struct channel {
     const algorithm *algorithm; /* NULL if there is no data */
     size_t in_bytes;            /* of a sender's whole input; if varied, only of this rank's */
     bool is_inline;
+    size_t posted_bytes; /* inline or packed */
     operation_phase phase;
     int arrived; /* the ranks below this one are known to be at the meeting */
     size_t chunk_bytes, chunk_count, next_chunk;
@@ -97,6 +98,14 @@ bool exposure_find_wrong_count(const channel *self, failure *cause);
 ddp_status exposure_map(channel *self);
 void exposure_release(channel *self);
 
+/* packing.c: the blocks of a varied operation. Offer is false if they are too large. */
+bool packing_offer(channel *self, slot *own);
+/* Returns the size of the block that a rank has packed for this one. */
+size_t packing_find(const channel *self, int from, const char **data);
+/* Not if some counts differ: then a second meeting keeps their sender until it is told. */
+bool packing_suffices(const channel *self);
+void packing_deliver(channel *self);
+
 /* diagnose.c: true means that a cause was found. */
 bool diagnose_mismatch(const channel *self, failure *cause);
 void diagnose_departure(const channel *self, int rank, failure *cause);
@@ -122,8 +131,18 @@ static inline slot *slot_of(const channel *self, int rank) {
 }
 
 static inline char *payload_of(const channel *self, int rank) {
-    slot *posted = slot_of(self, rank);
-    return self->in_bytes <= sizeof posted->tiny_payload ? posted->tiny_payload : posted->payload;
+    return slot_payload(slot_of(self, rank), self->in_bytes);
+}
+
+static inline bool has_packed(const channel *self, int rank) {
+    return slot_of(self, rank)->packed_bytes > 0;
+}
+
+/* Whether other ranks read this rank's input. */
+static inline bool is_read(const channel *self, int rank) {
+    const collective *call = self->call;
+    bool keeps_all = call->signature.kind == COLLECTIVE_GATHER && rank == call->signature.root;
+    return collective_sends(call, rank) && !keeps_all;
 }
 
 static inline bool has_published_signature(const channel *self, int rank) {

@@ -19,13 +19,7 @@ static size_t count_chunks(const channel *self, size_t bytes) {
     return next.offset < bytes ? count + size_divide_up(bytes - next.offset, next.bytes) : count;
 }
 
-/* Whether other ranks read this rank's input, and whether they write its output. */
-static bool is_read(const channel *self, int rank) {
-    const collective *call = self->call;
-    bool keeps_all = call->signature.kind == COLLECTIVE_GATHER && rank == call->signature.root;
-    return collective_sends(call, rank) && !keeps_all;
-}
-
+/* Whether other ranks write this rank's output. */
 static bool is_written(const channel *self, int rank) {
     return self->algorithm->writes_to_peers && collective_receives(self->call, rank);
 }
@@ -38,6 +32,12 @@ static void publish_table(channel *self, slot *own) {
     span *table = table_of(self, self->rank);
     for (int to = 0; to < self->size; to++) table[to] = collective_outgoing(self->call, to);
     own->longest = collective_longest(table, self->size);
+}
+
+static void choose_chunks(channel *self) {
+    self->chunk_bytes = self->algorithm->ring_step(self);
+    self->first_chunk_bytes =
+        size_min(self->chunk_bytes, starts_small(self) ? SMALL_CHUNK : SIZE_MAX);
 }
 
 ddp_status exposure_offer(channel *self, slot *own) {
@@ -53,9 +53,7 @@ ddp_status exposure_offer(channel *self, slot *own) {
         if (status != DDP_OK) return status;
     }
     self->buffers[self->rank].ring = self->ring ? self->ring->block->data : NULL;
-    self->chunk_bytes = self->algorithm->ring_step(self);
-    self->first_chunk_bytes =
-        size_min(self->chunk_bytes, starts_small(self) ? SMALL_CHUNK : SIZE_MAX);
+    choose_chunks(self);
     if (self->stages) self->algorithm->stage(self, 0);
     own->places = (buffer_places){
         .in = self->shared_in ? arena_block_offset_of(self->shared_in, call->in) : 0,
@@ -64,12 +62,19 @@ ddp_status exposure_offer(channel *self, slot *own) {
     return DDP_OK;
 }
 
+static size_t bytes_sent_by(const channel *self, int from) {
+    const char *data = NULL;
+    if (from == self->rank) return collective_outgoing(self->call, from).bytes;
+    return has_packed(self, from) ? packing_find(self, from, &data)
+                                  : table_of(self, from)[self->rank].bytes;
+}
+
 bool exposure_find_wrong_count(const channel *self, failure *cause) {
     const collective *call = self->call;
     if (!collective_is_varied(call) || !collective_receives(call, self->rank)) return false;
     for (int from = 0; from < self->size; from++) {
         if (!collective_sends(call, from)) continue;
-        size_t sent = table_of(self, from)[self->rank].bytes;
+        size_t sent = bytes_sent_by(self, from);
         size_t expected = collective_incoming(call, from).bytes;
         if (sent == expected) continue;
         failure_describe_counts(cause, self->team, call, self->number, from, sent, expected);
@@ -98,16 +103,25 @@ static size_t longest_block(const channel *self) {
     size_t longest = 0;
     for (int rank = 0; rank < self->size; rank++) {
         if (!collective_sends(self->call, rank)) continue;
-        longest = size_max(longest, slot_of(self, rank)->longest);
+        /* Any packed block fits the first chunk. */
+        longest = size_max(longest, has_packed(self, rank) ? 1 : slot_of(self, rank)->longest);
     }
     return longest;
 }
 
 /* From the same slots every rank chooses the same chunks. */
 ddp_status exposure_map(channel *self) {
+    if (has_packed(self, self->rank)) {
+        self->stages = self->unstages = false;
+        choose_chunks(self);
+    }
     bool any_ring = self->ring != NULL;
     for (int rank = 0; rank < self->size; rank++) {
         if (rank == self->rank) continue;
+        if (has_packed(self, rank)) {
+            packing_find(self, rank, (const char **)&self->buffers[rank].in);
+            continue;
+        }
         buffer_places places = slot_of(self, rank)->places;
         bool uses_ring =
             (!places.in && is_read(self, rank)) || (!places.out && is_written(self, rank));

@@ -21,7 +21,8 @@ typedef struct slot {
     /* One cache line, which is all that the smallest operations move. */
     alignas(128) _Atomic uint64_t number;
     signature signature;
-    uint64_t is_withdrawn;
+    uint32_t is_withdrawn;
+    uint32_t packed_bytes; /* of a varied operation's blocks with their header; else 0 */
     union {
         buffer_places places;
         char tiny_payload[sizeof(buffer_places)];
@@ -40,6 +41,10 @@ typedef struct mailbox {
     slot slots[2];
     failure cause; /* of leaving; DDP_OK for none */
 } mailbox;
+
+static inline char *slot_payload(slot *self, size_t bytes) {
+    return bytes <= sizeof self->tiny_payload ? self->tiny_payload : self->payload;
+}
 
 _Static_assert(offsetof(slot, payload) == CACHE_LINE, "a slot's header fills one cache line");
 _Static_assert(sizeof(mailbox) <= ARENA_ROOT_BYTES, "the first mailbox fits the arena's root");

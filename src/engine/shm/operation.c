@@ -40,8 +40,8 @@ static void claim_next_slot(const channel *self) {
     enum { MOST_BYTES = 32 * CACHE_LINE }; /* more gains nothing */
     const slot *next = &self->mailboxes[self->rank]->slots[~self->number & 1];
     prefetch_for_writing(next);
-    if (!self->is_inline || self->in_bytes <= sizeof next->tiny_payload) return;
-    for (size_t at = 0; at < size_min(self->in_bytes, MOST_BYTES); at += CACHE_LINE)
+    if (self->posted_bytes <= sizeof next->tiny_payload) return;
+    for (size_t at = 0; at < size_min(self->posted_bytes, MOST_BYTES); at += CACHE_LINE)
         prefetch_for_writing(next->payload + at);
 }
 
@@ -72,12 +72,16 @@ static engine_step publish_signature(channel *self, failure *cause) {
     const collective *call = self->call;
     slot *own = slot_of(self, self->rank);
     if (call->label[0]) text_copy(own->label, sizeof own->label, call->label);
-    if (self->algorithm && !self->is_inline) {
+    self->posted_bytes = 0;
+    bool is_packed = self->algorithm && collective_is_varied(call) && packing_offer(self, own);
+    if (self->algorithm && !self->is_inline && !is_packed) {
         ddp_status status = exposure_offer(self, own);
         if (status != DDP_OK) return fail_here(self, status, cause);
-    } else if (self->algorithm && collective_sends(call, self->rank)) {
+    } else if (self->algorithm && self->is_inline && is_read(self, self->rank)) {
+        self->posted_bytes = self->in_bytes;
         reducer_copy(&self->reducer, payload_of(self, self->rank), call->in, self->in_bytes);
     }
+    own->packed_bytes = is_packed ? (uint32_t)self->posted_bytes : 0;
     own->signature = call->signature;
     own->is_withdrawn = call->is_withdrawn;
     self->phase = PHASE_SIGNATURE;
@@ -144,6 +148,10 @@ static engine_step accept_signatures(channel *self, failure *cause) {
         return complete(self, cause);
     }
     if (exposure_find_wrong_count(self, cause)) return STEP_FAILED;
+    if (packing_suffices(self)) {
+        packing_deliver(self);
+        return complete(self, cause);
+    }
     ddp_status status = exposure_map(self);
     return status == DDP_OK ? run_round(self, cause) : fail_here(self, status, cause);
 }

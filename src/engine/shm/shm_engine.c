@@ -57,8 +57,9 @@ static channel *allocate_channel(shm_engine *owner, uint64_t id, const team *ran
                       .team = ranks,
                       .rank = ranks->rank,
                       .size = ranks->size,
-                      .inline_bytes =
-                          owner->inline_bytes ? owner->inline_bytes : inline_bytes_for(size),
+                      .inline_bytes = owner->inline_bytes
+                                          ? size_min(owner->inline_bytes, MAILBOX_PAYLOAD_BYTES)
+                                          : inline_bytes_for(size),
                       .ring_chunk = ring_chunk_for(ranks->size),
                       .id = id,
                       .mailboxes = (mailbox **)calloc(size, sizeof *self->mailboxes),
