@@ -72,7 +72,8 @@ static bool has_neighbour_ended(void *user, int rank) {
            neighbours_has_exited(user, rank);
 }
 
-static ddp_status reach_other_ranks(context *self, const ddp_comm_options *options) {
+static ddp_status reach_other_ranks(context *self, const ddp_comm_options *options,
+                                    const kernel_set *kernels) {
     links opened = {.owner = self};
     const network_opener opener = {open_network, &opened};
     ddp_status status =
@@ -83,7 +84,8 @@ static ddp_status reach_other_ranks(context *self, const ddp_comm_options *optio
         status = shm_link_create(&self->job, self->arena, self->neighbours, &opened.near);
     if (status == DDP_OK) {
         self->bell = neighbours_bell(self->neighbours, self->job.rank);
-        status = post_create(&self->job, opened.near, opened.far, self->bell, &self->office);
+        status =
+            post_create(&self->job, opened.near, opened.far, self->bell, kernels, &self->office);
     }
     if (status != DDP_OK && opened.near) opened.near->functions->destroy(opened.near);
     if (status != DDP_OK && opened.far) opened.far->functions->destroy(opened.far);
@@ -108,7 +110,7 @@ static ddp_status set_up(context *self, const ddp_comm_options *options) {
     status = kernels_select(chosen->kernels, &kernels);
     if (status == DDP_OK) status = history_init(&self->history, chosen->history);
     if (status == DDP_OK) status = arena_create(&self->arena);
-    if (status == DDP_OK) status = reach_other_ranks(self, options);
+    if (status == DDP_OK) status = reach_other_ranks(self, options, kernels);
     if (status != DDP_OK) return status;
     if (neighbours_are_crowded(self->neighbours)) {
         self->yield_seconds = chosen->spin;

@@ -43,10 +43,7 @@ void reducer_assemble(reducer *self, const collective *call, int rank, int size)
 
 static inline void reducer_copy(reducer *self, void *target, const void *source, size_t bytes) {
     if (target == source || bytes == 0) return;
-    /* For a larger piece libc switches to a way of copying that measures up to 40% slower. */
-    const size_t piece = 256 * KIB;
-    for (size_t done = 0; done < bytes; done += piece)
-        memcpy((char *)target + done, (const char *)source + done, size_min(piece, bytes - done));
+    kernels_copy(self->kernels, target, source, bytes);
     self->traffic->bytes_read += bytes;
     self->traffic->bytes_written += bytes;
 }

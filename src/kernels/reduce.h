@@ -47,6 +47,9 @@ const char *kernels_available(void);
 /* Runs in the default floating-point mode, whatever the thread's is. */
 void kernels_reduce(const kernel_set *kernels, const reduce_task *task);
 
+/* As memcpy. */
+void kernels_copy(const kernel_set *kernels, void *target, const void *source, size_t bytes);
+
 /* For other arithmetic that must give the same bits on every rank: sets the default mode (round to
  * nearest, subnormals kept, no traps) and returns the thread's own, to be restored. */
 typedef uint64_t float_mode;

@@ -39,7 +39,8 @@ static void open_rank(world *self, int rank, plan_rules rules) {
     must(kernels_select("auto", &kernels) == DDP_OK);
     must(team_init(&own->team, &own->job, NULL, self->size) == DDP_OK);
     must(post_create(&own->job, network_link(self->network, rank, false),
-                     network_link(self->network, rank, true), &own->bell, &own->office) == DDP_OK);
+                     network_link(self->network, rank, true), &own->bell, kernels,
+                     &own->office) == DDP_OK);
     must(p2p_engine_create(own->office, NULL, kernels, rules, &own->engine) == DDP_OK);
     must(own->engine->functions->open(own->engine, 0, &own->team, &own->channel, &unused) ==
          DDP_OK);

@@ -71,7 +71,7 @@ typedef struct exchange {
 
 typedef struct opening {
     int next, count; /* steps */
-    bool is_posted;
+    bool is_posted, has_placed_own;
     batch traffic;
     unsigned moves; /* of that, at the last look */
     receipt receipt;

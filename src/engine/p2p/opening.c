@@ -53,7 +53,7 @@ ddp_status opening_start(channel *self) {
     const team *ranks = self->team;
     opening *state = &self->opening;
     state->next = 0;
-    state->is_posted = false;
+    state->is_posted = state->has_placed_own = false;
     state->traffic = (batch){0};
     state->held = call->in;
     testimony_init(&state->own, call, ranks);
@@ -61,11 +61,6 @@ ddp_status opening_start(channel *self) {
     ddp_status status = DDP_OK;
     if (self->plan.method == METHOD_GATHER) {
         status = workbench_borrow(self, gathered_offset(self, ranks->size));
-        int position = ranks->hosts.position[ranks->rank];
-        span own = payload_of(self, (rank_range){position, position + 1});
-        if (status == DDP_OK) {
-            reducer_copy(&self->reducer, self->bench->scratch + own.offset, call->in, own.bytes);
-        }
     } else if (self->plan.method == METHOD_COMBINE) {
         status = workbench_borrow(self, 2 * size_round_up(input_bytes(self), CACHE_LINE));
         if (status == DDP_OK && call->fused) {
@@ -81,6 +76,18 @@ static char *scratch_at(const channel *self, span place) {
     return self->bench && place.bytes ? self->bench->scratch + place.offset : NULL;
 }
 
+/* In a gather, this rank's input joins the others only once it has to travel with them. */
+static const char *gathered(channel *self, rank_range ranks) {
+    int position = self->team->hosts.position[self->team->rank];
+    if (ranks.end - ranks.begin == 1) return self->call->in;
+    if (!self->opening.has_placed_own) {
+        span own = payload_of(self, (rank_range){position, position + 1});
+        reducer_copy(&self->reducer, scratch_at(self, own), self->call->in, own.bytes);
+        self->opening.has_placed_own = true;
+    }
+    return scratch_at(self, payload_of(self, ranks));
+}
+
 static void post(channel *self, const exchange *step) {
     opening *state = &self->opening;
     uint64_t tag = tag_of(self, TAG_OPENING, 0);
@@ -94,7 +101,7 @@ static void post(channel *self, const exchange *step) {
     span payload = testimony_is_sound(&state->own) ? payload_of(self, step->given) : (span){0};
     letter sent = {NULL, payload.bytes, &state->own, testimony_bytes(&state->own)};
     if (payload.bytes) {
-        sent.data = self->plan.method == METHOD_COMBINE ? state->held : scratch_at(self, payload);
+        sent.data = self->plan.method == METHOD_COMBINE ? state->held : gathered(self, step->given);
     }
     line_send(self->line, &state->traffic, step->peer, tag, sent);
 }
@@ -190,12 +197,13 @@ void opening_deliver(channel *self) {
         deliver_sum(self);
         return;
     }
-    const char *own_blocks =
-        self->bench->scratch + collective_outgoing(self->call, ranks->rank).offset;
+    size_t offset = collective_outgoing(self->call, ranks->rank).offset;
     for (int rank = 0; rank < ranks->size; rank++) {
         if (!collective_sends(self->call, rank)) continue;
-        self->reducer.sources[rank] =
-            own_blocks + gathered_offset(self, ranks->hosts.position[rank]);
+        const char *input =
+            self->bench->scratch + gathered_offset(self, ranks->hosts.position[rank]);
+        if (rank == ranks->rank) input = self->call->in;
+        self->reducer.sources[rank] = input + offset;
     }
     reducer_assemble(&self->reducer, self->call, ranks->rank, ranks->size);
 }

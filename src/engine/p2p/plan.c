@@ -16,6 +16,9 @@
 #define MOST_PAYLOAD MIB
 #define MOST_FORCED_PAYLOAD (4 * MIB)
 
+/* A larger input takes several packets and leaves the cache, and a pipeline measures faster. */
+#define MOST_INPUT_BY_ESTIMATE (256 * KIB)
+
 #define LARGEST_CHUNK (256 * KIB)
 #define SMALLEST_CHUNK (32 * KIB)
 
@@ -161,8 +164,9 @@ plan plan_make(const collective *call, const team *ranks, plan_rules rules) {
     estimate_openings(&self, call, ranks,
                       rules.choice == ALGORITHM_LATENCY ? MOST_FORCED_PAYLOAD : MOST_PAYLOAD);
     method opening = best_opening(self.seconds);
-    if (opening != METHOD_NONE && prefers_opening(call, rules, self.seconds[opening] <= seconds))
-        self.method = opening;
+    bool by_estimate = self.seconds[opening] <= seconds &&
+                       collective_in_bytes(call, ranks->size) <= MOST_INPUT_BY_ESTIMATE;
+    if (opening != METHOD_NONE && prefers_opening(call, rules, by_estimate)) self.method = opening;
     return self;
 }
 

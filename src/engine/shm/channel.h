@@ -21,6 +21,7 @@ typedef struct shm_engine {
     const kernel_set *kernels;
     size_t inline_bytes; /* as set, or 0 */
     size_t ring_chunk;   /* bytes, for a team of all the ranks of the host */
+    bool is_crowded;
 
     pthread_mutex_t lock;
     ring *idle_rings;
@@ -56,6 +57,8 @@ struct channel {
     const team *team;
     int rank, size;
     size_t inline_bytes; /* the largest block that travels in a slot */
+    /* The path decides the order in which statistics are summed, which the CPUs must not change. */
+    size_t fused_inline_bytes;
     size_t ring_chunk;
     uint64_t id;
     mailbox **mailboxes; /* by rank */

@@ -9,7 +9,8 @@ void operation_start(channel *self, collective *call, uint64_t number) {
     self->phase = PHASE_UNPUBLISHED;
     atomic_store_explicit(&self->mailboxes[self->rank]->waited, call->waited, memory_order_relaxed);
     self->in_bytes = collective_in_bytes(call, self->size);
-    self->is_inline = !collective_is_varied(call) && call->bytes <= self->inline_bytes &&
+    size_t limit = call->fused ? self->fused_inline_bytes : self->inline_bytes;
+    self->is_inline = !collective_is_varied(call) && call->bytes <= limit &&
                       self->in_bytes <= MAILBOX_PAYLOAD_BYTES;
     self->algorithm = shape->reduces && !shape->deals ? &shm_reduce_algorithm : &shm_pull_algorithm;
     if (!collective_has_data(call)) self->algorithm = NULL;

@@ -44,8 +44,11 @@ static void free_channel(channel *self) {
 
 static size_t ring_chunk_for(int ranks) { return size_max(128 * KIB, (size_t)ranks * 16 * KIB); }
 
-/* Inline, every rank reads every payload: one meeting, but `ranks` times the reading. */
-static size_t inline_bytes_for(size_t ranks) {
+/* Inline, every rank reads every payload: one meeting, but `ranks` times the reading. Where ranks
+ * share CPUs, a meeting costs each of them a turn. */
+static size_t inline_bytes_for(const shm_engine *owner, size_t ranks, bool is_crowded) {
+    if (owner->inline_bytes) return size_min(owner->inline_bytes, MAILBOX_PAYLOAD_BYTES);
+    if (is_crowded) return size_min(MAILBOX_PAYLOAD_BYTES, size_max(128 * KIB / ranks, 256));
     return ranks <= 2 ? 4 * KIB : size_min(2 * KIB, size_max(32 * KIB / ranks, 256));
 }
 
@@ -57,9 +60,8 @@ static channel *allocate_channel(shm_engine *owner, uint64_t id, const team *ran
                       .team = ranks,
                       .rank = ranks->rank,
                       .size = ranks->size,
-                      .inline_bytes = owner->inline_bytes
-                                          ? size_min(owner->inline_bytes, MAILBOX_PAYLOAD_BYTES)
-                                          : inline_bytes_for(size),
+                      .inline_bytes = inline_bytes_for(owner, size, owner->is_crowded),
+                      .fused_inline_bytes = inline_bytes_for(owner, size, false),
                       .ring_chunk = ring_chunk_for(ranks->size),
                       .id = id,
                       .mailboxes = (mailbox **)calloc(size, sizeof *self->mailboxes),
@@ -217,6 +219,7 @@ ddp_status shm_engine_create(arena *own, neighbours *others, const kernel_set *k
         .neighbours = others,
         .kernels = kernels,
         .inline_bytes = inline_bytes,
+        .is_crowded = neighbours_are_crowded(others),
         .ring_chunk = ring_chunk_for(neighbours_count(others)),
     };
     pthread_mutex_init(&self->lock, NULL);

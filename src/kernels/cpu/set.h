@@ -41,6 +41,8 @@ struct kernel_set {
     size_t (*reduce_vectors)(const reduce_task *task, lane_stats *lanes);
     size_t (*transform_vectors)(const transform_task *task, lane_stats *lanes); /* likewise */
     void (*update)(const update_run *run);
+    /* Of a cache line or more. Null: libc's. */
+    void (*copy)(char *target, const char *source, size_t bytes);
 };
 
 /* This architecture's sets, from the slowest to the fastest, ended by one without a name. */
@@ -56,6 +58,7 @@ void scalar_update(const update_run *run);
 void avx2_update(const update_run *run);
 void avx512_update(const update_run *run);
 void neon_update(const update_run *run);
+void avx2_copy(char *target, const char *source, size_t bytes);
 
 /* These do the elements from `first` on. */
 void scalar_reduce(const reduce_task *task, size_t first, lane_stats *lanes);

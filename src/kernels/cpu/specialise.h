@@ -3,6 +3,7 @@
 #ifndef DDP_KERNELS_CPU_SPECIALISE_H
 #define DDP_KERNELS_CPU_SPECIALISE_H
 
+#include "base/numbers.h"
 #include "kernels/cpu/set.h"
 
 /* Marks a function whose decisions on `kind` vanish once it is inlined. An unoptimised build would
@@ -18,12 +19,19 @@
 #define UNROLLED _Pragma("GCC unroll 8")
 #define NOT_UNROLLED _Pragma("GCC unroll 1")
 
+enum { FETCH_DISTANCE = 2048 };
+
 /* The CPU's own prefetchers stop at each 4 KiB, which costs a pass over cold memory a sixth of its
  * time. Asking beyond the end of an array harms nothing. */
 SPECIALISED void fetch_ahead(const void *array, size_t offset) {
-    enum { DISTANCE = 2048 };
     /* NOLINTNEXTLINE(performance-no-int-to-ptr): a pointer may not leave its array */
-    __builtin_prefetch((const void *)((uintptr_t)array + offset + DISTANCE));
+    __builtin_prefetch((const void *)((uintptr_t)array + offset + FETCH_DISTANCE));
+}
+
+/* A line that another CPU has written otherwise crosses twice: to be read, and then to be owned.
+ * That takes four times as long. The array must reach that far, as the next may be that CPU's. */
+SPECIALISED void claim_ahead(void *array, size_t offset) {
+    __builtin_prefetch((char *)array + offset + FETCH_DISTANCE, 1);
 }
 
 typedef struct task_kind {

@@ -4,7 +4,7 @@
 #include "kernels/cpu/set.h"
 
 /* A shorter task is done before a vector loop has started. */
-enum { FEWEST_FOR_VECTORS = 8 };
+enum { FEWEST_FOR_VECTORS = 8, FEWEST_BYTES_TO_COPY = 4096 };
 
 static inline void reduce_all(const kernel_set *kernels, const reduce_task *task,
                               lane_stats *lanes) {
@@ -48,6 +48,14 @@ void kernels_transform(const kernel_set *kernels, const transform_task *task) {
     float_mode saved = float_mode_set_default();
     transform_all(kernels, task);
     float_mode_restore(saved);
+}
+
+void kernels_copy(const kernel_set *kernels, void *target, const void *source, size_t bytes) {
+    if (kernels->copy && bytes >= FEWEST_BYTES_TO_COPY) {
+        kernels->copy(target, source, bytes);
+    } else {
+        memcpy(target, source, bytes);
+    }
 }
 
 void kernels_reduce(const kernel_set *kernels, const reduce_task *task) {

@@ -82,11 +82,25 @@ SPECIALISED size_t narrowest_group(task_kind kind) {
     return kind.fused ? STATS_LANES / vector_elements(kind) : 1;
 }
 
+SPECIALISED void claim_group(const pass *p, size_t offset, size_t bytes) {
+    NOT_UNROLLED
+    for (int target = 0; target < p->target_count; target++) {
+        UNROLLED
+        for (size_t at = 0; at < bytes; at += CACHE_LINE)
+            claim_ahead(p->targets[target], offset + at);
+    }
+}
+
 SPECIALISED void run_pass(task_kind kind, const pass *p, size_t end, vector_stats *stats) {
     size_t wide = GROUP_VECTORS * vector_elements(kind);
     size_t narrow = narrowest_group(kind) * vector_elements(kind);
     size_t index = p->block_start;
-    for (; end - index >= wide; index += wide) reduce_group(kind, GROUP_VECTORS, p, index, stats);
+    size_t size = element_bytes(kind.dtype);
+    for (; end - index >= wide; index += wide) {
+        if ((end - index - wide) * size >= FETCH_DISTANCE)
+            claim_group(p, index * size, wide * size);
+        reduce_group(kind, GROUP_VECTORS, p, index, stats);
+    }
     for (; index < end; index += narrow) reduce_group(kind, narrowest_group(kind), p, index, stats);
 }
 
@@ -140,10 +154,13 @@ SPECIALISED void reduce_pair(task_kind kind, const reduce_task *task, size_t fir
 
     size_t step = vector_elements(kind);
     size_t width = narrowest_group(kind);
+    size_t size = element_bytes(kind.dtype);
     for (size_t start = first; start < end; start += width * step) {
-        if (kind.fused) {
-            fetch_ahead(left, start * element_bytes(kind.dtype));
-            fetch_ahead(right, start * element_bytes(kind.dtype));
+        if ((end - start) * size > FETCH_DISTANCE) {
+            claim_ahead(target, start * size);
+            if (second_target) claim_ahead(second_target, start * size);
+            fetch_ahead(left, start * size);
+            fetch_ahead(right, start * size);
         }
         UNROLLED
         for (size_t i = 0; i < width; i++) {
@@ -158,6 +175,13 @@ SPECIALISED void reduce_pair(task_kind kind, const reduce_task *task, size_t fir
     }
 }
 
+static void claim_first_lines(const reduce_task *task, size_t bytes) {
+    for (size_t at = 0; at < size_min(bytes, FETCH_DISTANCE); at += CACHE_LINE) {
+        for (int target = 0; target < at_most_a_pass(task->target_count); target++)
+            __builtin_prefetch((char *)task->targets[target] + at, 1);
+    }
+}
+
 SPECIALISED size_t reduce_as(task_kind kind, const reduce_task *task, size_t first,
                              lane_stats *lanes) {
     /* No vector holds the 128-bit sum. */
@@ -166,6 +190,7 @@ SPECIALISED size_t reduce_as(task_kind kind, const reduce_task *task, size_t fir
     size_t end = task->count - task->count % (narrowest_group(kind) * vector_elements(kind));
     vector_stats stats;
     if (kind.fused) resume_stats(&stats, lanes);
+    if (task->target_count > 1) claim_first_lines(task, (end - first) * element_bytes(kind.dtype));
     bool has_other_divisor = kind.op == DDP_AVG && divisor_of(kind, task) != 2;
     if (task->source_count == 2 && task->target_count <= 2 && !has_other_divisor)
         reduce_pair(kind, task, first, end, &stats);

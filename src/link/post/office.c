@@ -171,7 +171,7 @@ network_traffic post_traffic(post_office *self) {
 }
 
 ddp_status post_create(const job *joined, transport *near, transport *far, doorbell *bell,
-                       post_office **created) {
+                       const kernel_set *kernels, post_office **created) {
     post_office *self = calloc(1, sizeof *self);
     correspondent *all = calloc((size_t)joined->size, sizeof *all);
     if (!self || !all) {
@@ -184,6 +184,7 @@ ddp_status post_create(const job *joined, transport *near, transport *far, doorb
     self->near = near;
     self->far = far;
     self->bell = bell;
+    self->kernels = kernels;
     self->correspondents = all;
     self->window = size_max(size_min(8 * MIB / (size_t)joined->size, 2 * MIB), 16 * KIB);
     list_init(&self->contacted);

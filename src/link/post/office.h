@@ -160,6 +160,7 @@ struct post_office {
     const job *job;
     transport *near, *far;
     doorbell *bell;
+    const kernel_set *kernels;
     pool pool;
     size_t window; /* the cost of letters that may be on their way to one rank */
 

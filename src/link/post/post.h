@@ -8,6 +8,7 @@
 
 #include <stdatomic.h>
 
+#include "kernels/reduce.h"
 #include "link/link.h"
 #include "link/shm/doorbell.h"
 #include "link/team.h"
@@ -80,7 +81,7 @@ typedef struct watch_terms {
 /* `near` reaches this host's ranks and `far`, which may be NULL, all others. The office destroys
  * them at its end, but not if this fails. It rings the bell whenever a batch may have moved. */
 ddp_status post_create(const job *joined, transport *near, transport *far, doorbell *bell,
-                       post_office **created);
+                       const kernel_set *kernels, post_office **created);
 
 /* After every line is closed. Takes a moment at most to send what is left. */
 void post_destroy(post_office *self);

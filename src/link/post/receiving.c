@@ -85,7 +85,8 @@ static void deliver(post_office *office, correspondent *other, request *self, me
         turn_down(office, other, outside);
         request_end(office, self, !filled);
     } else if (outside->kind == ENVELOPE_LETTER) {
-        if (found.body_bytes) memcpy(self->data, found.body, found.body_bytes);
+        if (found.body_bytes)
+            kernels_copy(office->kernels, self->data, found.body, found.body_bytes);
         consume_letter(office, other, found.body_bytes);
         request_end(office, self, false);
     } else if (line_is_gone(self->line, other->peer)) {
@@ -151,7 +152,8 @@ void receiving_hear_part(post_office *office, correspondent *other, const envelo
         office_give_up(office, other, malformed);
         return;
     }
-    if (arrived->body_bytes) memcpy(self->data + self->moved, arrived->body, arrived->body_bytes);
+    if (arrived->body_bytes)
+        kernels_copy(office->kernels, self->data + self->moved, arrived->body, arrived->body_bytes);
     self->moved += arrived->body_bytes;
     request_moved(office, self);
     if (self->moved == self->bytes) request_end(office, self, false);

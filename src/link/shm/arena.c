@@ -12,6 +12,7 @@
 
 #include "base/clock.h"
 #include "base/hash.h"
+#include "base/machine.h"
 #include "base/status.h"
 #include "control/liveness.h"
 #include "link/shm/pages.h"
@@ -140,6 +141,7 @@ static ddp_status open_file(arena *self) {
 
     arena_header *header = arena_get_header(self);
     header->process = identify_process();
+    header->cpu_quota = machine_cpu_quota();
     if (sched_getaffinity(0, sizeof header->cpus, &header->cpus) != 0) {
         memset(&header->cpus, 0xFF, sizeof header->cpus); /* more CPUs than the mask holds */
     }

@@ -31,6 +31,7 @@ typedef struct arena_header {
     alignas(128) _Atomic uint64_t segment_ends[ARENA_SEGMENTS]; /* 0 after the last */
     uint64_t process; /* random; pids can repeat across pid namespaces */
     cpu_set_t cpus;   /* on which the owner may run */
+    int32_t cpu_quota;
 
     /* The link's. Each neighbour writes where its tube to this rank lies, by its place. */
     alignas(128) _Atomic uint32_t tube_count;

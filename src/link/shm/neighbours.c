@@ -8,7 +8,6 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "base/machine.h"
 #include "base/status.h"
 #include "control/liveness.h"
 
@@ -208,7 +207,8 @@ bool neighbours_are_crowded(const neighbours *self) {
     cpu_set_t any;
     CPU_ZERO(&any);
     for (int place = 0; place < self->size; place++) {
+        if (self->size > self->ranks[place].header->cpu_quota) return true;
         CPU_OR(&any, &any, &self->ranks[place].header->cpus);
     }
-    return self->size > CPU_COUNT(&any) || self->size > machine_cpu_quota();
+    return self->size > CPU_COUNT(&any);
 }

@@ -30,7 +30,7 @@ ddp_status neighbours_resolve(neighbours *self, int rank, uint64_t offset, size_
 
 bool neighbours_has_exited(const neighbours *self, int rank);
 
-/* Whether the ranks are more than the CPUs that they may use. */
+/* Whether the ranks are more than the CPUs that they may use. The same on all of them. */
 bool neighbours_are_crowded(const neighbours *self);
 
 #endif

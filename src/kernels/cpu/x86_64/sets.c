@@ -15,8 +15,7 @@ static bool has_avx2(void) {
 }
 
 static bool has_avx512(void) {
-    __builtin_cpu_init();
-    return __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+    return has_avx2() && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
            __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
 }
 
@@ -26,11 +25,13 @@ const kernel_set kernel_sets[] = {
      .is_supported = has_avx2,
      .reduce_vectors = avx2_reduce,
      .transform_vectors = avx2_transform,
-     .update = avx2_update},
+     .update = avx2_update,
+     .copy = avx2_copy},
     {.name = "avx512",
      .is_supported = has_avx512,
      .reduce_vectors = avx512_reduce,
      .transform_vectors = avx512_transform,
-     .update = avx512_update},
+     .update = avx512_update,
+     .copy = avx2_copy},
     {.name = NULL},
 };
