@@ -29,6 +29,7 @@ COLUMNS = {
     "probe in-place": "probe",
     "probe staged": "staged probe",
     "probe socket": "socket probe",
+    "probe two-sockets": "two-socket probe",
     **TITLES,
 }
 

@@ -30,8 +30,8 @@ SPECIALISED void fetch_ahead(const void *array, size_t offset) {
 
 /* A line that another CPU has written otherwise crosses twice: to be read, and then to be owned.
  * That takes four times as long. The array must reach that far, as the next may be that CPU's. */
-SPECIALISED void claim_ahead(void *array, size_t offset) {
-    __builtin_prefetch((char *)array + offset + FETCH_DISTANCE, 1);
+SPECIALISED void claim_ahead(const void *array, size_t offset) {
+    __builtin_prefetch((const char *)array + offset + FETCH_DISTANCE, 1);
 }
 
 typedef struct task_kind {

@@ -142,25 +142,29 @@ SPECIALISED void reduce_in_passes(task_kind kind, const reduce_task *task, size_
 }
 
 /* Two sources into one or two targets, with no inner loop and every address in a register. An
- * average divides by 2, which compiles to a multiplication. */
+ * average divides by 2, which compiles to a multiplication. The sources are mostly the targets too,
+ * and claiming them costs no more than fetching. */
 SPECIALISED void reduce_pair(task_kind kind, const reduce_task *task, size_t first, size_t end,
                              vector_stats *stats) {
     const void *left = task->sources[0];
     const void *right = task->sources[1];
     void *target = task->targets[0];
     void *second_target = task->target_count == 2 ? task->targets[1] : NULL;
+    bool writes_elsewhere = (target != left && target != right) ||
+                            (second_target && second_target != left && second_target != right);
     double left_multiplier = kind.fused ? task->multipliers[0] : 1;
     double right_multiplier = kind.fused ? task->multipliers[1] : 1;
 
     size_t step = vector_elements(kind);
     size_t width = narrowest_group(kind);
     size_t size = element_bytes(kind.dtype);
+    size_t claims_end = end - size_min(end, FETCH_DISTANCE / size);
     for (size_t start = first; start < end; start += width * step) {
-        if ((end - start) * size > FETCH_DISTANCE) {
-            claim_ahead(target, start * size);
-            if (second_target) claim_ahead(second_target, start * size);
-            fetch_ahead(left, start * size);
-            fetch_ahead(right, start * size);
+        if (start < claims_end) {
+            claim_ahead(left, start * size);
+            claim_ahead(right, start * size);
+            if (writes_elsewhere) claim_ahead(target, start * size);
+            if (writes_elsewhere && second_target) claim_ahead(second_target, start * size);
         }
         UNROLLED
         for (size_t i = 0; i < width; i++) {
