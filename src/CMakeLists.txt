@@ -9,9 +9,9 @@ add_library(ddp_core STATIC
   link/shm/shm_link.c
   link/post/inquiry.c link/post/lines.c link/post/office.c link/post/receiving.c
   link/post/requests.c link/post/sending.c link/post/watch.c
-  engine/collective.c engine/failure.c engine/reducer.c
-  engine/shm/diagnose.c engine/shm/exposure.c engine/shm/operation.c engine/shm/packing.c
-  engine/shm/pull.c engine/shm/reduce.c engine/shm/shm_engine.c
+  engine/collective.c engine/failure.c engine/pack.c engine/reducer.c
+  engine/shm/diagnose.c engine/shm/exposure.c engine/shm/operation.c engine/shm/pull.c
+  engine/shm/reduce.c engine/shm/shm_engine.c
   engine/p2p/compression.c
   engine/p2p/direct.c engine/p2p/opening.c engine/p2p/operation.c engine/p2p/p2p_engine.c
   engine/p2p/pipeline.c engine/p2p/plan.c engine/p2p/schedule.c engine/p2p/tasks.c

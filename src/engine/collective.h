@@ -149,6 +149,12 @@ static inline bool collective_receives(const collective *call, int rank) {
     return !collective_shape_of(call)->root_receives || rank == call->signature.root;
 }
 
+/* Whether other ranks need any of this rank's input. */
+static inline bool collective_is_read(const collective *call, int rank) {
+    bool keeps_all = call->signature.kind == COLLECTIVE_GATHER && rank == call->signature.root;
+    return collective_sends(call, rank) && !keeps_all;
+}
+
 static inline bool collective_uses_in(const collective *call, int rank) {
     return call->signature.kind != COLLECTIVE_RECEIVE && collective_sends(call, rank);
 }

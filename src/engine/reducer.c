@@ -64,7 +64,8 @@ void reducer_run_all(reducer *self, const collective *call, int size, size_t byt
 void reducer_assemble(reducer *self, const collective *call, int rank, int size) {
     if (collective_shape_of(call)->reduces) {
         self->targets[0] = call->out;
-        if (call->bytes) reducer_run_all(self, call, size, call->bytes, 1, rank == 0);
+        bool counts_stats = rank == 0 || collective_shape_of(call)->deals;
+        if (call->bytes) reducer_run_all(self, call, size, call->bytes, 1, counts_stats);
         return;
     }
     for (int from = 0; from < size; from++) {

@@ -92,6 +92,19 @@ TEST_P(SizeEdges, OneElementAroundEachPowerOfTwo) {
     });
 }
 
+// Some ranks' blocks travel with the signature and others' do not, in the same call.
+TEST_P(SizeEdges, VariedBlocksOnBothSidesOfWhatIsPacked) {
+    run([](OwnedComm &comm, int) {
+        uint64_t seed = 0;
+        for (const size_t most : {2, 5, 700, 1500, 3000, 6000}) {
+            for (const Kind kind : {REDUCE_SCATTERV, ALLGATHERV, GATHERV, SCATTERV, ALLTOALLV}) {
+                for (int round = 0; round < 8; round++)
+                    Trial(comm, {kind, most, DDP_INT32, DDP_SUM, round % 2, ++seed}).run();
+            }
+        }
+    });
+}
+
 class Barrier : public LayoutTest {};
 INSTANTIATE_LAYOUTS(Barrier, "abc", "aabbc");
 

@@ -147,6 +147,7 @@ exchange *schedule_make(const team *ranks, int *count);
 ddp_status opening_start(channel *self);
 engine_step opening_advance(channel *self, failure *cause);
 void opening_deliver(channel *self);
+bool opening_deliver_packs(channel *self); /* as pack_deliver */
 
 /* tasks.c */
 ddp_status tasks_start(channel *self, const task_functions *functions);

@@ -1,13 +1,21 @@
 /* Runs the steps of the opening, which is also the algorithm for small messages.
  *
- * A gather keeps the inputs in the scratch, in the order of the hosts. A combine receives into the
- * first half of the scratch, and keeps its sum in the output or else in the second half. */
+ * A gather keeps the inputs in the scratch, in the order of the hosts, and the packs of a varied
+ * call lie likewise. A combine receives into the first half of the scratch, and keeps its sum in
+ * the output or else in the second half. */
 #include "engine/p2p/channel.h"
+#include "engine/pack.h"
 
 _Static_assert(sizeof(testimony) <= POST_NOTE_BYTES, "a testimony fits a note");
 
 static size_t input_bytes(const channel *self) {
+    if (self->plan.pack_bytes) return self->plan.pack_bytes;
     return collective_in_bytes(self->call, self->team->size);
+}
+
+static packer packer_of(const channel *self) {
+    size_t room = self->plan.pack_bytes;
+    return (packer){self->call, self->team->rank, self->team->size, room, room};
 }
 
 /* Where the input of the rank at a position starts, in a gather. */
@@ -20,9 +28,31 @@ static size_t gathered_offset(const channel *self, int position) {
 /* The place in the scratch of the data that goes with a range of ranks. */
 static span payload_of(const channel *self, rank_range ranks) {
     if (self->plan.method == METHOD_COMBINE) return (span){0, input_bytes(self)};
-    if (self->plan.method != METHOD_GATHER) return (span){0};
+    if (self->plan.method != METHOD_GATHER && !self->plan.pack_bytes) return (span){0};
     size_t offset = gathered_offset(self, ranks.begin);
     return (span){offset, gathered_offset(self, ranks.end) - offset};
+}
+
+/* How much of a payload that is in its place travels: the last pack leaves the rest of its room. */
+static size_t bytes_in_use(const channel *self, span payload) {
+    if (!self->plan.pack_bytes || payload.bytes == 0) return payload.bytes;
+    const packer packing = packer_of(self);
+    size_t before_last = payload.bytes - self->plan.pack_bytes;
+    return before_last + pack_length(&packing, self->bench->scratch + payload.offset + before_last);
+}
+
+static span own_payload(const channel *self) {
+    int position = self->team->hosts.position[self->team->rank];
+    return payload_of(self, (rank_range){position, position + 1});
+}
+
+static void place_own_pack(channel *self) {
+    const packer packing = packer_of(self);
+    span own = own_payload(self);
+    self->opening.own.lacks_pack = pack_measure(&packing) == 0;
+    self->opening.has_placed_own = true;
+    if (own.bytes > 0 && !self->opening.own.lacks_pack)
+        pack_write(&packing, &self->reducer, self->bench->scratch + own.offset);
 }
 
 static char *place_of_sum(const channel *self) {
@@ -59,8 +89,9 @@ ddp_status opening_start(channel *self) {
     testimony_init(&state->own, call, ranks);
 
     ddp_status status = DDP_OK;
-    if (self->plan.method == METHOD_GATHER) {
+    if (self->plan.method == METHOD_GATHER || self->plan.pack_bytes) {
         status = workbench_borrow(self, gathered_offset(self, ranks->size));
+        if (status == DDP_OK && self->plan.pack_bytes) place_own_pack(self);
     } else if (self->plan.method == METHOD_COMBINE) {
         status = workbench_borrow(self, 2 * size_round_up(input_bytes(self), CACHE_LINE));
         if (status == DDP_OK && call->fused) {
@@ -78,10 +109,9 @@ static char *scratch_at(const channel *self, span place) {
 
 /* In a gather, this rank's input joins the others only once it has to travel with them. */
 static const char *gathered(channel *self, rank_range ranks) {
-    int position = self->team->hosts.position[self->team->rank];
-    if (ranks.end - ranks.begin == 1) return self->call->in;
     if (!self->opening.has_placed_own) {
-        span own = payload_of(self, (rank_range){position, position + 1});
+        if (ranks.end - ranks.begin == 1) return self->call->in;
+        span own = own_payload(self);
         reducer_copy(&self->reducer, scratch_at(self, own), self->call->in, own.bytes);
         self->opening.has_placed_own = true;
     }
@@ -99,7 +129,7 @@ static void post(channel *self, const exchange *step) {
     }
     if (!step->gives) return;
     span payload = testimony_is_sound(&state->own) ? payload_of(self, step->given) : (span){0};
-    letter sent = {NULL, payload.bytes, &state->own, testimony_bytes(&state->own)};
+    letter sent = {NULL, bytes_in_use(self, payload), &state->own, testimony_bytes(&state->own)};
     if (payload.bytes) {
         sent.data = self->plan.method == METHOD_COMBINE ? state->held : gathered(self, step->given);
     }
@@ -137,7 +167,7 @@ static bool take(channel *self, const exchange *step) {
     }
     if (!testimony_is_sound(&state->own)) return true;
     if (!signature_equals(&state->own.usual.signature, &self->call->signature) ||
-        state->receipt.bytes != payload_of(self, step->taken).bytes) {
+        state->receipt.bytes != bytes_in_use(self, payload_of(self, step->taken))) {
         return false;
     }
     if (self->plan.method == METHOD_COMBINE) combine(self, step);
@@ -206,4 +236,14 @@ void opening_deliver(channel *self) {
         self->reducer.sources[rank] = input + offset;
     }
     reducer_assemble(&self->reducer, self->call, ranks->rank, ranks->size);
+}
+
+bool opening_deliver_packs(channel *self) {
+    const team *ranks = self->team;
+    for (int rank = 0; rank < ranks->size; rank++) {
+        self->reducer.sources[rank] =
+            self->bench->scratch + gathered_offset(self, ranks->hosts.position[rank]);
+    }
+    const packer packing = packer_of(self);
+    return pack_deliver(&packing, &self->reducer);
 }

@@ -70,6 +70,12 @@ static engine_step conclude_opening(channel *self, failure *cause) {
         opening_deliver(self);
         return STEP_DONE;
     }
+    if (self->plan.pack_bytes && !all->lacks_pack && all->balance == 0) {
+        if (opening_deliver_packs(self)) return STEP_DONE;
+        return fail_here(self, status_fail(DDP_ERROR_MISMATCH, "it was sent a malformed block."),
+                         cause);
+    }
+    workbench_return(self);
     const task_functions *tasks =
         self->plan.method == METHOD_DIRECT ? &direct_tasks : &pipeline_tasks;
     ddp_status status = tasks_start(self, all->balance == 0 ? tasks : &count_check_tasks);

@@ -19,6 +19,11 @@
 /* A larger input takes several packets and leaves the cache, and a pipeline measures faster. */
 #define MOST_INPUT_BY_ESTIMATE (256 * KIB)
 
+/* Of one rank, and of all. Any rank's may go to every other for nothing. */
+#define LARGEST_PACK (16 * KIB)
+#define SMALLEST_PACK 512
+#define MOST_PACKED (64 * KIB)
+
 #define LARGEST_CHUNK (256 * KIB)
 #define SMALLEST_CHUNK (32 * KIB)
 
@@ -135,6 +140,12 @@ static bool prefers_opening(const collective *call, plan_rules rules, bool by_es
                                            : by_estimate;
 }
 
+static size_t pack_bytes_for(const collective *call, const team *ranks, plan_rules rules) {
+    if (!collective_is_varied(call) || rules.choice == ALGORITHM_BANDWIDTH) return 0;
+    size_t share = MOST_PACKED / (size_t)ranks->size / CACHE_LINE * CACHE_LINE;
+    return share >= SMALLEST_PACK ? size_min(share, LARGEST_PACK) : 0;
+}
+
 plan plan_make(const collective *call, const team *ranks, plan_rules rules) {
     plan self = {.method = METHOD_NONE};
     if (!collective_has_data(call)) return self;
@@ -161,6 +172,7 @@ plan plan_make(const collective *call, const team *ranks, plan_rules rules) {
     self.seconds[self.method] = seconds;
     if (collective_is_compressed(call)) return self; /* which only a pipeline is */
 
+    self.pack_bytes = pack_bytes_for(call, ranks, rules);
     estimate_openings(&self, call, ranks,
                       rules.choice == ALGORITHM_LATENCY ? MOST_FORCED_PAYLOAD : MOST_PAYLOAD);
     method opening = best_opening(self.seconds);

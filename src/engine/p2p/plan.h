@@ -27,9 +27,12 @@ typedef struct plan_rules {
 
 typedef struct plan {
     method method;
-    const topology *hosts;        /* for a pipeline */
-    int groups;                   /* of those hosts: see route.h */
-    size_t chunk_bytes;           /* likewise */
+    const topology *hosts; /* for a pipeline */
+    int groups;            /* of those hosts: see route.h */
+    size_t chunk_bytes;    /* likewise */
+    /* For a varied call: the room for each rank's pack in the opening, or 0. The method is for
+     * when some rank's blocks do not fit. */
+    size_t pack_bytes;
     double seconds[METHOD_COUNT]; /* estimates; 0 for a method that cannot serve the call */
 } plan;
 

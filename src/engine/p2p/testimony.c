@@ -8,6 +8,7 @@ void testimony_init(testimony *self, const collective *call, const team *ranks) 
         collective_is_varied(call) ? collective_balance(call, ranks->rank, ranks->size) : 0;
     self->slowest = (pace){call->waited, ranks->rank};
     self->is_withdrawn = call->is_withdrawn;
+    self->lacks_pack = false;
     self->is_divided = false;
     text_copy(self->usual_label, sizeof self->usual_label, call->label);
 }
@@ -74,6 +75,7 @@ void testimony_merge(testimony *self, const testimony *other) {
     self->balance += other->balance;
     self->slowest = pace_of_slower(self->slowest, other->slowest);
     self->is_withdrawn |= other->is_withdrawn;
+    self->lacks_pack |= other->lacks_pack;
     side usual = take_first(sides, &count);
     char label[LABEL_CAPACITY];
     text_copy(label, sizeof label, usual.label);

@@ -9,7 +9,8 @@ typedef struct testimony {
     witness usual;
     uint64_t balance; /* the sum of their collective_balance */
     pace slowest;
-    uint32_t is_withdrawn;
+    uint16_t is_withdrawn;
+    uint16_t lacks_pack; /* some rank's blocks are too large for one */
     uint32_t is_divided; /* only then do the last two fields mean anything */
     char usual_label[LABEL_CAPACITY];
     witness odd;
@@ -27,9 +28,9 @@ bool testimony_check(testimony *self, size_t bytes, const team *ranks);
 /* The sets of ranks are disjoint. The result does not depend on which of the two is `self`. */
 void testimony_merge(testimony *self, const testimony *other);
 
-/* Whether the ranks' data can be used. */
+/* Whether the data that travels with it can be used. */
 static inline bool testimony_is_sound(const testimony *self) {
-    return !self->is_divided && !self->is_withdrawn;
+    return !self->is_divided && !self->is_withdrawn && !self->lacks_pack;
 }
 
 #endif

@@ -5,6 +5,7 @@
 #include <pthread.h>
 #include <string.h>
 
+#include "engine/pack.h"
 #include "engine/shm/mailbox.h"
 #include "engine/shm/shm_engine.h"
 
@@ -101,14 +102,6 @@ bool exposure_find_wrong_count(const channel *self, failure *cause);
 ddp_status exposure_map(channel *self);
 void exposure_release(channel *self);
 
-/* packing.c: the blocks of a varied operation. Offer is false if they are too large. */
-bool packing_offer(channel *self, slot *own);
-/* Returns the size of the block that a rank has packed for this one. */
-size_t packing_find(const channel *self, int from, const char **data);
-/* Not if some counts differ: then a second meeting keeps their sender until it is told. */
-bool packing_suffices(const channel *self);
-void packing_deliver(channel *self);
-
 /* diagnose.c: true means that a cause was found. */
 bool diagnose_mismatch(const channel *self, failure *cause);
 void diagnose_departure(const channel *self, int rank, failure *cause);
@@ -137,15 +130,17 @@ static inline char *payload_of(const channel *self, int rank) {
     return slot_payload(slot_of(self, rank), self->in_bytes);
 }
 
-static inline bool has_packed(const channel *self, int rank) {
-    return slot_of(self, rank)->packed_bytes > 0;
+static inline packer packer_of(const channel *self) {
+    return (packer){self->call, self->rank, self->size, self->inline_bytes, MAILBOX_PAYLOAD_BYTES};
 }
 
-/* Whether other ranks read this rank's input. */
-static inline bool is_read(const channel *self, int rank) {
-    const collective *call = self->call;
-    bool keeps_all = call->signature.kind == COLLECTIVE_GATHER && rank == call->signature.root;
-    return collective_sends(call, rank) && !keeps_all;
+static inline char *pack_of(const channel *self, int rank) {
+    slot *posted = slot_of(self, rank);
+    return slot_payload(posted, posted->packed_bytes);
+}
+
+static inline bool has_packed(const channel *self, int rank) {
+    return slot_of(self, rank)->packed_bytes > 0;
 }
 
 static inline bool has_published_signature(const channel *self, int rank) {

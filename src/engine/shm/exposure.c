@@ -44,9 +44,10 @@ ddp_status exposure_offer(channel *self, slot *own) {
     const collective *call = self->call;
     arena *memory = self->engine->arena;
     if (collective_is_varied(call) && collective_sends(call, self->rank)) publish_table(self, own);
-    if (is_read(self, self->rank)) self->shared_in = arena_find(memory, call->in, self->in_bytes);
+    if (collective_is_read(self->call, self->rank))
+        self->shared_in = arena_find(memory, call->in, self->in_bytes);
     if (is_written(self, self->rank)) self->shared_out = arena_find(memory, call->out, call->bytes);
-    self->stages = is_read(self, self->rank) && !self->shared_in;
+    self->stages = collective_is_read(self->call, self->rank) && !self->shared_in;
     self->unstages = is_written(self, self->rank) && !self->shared_out;
     if (self->stages || self->unstages) {
         ddp_status status = ring_borrow(self->engine, &self->ring);
@@ -62,10 +63,14 @@ ddp_status exposure_offer(channel *self, slot *own) {
     return DDP_OK;
 }
 
+static span packed_block(const channel *self, int from) {
+    const packer packing = packer_of(self);
+    return pack_find(&packing, pack_of(self, from));
+}
+
 static size_t bytes_sent_by(const channel *self, int from) {
-    const char *data = NULL;
     if (from == self->rank) return collective_outgoing(self->call, from).bytes;
-    return has_packed(self, from) ? packing_find(self, from, &data)
+    return has_packed(self, from) ? packed_block(self, from).bytes
                                   : table_of(self, from)[self->rank].bytes;
 }
 
@@ -119,12 +124,12 @@ ddp_status exposure_map(channel *self) {
     for (int rank = 0; rank < self->size; rank++) {
         if (rank == self->rank) continue;
         if (has_packed(self, rank)) {
-            packing_find(self, rank, (const char **)&self->buffers[rank].in);
+            self->buffers[rank].in = pack_of(self, rank) + packed_block(self, rank).offset;
             continue;
         }
         buffer_places places = slot_of(self, rank)->places;
-        bool uses_ring =
-            (!places.in && is_read(self, rank)) || (!places.out && is_written(self, rank));
+        bool uses_ring = (!places.in && collective_is_read(self->call, rank)) ||
+                         (!places.out && is_written(self, rank));
         any_ring |= uses_ring;
         rank_buffers *theirs = &self->buffers[rank];
         ddp_status status = resolve(self, rank, places.in, block_from(self, rank), &theirs->in);

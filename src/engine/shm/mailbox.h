@@ -9,7 +9,7 @@
 #include "engine/failure.h"
 #include "link/shm/arena_file.h"
 
-/* For a small operation's input, or for a varied one's table of blocks by receiver. */
+/* For a small operation's input or pack, or for a varied one's table of blocks by receiver. */
 #define MAILBOX_PAYLOAD_BYTES (LIMIT_HOST_RANKS * sizeof(span))
 
 /* Offsets in the rank's file. 0 for a buffer that is private, or a ring that is not used. */
@@ -21,8 +21,9 @@ typedef struct slot {
     /* One cache line, which is all that the smallest operations move. */
     alignas(128) _Atomic uint64_t number;
     signature signature;
-    uint32_t is_withdrawn;
-    uint32_t packed_bytes; /* of a varied operation's blocks with their header; else 0 */
+    uint16_t is_withdrawn;
+    uint16_t packed_bytes; /* 0 unless the payload is a pack */
+    uint32_t balance;      /* with a pack, the rank's collective_balance */
     union {
         buffer_places places;
         char tiny_payload[sizeof(buffer_places)];
@@ -46,6 +47,7 @@ static inline char *slot_payload(slot *self, size_t bytes) {
     return bytes <= sizeof self->tiny_payload ? self->tiny_payload : self->payload;
 }
 
+_Static_assert(MAILBOX_PAYLOAD_BYTES <= UINT16_MAX, "a pack may fill the payload");
 _Static_assert(offsetof(slot, payload) == CACHE_LINE, "a slot's header fills one cache line");
 _Static_assert(sizeof(mailbox) <= ARENA_ROOT_BYTES, "the first mailbox fits the arena's root");
 

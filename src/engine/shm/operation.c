@@ -69,20 +69,32 @@ static engine_step fail_here(channel *self, ddp_status status, failure *cause) {
     return STEP_FAILED;
 }
 
+/* False if this rank's blocks are too large. */
+static bool offer_pack(channel *self, slot *own) {
+    const packer packing = packer_of(self);
+    self->posted_bytes = pack_measure(&packing);
+    if (self->posted_bytes == 0) return false;
+    /* Before the first write, at which the waiting ranks lose their copy of the line. */
+    uint32_t balance = (uint32_t)collective_balance(self->call, self->rank, self->size);
+    pack_write(&packing, &self->reducer, slot_payload(own, self->posted_bytes));
+    own->balance = balance;
+    return true;
+}
+
 static engine_step publish_signature(channel *self, failure *cause) {
     const collective *call = self->call;
     slot *own = slot_of(self, self->rank);
     if (call->label[0]) text_copy(own->label, sizeof own->label, call->label);
     self->posted_bytes = 0;
-    bool is_packed = self->algorithm && collective_is_varied(call) && packing_offer(self, own);
+    bool is_packed = self->algorithm && collective_is_varied(call) && offer_pack(self, own);
     if (self->algorithm && !self->is_inline && !is_packed) {
         ddp_status status = exposure_offer(self, own);
         if (status != DDP_OK) return fail_here(self, status, cause);
-    } else if (self->algorithm && self->is_inline && is_read(self, self->rank)) {
+    } else if (self->algorithm && self->is_inline && collective_is_read(self->call, self->rank)) {
         self->posted_bytes = self->in_bytes;
         reducer_copy(&self->reducer, payload_of(self, self->rank), call->in, self->in_bytes);
     }
-    own->packed_bytes = is_packed ? (uint32_t)self->posted_bytes : 0;
+    own->packed_bytes = is_packed ? (uint16_t)self->posted_bytes : 0;
     own->signature = call->signature;
     own->is_withdrawn = call->is_withdrawn;
     self->phase = PHASE_SIGNATURE;
@@ -100,6 +112,19 @@ static void run_inline(channel *self) {
         self->reducer.sources[self->rank] = (const char *)call->in + offset;
     }
     reducer_assemble(&self->reducer, call, self->rank, self->size);
+}
+
+/* False if some rank has no pack. Or if some counts differ: a second meeting then keeps their
+ * sender until it is told. */
+static bool run_packed(channel *self) {
+    uint32_t balance = 0;
+    for (int rank = 0; rank < self->size; rank++) {
+        if (!has_packed(self, rank)) return false;
+        balance += slot_of(self, rank)->balance;
+        self->reducer.sources[rank] = pack_of(self, rank);
+    }
+    const packer packing = packer_of(self);
+    return balance == 0 && pack_deliver(&packing, &self->reducer);
 }
 
 /* A rank that failed may have changed its buffers under us, so this check follows the last read. */
@@ -148,11 +173,8 @@ static engine_step accept_signatures(channel *self, failure *cause) {
         run_inline(self);
         return complete(self, cause);
     }
+    if (run_packed(self)) return complete(self, cause);
     if (exposure_find_wrong_count(self, cause)) return STEP_FAILED;
-    if (packing_suffices(self)) {
-        packing_deliver(self);
-        return complete(self, cause);
-    }
     ddp_status status = exposure_map(self);
     return status == DDP_OK ? run_round(self, cause) : fail_here(self, status, cause);
 }
