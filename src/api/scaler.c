@@ -6,7 +6,6 @@
 
 #include "api/checks.h"
 #include "api/local_call.h"
-#include "api/tensor_list.h"
 #include "train/device_scaler.h"
 
 static ddp_status read_values(scaler_values *values, double scale, const ddp_scaler_state *state,
@@ -45,7 +44,10 @@ ddp_status ddp_scaler_update(ddp_scaler *scaler, const ddp_statistics *statistic
     ddp_statistics given;
     scaler_values values;
     ddp_status status = check_not_null(scaler, __func__, "scaler");
-    if (status == DDP_OK) status = read_statistics(&given, statistics, __func__);
+    if (status == DDP_OK) status = check_not_null(statistics, __func__, "statistics");
+    /* Not read_statistics: a set that was clipped by value may have no norm, and none is needed. */
+    if (status == DDP_OK)
+        status = read_struct(&given, sizeof given, statistics, __func__, "statistics");
     if (status == DDP_OK) status = scaler_read(scaler, &values);
     if (status != DDP_OK) return status;
     const ddp_status earlier = scaler_check_stuck(scaler);

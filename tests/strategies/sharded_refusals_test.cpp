@@ -82,6 +82,12 @@ TEST(ShardedRefusals, CallsOutOfOrder) {
         model.clip(DDP_CLIP_VALUE, 0.01);
         EXPECT_TRUE(fails_with(ddp_buckets_clip(model, DDP_CLIP_NORM_2, 1, nullptr),
                                DDP_ERROR_STATE, {"Clip by the norm first"}));
+        auto without_norm = sized<ddp_statistics>();
+        REQUIRE_OK(ddp_buckets_statistics(model, &without_norm));
+        ddp_scaler *scaler = nullptr;
+        REQUIRE_OK(ddp_scaler_create(8, nullptr, &scaler));
+        EXPECT_EQ(ddp_scaler_update(scaler, &without_norm), DDP_OK) << ddp_last_error();
+        ddp_scaler_destroy(scaler);
         model.update({sgd(1)});
         EXPECT_TRUE(fails_with(update_with(model, sgd(1)), DDP_ERROR_STATE, {"has been applied"}));
         EXPECT_EQ(ddp_buckets_clip(model, DDP_CLIP_VALUE, 1, nullptr), DDP_ERROR_STATE);
