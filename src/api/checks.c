@@ -1,5 +1,6 @@
 #include "api/checks.h"
 
+#include <inttypes.h>
 #include <string.h>
 
 #include "base/dtype.h"
@@ -51,6 +52,15 @@ ddp_status write_struct(void *theirs, const void *ours, size_t our_size, const c
     memcpy(theirs, ours, size_min(size, our_size));
     memcpy(theirs, &size, sizeof size);
     return DDP_OK;
+}
+
+ddp_status check_known_bits(uint64_t bits, uint64_t known, const char *function,
+                            const char *field) {
+    if (!(bits & ~known)) return DDP_OK;
+    return status_fail(DDP_ERROR_UNSUPPORTED,
+                       "%s: %s is %#" PRIx64 ", with bits that this libddp does not know. Zero the "
+                       "struct first, or upgrade the library.",
+                       function, field, bits);
 }
 
 ddp_status check_known_device(ddp_device_type type, const char *function) {

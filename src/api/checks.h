@@ -30,6 +30,9 @@ ddp_status read_struct(void *ours, size_t our_size, const void *theirs, const ch
 ddp_status write_struct(void *theirs, const void *ours, size_t our_size, const char *function,
                         const char *argument);
 
+/* An unknown bit is a newer version's, and is refused as a newer field is. */
+ddp_status check_known_bits(uint64_t bits, uint64_t known, const char *function, const char *field);
+
 ddp_status check_known_device(ddp_device_type type, const char *function);
 ddp_status check_timeout(double seconds, const char *function);
 ddp_status check_rank(const ddp_comm *comm, int32_t rank, const char *function,

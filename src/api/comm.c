@@ -1,8 +1,6 @@
 /* Exported functions of communicators and their memory. */
 #include "comm/comm.h"
 
-#include <inttypes.h>
-
 #include "api/checks.h"
 #include "comm/device/attachment.h"
 #include "comm/device/calls.h"
@@ -18,13 +16,9 @@ ddp_status ddp_comm_create(const ddp_comm_options *options, ddp_comm **comm) {
     if (status == DDP_OK) status = check_timeout(chosen.timeout_seconds, __func__);
     if (status == DDP_OK)
         status = read_struct(&store, sizeof store, chosen.store, __func__, "store");
+    if (status == DDP_OK)
+        status = check_known_bits(chosen.set, DDP_COMM_SET_RANK, __func__, "options->set");
     if (status != DDP_OK) return status;
-    if (chosen.set & ~(uint64_t)DDP_COMM_SET_RANK) {
-        return status_fail(DDP_ERROR_UNSUPPORTED,
-                           "%s: options->set is %#" PRIx64 ", with bits that this libddp does not "
-                           "know. Zero the struct first, or upgrade the library.",
-                           __func__, chosen.set);
-    }
     if (chosen.store) chosen.store = &store;
     return comm_create(&chosen, comm);
 }

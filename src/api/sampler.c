@@ -8,14 +8,13 @@
 static ddp_status read_sampler(ddp_sampler *ours, const ddp_sampler *theirs, const char *function) {
     ddp_status status = check_not_null(theirs, function, "sampler");
     if (status == DDP_OK) status = read_struct(ours, sizeof *ours, theirs, function, "sampler");
+    if (status == DDP_OK) {
+        status = check_known_bits(ours->flags, DDP_SAMPLER_SHUFFLE | DDP_SAMPLER_DROP_LAST,
+                                  function, "sampler->flags");
+    }
     if (status != DDP_OK) return status;
     if (ours->batch_size == 0) ours->batch_size = 1;
     if (ours->ranks == 0) ours->ranks = 1;
-    if (ours->flags & ~(uint32_t)(DDP_SAMPLER_SHUFFLE | DDP_SAMPLER_DROP_LAST)) {
-        return status_fail(DDP_ERROR_UNSUPPORTED,
-                           "%s: the flags 0x%" PRIx32 " have a bit that this libddp does not know.",
-                           function, ours->flags);
-    }
     if (ours->ranks < 0) {
         return status_fail(DDP_ERROR_ARGUMENT, "%s: ranks is %d. It must be 1 or more.", function,
                            ours->ranks);

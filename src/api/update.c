@@ -49,11 +49,8 @@ static void fill_in_defaults(ddp_optimizer *group) {
 }
 
 static const char *find_problem(const ddp_optimizer *group) {
-    const uint64_t known_bits =
-        DDP_OPTIMIZER_SET_BETA1 | DDP_OPTIMIZER_SET_BETA2 | DDP_OPTIMIZER_SET_EPSILON;
     if (group->kind < DDP_SGD || group->kind > DDP_ADAMW)
         return "kind must be DDP_SGD, DDP_ADAM or DDP_ADAMW.";
-    if (group->set & ~known_bits) return "set has a bit that is no DDP_OPTIMIZER_SET constant.";
     if (group->nesterov != 0 && group->nesterov != 1) return "nesterov must be 0 or 1.";
     if (group->kind != DDP_SGD && (group->momentum || group->dampening || group->nesterov))
         return "momentum, dampening and nesterov are SGD's. Adam takes beta1.";
@@ -66,7 +63,11 @@ static const char *find_problem(const ddp_optimizer *group) {
 
 static ddp_status read_group(ddp_optimizer *ours, const void *theirs, size_t index,
                              const char *function) {
+    const uint64_t known_bits =
+        DDP_OPTIMIZER_SET_BETA1 | DDP_OPTIMIZER_SET_BETA2 | DDP_OPTIMIZER_SET_EPSILON;
     ddp_status status = read_struct(ours, sizeof *ours, theirs, function, "groups");
+    if (status == DDP_OK)
+        status = check_known_bits(ours->set, known_bits, function, "a group's set");
     if (status != DDP_OK) return status;
     const struct {
         const char *name;

@@ -35,10 +35,6 @@ static greeting describe_self(int32_t rank, int32_t size) {
 }
 
 static ddp_status check_rank_and_size(const ddp_comm_options *options) {
-    if (options->set & ~(uint64_t)DDP_COMM_SET_RANK) {
-        return status_fail(DDP_ERROR_ARGUMENT,
-                           "options.set has bits that this version of libddp does not know.");
-    }
     bool has_rank = options->rank != 0 || (options->set & DDP_COMM_SET_RANK);
     if (has_rank != (options->size != 0)) {
         return status_fail(DDP_ERROR_ARGUMENT,

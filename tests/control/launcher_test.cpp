@@ -329,9 +329,6 @@ TEST(Options, BadOnesAreRefused) {
     options.size = 2;
     refused(options, "DDP_COMM_SET_RANK");
     options = {};
-    options.set = 2;
-    refused(options, "options.set");
-    options = {};
     options.address = "127.0.0.1:1";
     refused(options, "no launcher says which rank");
     expect_refused({{"LIBDDP_ADDRESS", "127.0.0.1:1"}}, DDP_ERROR_SETTING, "LIBDDP_ADDRESS");

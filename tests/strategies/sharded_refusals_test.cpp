@@ -49,6 +49,9 @@ TEST(ShardedRefusals, BadSettingsOnAllRanksLoseNothing) {
         EXPECT_TRUE(refuses("learning_rate is nan", sgd(NAN)));
         EXPECT_TRUE(refuses("weight_decay is -1", sgd(1, 0, -1)));
         EXPECT_TRUE(refuses("nesterov needs", sgd(1, 0, 0, true)));
+        odd = sgd(1);
+        odd.set = 1 << 20;
+        EXPECT_TRUE(fails_with(update_with(model, odd), DDP_ERROR_UNSUPPORTED, {"upgrade"}));
         const int32_t beyond[] = {0, 1};
         EXPECT_TRUE(
             fails_with(update_with(model, sgd(1), beyond), DDP_ERROR_ARGUMENT, {"group_of[1]"}));
