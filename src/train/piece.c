@@ -9,9 +9,8 @@
 #include "base/machine.h"
 #include "base/numbers.h"
 #include "base/status.h"
-#include "train/tensors.h"
-
-#define HUGE_PAGE (2 * MIB)
+#include "kernels/transform.h"
+#include "link/shm/arena_file.h"
 
 static size_t array_bytes(const optimizer_piece *self) {
     return self->count * dtype_size(state_dtype(self->dtype));
@@ -24,14 +23,14 @@ static bool has_master(const optimizer_piece *self) {
 static ddp_status reserve(optimizer_piece *self, piece_array which, bool is_needed) {
     size_t bytes = array_bytes(self);
     if (!is_needed || bytes == 0 || self->arrays[which]) return DDP_OK;
-    bool is_large = bytes >= 8 * HUGE_PAGE;
+    bool is_large = bytes >= 8 * ARENA_HUGE_PAGE;
     /* An allocation is granted beyond what there is, and filling it would get a process killed. */
     int error = is_large && bytes > machine_memory_available() ? ENOMEM : 0;
     void *data = NULL;
-    if (!error) error = posix_memalign(&data, is_large ? HUGE_PAGE : CACHE_LINE, bytes);
+    if (!error) error = posix_memalign(&data, is_large ? ARENA_HUGE_PAGE : CACHE_LINE, bytes);
     if (error)
         return status_fail_errno(error, "Cannot allocate %zu bytes for the optimizer", bytes);
-    if (is_large) madvise(data, bytes / HUGE_PAGE * HUGE_PAGE, MADV_HUGEPAGE);
+    if (is_large) madvise(data, bytes / ARENA_HUGE_PAGE * ARENA_HUGE_PAGE, MADV_HUGEPAGE);
     self->arrays[which] = memset(data, 0, bytes);
     return DDP_OK;
 }
@@ -71,8 +70,8 @@ void piece_read(optimizer_piece *self, const kernel_set *kernels, piece_array wh
     if (self->count == 0) return;
     void *own = self->arrays[which];
     if (which == PIECE_MASTER && !own) {
-        tensor_cast(kernels, self->dtype, self->parameter, state_dtype(self->dtype), out,
-                    self->count);
+        kernels_convert(kernels, self->dtype, self->parameter, state_dtype(self->dtype), out,
+                        self->count, 1);
     } else if (own) {
         if (which == PIECE_MASTER)
             kernels_follow_parameter(kernels, self->dtype, self->parameter, own, self->count);
@@ -88,8 +87,8 @@ void piece_load(optimizer_piece *self, const kernel_set *kernels,
     self->has_momentum = state->first_moment != NULL;
     if (self->count == 0) return;
     if (state->master) {
-        tensor_cast(kernels, state_dtype(self->dtype), state->master, self->dtype, self->parameter,
-                    self->count);
+        kernels_convert(kernels, state_dtype(self->dtype), state->master, self->dtype,
+                        self->parameter, self->count, 1);
     }
     for (piece_array which = 0; which < PIECE_ARRAYS; which++) {
         const void *given = state_array(state, which);

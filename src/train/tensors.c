@@ -21,13 +21,6 @@ void tensor_transform(const kernel_set *kernels, tensor_pass pass, const ddp_ten
                                                  .stats = stats});
 }
 
-void tensor_cast(const kernel_set *kernels, ddp_dtype from, const void *in, ddp_dtype to, void *out,
-                 size_t count) {
-    tensor_transform(kernels, (tensor_pass){TRANSFORM_SCALE, 1},
-                     &(ddp_tensor){.count = count, .dtype = from, .data = (void *)in},
-                     &(ddp_tensor){.count = count, .dtype = to, .data = out}, NULL);
-}
-
 bool tensor_is_finite(const kernel_set *kernels, const ddp_tensor *tensor) {
     reduce_stats found = {0};
     tensor_transform(kernels, (tensor_pass){TRANSFORM_MEASURE, 1}, tensor, tensor, &found);

@@ -17,9 +17,6 @@ ddp_status tensors_select_kernels(const kernel_set **kernels);
 /* Adds the result's statistics to *stats. */
 void tensor_transform(const kernel_set *kernels, tensor_pass pass, const ddp_tensor *in,
                       const ddp_tensor *out, reduce_stats *stats);
-/* The dtypes are equal, or among float32, float16 and bfloat16. */
-void tensor_cast(const kernel_set *kernels, ddp_dtype from, const void *in, ddp_dtype to, void *out,
-                 size_t count);
 bool tensor_is_finite(const kernel_set *kernels, const ddp_tensor *tensor);
 
 ddp_statistics tensors_transform(const kernel_set *kernels, tensor_pass pass, const ddp_tensor *in,

@@ -164,8 +164,8 @@ ddp_status update_load_state(ddp_buckets *set, int32_t index, ddp_optimizer_stat
     if (status != DDP_OK) return status;
     tensor->moments = MOMENTS_UNCLAIMED;
     if (state.master) {
-        tensor_cast(set->kernels, state_dtype(tensor->dtype), state.master, tensor->dtype,
-                    parameter_data(set, tensor), tensor->count);
+        kernels_convert(set->kernels, state_dtype(tensor->dtype), state.master, tensor->dtype,
+                        parameter_data(set, tensor), tensor->count, 1);
     }
     return DDP_OK;
 }

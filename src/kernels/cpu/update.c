@@ -41,24 +41,13 @@ static update_run plan_run(const optimizer_task *task) {
     return run;
 }
 
-static void convert(const kernel_set *kernels, ddp_dtype from, const void *in, ddp_dtype to,
-                    void *out, size_t count, double factor) {
-    kernels_transform(kernels, &(transform_task){.op = TRANSFORM_SCALE,
-                                                 .in_dtype = from,
-                                                 .out_dtype = to,
-                                                 .count = count,
-                                                 .in = in,
-                                                 .out = out,
-                                                 .operand = factor});
-}
-
 void kernels_follow_parameter(const kernel_set *kernels, ddp_dtype dtype, const void *parameter,
                               float *master, size_t count) {
     _Alignas(CACHE_LINE) uint16_t rounded[BLOCK];
     for (size_t first = 0; first < count; first += BLOCK) {
         size_t length = size_min(BLOCK, count - first);
         const uint16_t *given = (const uint16_t *)parameter + first;
-        convert(kernels, DDP_FLOAT32, master + first, dtype, rounded, length, 1);
+        kernels_convert(kernels, DDP_FLOAT32, master + first, dtype, rounded, length, 1);
         if (memcmp(rounded, given, length * sizeof *given) == 0) continue;
         for (size_t i = 0; i < length; i++) {
             if (rounded[i] == given[i]) continue;
@@ -86,8 +75,8 @@ static void update_block(const kernel_set *kernels, const optimizer_task *task, 
     } treated;
     ddp_dtype wide = run.is_float64 ? DDP_FLOAT64 : DDP_FLOAT32;
     size_t at = first * dtype_size(task->dtype);
-    convert(kernels, task->dtype, (const char *)task->gradient + at, wide, &treated, count,
-            run.factor);
+    kernels_convert(kernels, task->dtype, (const char *)task->gradient + at, wide, &treated, count,
+                    run.factor);
     if (__builtin_isfinite(task->treatment.limit)) {
         kernels_transform(kernels, &(transform_task){.op = TRANSFORM_CLAMP,
                                                      .in_dtype = wide,
@@ -104,7 +93,8 @@ static void update_block(const kernel_set *kernels, const optimizer_task *task, 
     run.gradient = &treated;
     run.factor = 1;
     kernels->update(&run);
-    if (task->master) convert(kernels, DDP_FLOAT32, run.values, task->dtype, parameter, count, 1);
+    if (task->master)
+        kernels_convert(kernels, DDP_FLOAT32, run.values, task->dtype, parameter, count, 1);
 }
 
 /* Not inlined, so that its arithmetic stays between the changes of floating-point mode. */
