@@ -112,7 +112,7 @@ ddp_status ddp_buckets_update(ddp_buckets *buckets, const ddp_optimizer *groups,
                               const int32_t *group_of, ddp_work **work) {
     if (work) *work = NULL;
     ddp_status status = check_holds_parameters(buckets, __func__);
-    if (status == DDP_OK) status = update_require_result(buckets, __func__);
+    if (status == DDP_OK) status = step_require(buckets, NEEDS_UNSPENT_RESULT, __func__);
     if (status == DDP_OK) status = read_groups(buckets, groups, group_count, __func__);
     return status == DDP_OK ? update_apply(buckets, group_of, work) : refuse(buckets, status);
 }
@@ -135,7 +135,7 @@ static ddp_status read_state(ddp_buckets *set, int32_t index, ddp_optimizer_stat
     ddp_status status = check_tensor(set, index, function);
     if (status == DDP_OK) status = check_not_null(theirs, function, "state");
     if (status == DDP_OK) status = read_struct(ours, sizeof *ours, theirs, function, "state");
-    if (status == DDP_OK) status = update_require_no_step(set, function);
+    if (status == DDP_OK) status = step_require(set, NEEDS_NO_STEP, function);
     if (status != DDP_OK) return status;
     if (set->device) {
         return status_fail(DDP_ERROR_UNSUPPORTED,

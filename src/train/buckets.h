@@ -59,6 +59,9 @@ typedef struct step_summary {
 
 typedef enum { STEP_NONE, STEP_OPEN, STEP_ENDING, STEP_ENDED } step_state;
 
+/* Of a call on a committed set. The last is a step's result that no update has used yet. */
+typedef enum { NEEDS_OPEN_STEP, NEEDS_NO_STEP, NEEDS_UNSPENT_RESULT } step_need;
+
 /* Guarded by the context's lock, except what only the operations of the running step touch. */
 typedef struct step {
     step_state state;
@@ -213,6 +216,8 @@ ddp_status agreement_reach(ddp_buckets *set, channel *own_end, channel_address a
 ddp_status step_allocate(ddp_buckets *set);
 void step_free(step *self);
 void step_abandon_locked(ddp_buckets *set);
+/* Gives the communicator's failure, or DDP_ERROR_STATE if the call is out of order. */
+ddp_status step_require(const ddp_buckets *set, step_need need, const char *function);
 /* `scaler` is NULL, or on a device as the set is: its scale takes the place of the terms'. */
 ddp_status step_begin(ddp_buckets *set, step_terms terms, const ddp_scaler *scaler,
                       const char *function);

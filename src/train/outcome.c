@@ -54,7 +54,7 @@ ddp_status outcome_clip(ddp_buckets *set, ddp_clip kind, double limit,
     tensor_pass pass;
     ddp_status status = outcome_statistics(set, "ddp_buckets_clip", &own);
     if (status == DDP_OK && set->strategy->holds_parameters)
-        status = update_require_result(set, "ddp_buckets_clip");
+        status = step_require(set, NEEDS_UNSPENT_RESULT, "ddp_buckets_clip");
     if (status == DDP_OK && !given && kind == DDP_CLIP_NORM_2 && isnan(own.sum_of_squares)) {
         return status_fail(DDP_ERROR_STATE,
                            "ddp_buckets_clip: no rank has the whole gradient, so its norm is not "

@@ -213,21 +213,34 @@ static void launch_next(ddp_buckets *set) {
     }
 }
 
-static ddp_status require_state(const ddp_buckets *set, bool needs_open, const char *function) {
+static const char *find_unmet(const ddp_buckets *set, step_need need) {
+    const step *self = &set->step;
+    if (!set->is_committed) return "the set is not committed. Call ddp_buckets_commit first.";
+    if (self->state == STEP_ENDING)
+        return "the last step or update has not completed. Wait for its work first.";
+    if (need == NEEDS_OPEN_STEP)
+        return self->state == STEP_OPEN ? NULL : "no step is open. Call ddp_buckets_begin first.";
+    if (self->state == STEP_OPEN)
+        return "a step is open. Call ddp_buckets_finish or ddp_buckets_cancel first.";
+    if (need == NEEDS_NO_STEP) return NULL;
+    if (!self->has_result)
+        return "there is no gradient. It needs a ddp_buckets_finish that completed with DDP_OK.";
+    if (set->update.is_spent)
+        return "this step's gradient has been applied. Run another step first.";
+    return NULL;
+}
+
+static ddp_status require_locked(const ddp_buckets *set, step_need need, const char *function) {
     ddp_status status = comm_check_locked(set->comm, function);
-    if (status != DDP_OK) return status;
-    step_state state = set->step.state;
-    const char *problem = NULL;
-    if (!set->is_committed) {
-        problem = "the set is not committed. Call ddp_buckets_commit first.";
-    } else if (state == STEP_ENDING) {
-        problem = "the last step has not completed. Wait for its work first.";
-    } else if (needs_open && state != STEP_OPEN) {
-        problem = "no step is open. Call ddp_buckets_begin first.";
-    } else if (!needs_open && state == STEP_OPEN) {
-        problem = "a step is open. Call ddp_buckets_finish or ddp_buckets_cancel first.";
-    }
-    return problem ? status_fail(DDP_ERROR_STATE, "%s: %s", function, problem) : DDP_OK;
+    const char *problem = status == DDP_OK ? find_unmet(set, need) : NULL;
+    return problem ? status_fail(DDP_ERROR_STATE, "%s: %s", function, problem) : status;
+}
+
+ddp_status step_require(const ddp_buckets *set, step_need need, const char *function) {
+    context_lock(set->comm->context);
+    ddp_status status = require_locked(set, need, function);
+    context_unlock(set->comm->context);
+    return status;
 }
 
 static void open_step(ddp_buckets *set, step_terms terms) {
@@ -253,9 +266,7 @@ static void open_step(ddp_buckets *set, step_terms terms) {
 ddp_status step_begin(ddp_buckets *set, step_terms terms, const ddp_scaler *scaler,
                       const char *function) {
     context *shared = set->comm->context;
-    context_lock(shared);
-    ddp_status status = require_state(set, false, function);
-    context_unlock(shared);
+    ddp_status status = step_require(set, NEEDS_NO_STEP, function);
     if (status != DDP_OK) return status;
     if (set->device) {
         status = device_step_begin(set, &terms, scaler, function);
@@ -309,7 +320,7 @@ ddp_status step_ready(ddp_buckets *set, int32_t index) {
     context *shared = set->comm->context;
     const gradient *tensor = &set->tensors[index];
     context_lock(shared);
-    ddp_status status = require_state(set, true, function);
+    ddp_status status = require_locked(set, NEEDS_OPEN_STEP, function);
     if (status == DDP_OK && set->step.votes[index]) status = refuse_second_ready(set, index);
     if (status == DDP_OK) set->step.votes[index] = 1;
     bool looks = set->step.is_traced && set->step.terms.weight > 0;
@@ -413,7 +424,7 @@ static void drain(ddp_buckets *set) {
 ddp_status step_end(ddp_buckets *set, bool cancels, const char *function, ddp_work **handle) {
     context *shared = set->comm->context;
     context_lock(shared);
-    ddp_status status = require_state(set, true, function);
+    ddp_status status = require_locked(set, NEEDS_OPEN_STEP, function);
     bool is_ending = status == DDP_OK;
     if (is_ending && (set->device || (!cancels && set->step.terms.weight > 0))) {
         context_unlock(shared);

@@ -15,33 +15,6 @@
 
 static const char update_function[] = "ddp_buckets_update";
 
-static ddp_status require(ddp_buckets *set, bool needs_result, const char *function) {
-    context_lock(set->comm->context);
-    const step *last = &set->step;
-    const char *problem = NULL;
-    if (last->state == STEP_OPEN) {
-        problem = "a step is open. Call ddp_buckets_finish or ddp_buckets_cancel first.";
-    } else if (last->state == STEP_ENDING) {
-        problem = "the last step or update has not completed. Wait for its work first.";
-    } else if (needs_result && !last->has_result) {
-        problem = "there is no gradient. It needs a ddp_buckets_finish that completed with DDP_OK.";
-    } else if (needs_result && set->update.is_spent) {
-        problem = "this step's gradient has been applied. Run another step first.";
-    }
-    ddp_status status = comm_check_locked(set->comm, function);
-    context_unlock(set->comm->context);
-    if (status != DDP_OK || !problem) return status;
-    return status_fail(DDP_ERROR_STATE, "%s: %s", function, problem);
-}
-
-ddp_status update_require_result(ddp_buckets *set, const char *function) {
-    return require(set, true, function);
-}
-
-ddp_status update_require_no_step(ddp_buckets *set, const char *function) {
-    return require(set, false, function);
-}
-
 ddp_status update_reserve_groups(ddp_buckets *set, size_t count) {
     update *self = &set->update;
     if (count > self->group_capacity) {

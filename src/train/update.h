@@ -4,10 +4,6 @@
 
 #include "train/strategy.h"
 
-/* DDP_OK if the last step has a result that no update has used yet. */
-ddp_status update_require_result(ddp_buckets *set, const char *function);
-ddp_status update_require_no_step(ddp_buckets *set, const char *function);
-
 /* Makes room for that many groups in set->update, which the caller then fills. */
 ddp_status update_reserve_groups(ddp_buckets *set, size_t count);
 

@@ -199,7 +199,7 @@ ddp_status workers_settle(ddp_buckets *set) {
     worker *self = worker_of(set);
     collective purpose = {.signature = no_data};
     collective_set_purpose(&purpose, "settling of bucket set %" PRIu64, set->id);
-    ddp_status status = update_require_no_step(set, function);
+    ddp_status status = step_require(set, NEEDS_NO_STEP, function);
     if (status == DDP_OK) status = run_blocking(self, &purpose, send_settlement, function);
     if (status != DDP_OK) return status;
     self->settled_step = set->step.number;
