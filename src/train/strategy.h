@@ -30,6 +30,8 @@ struct strategy_functions {
     /* Submits the update's operations, each made by step_prepare_locked or counted in
      * unfinished_parts. The update completes with the last. */
     void (*launch_update_locked)(ddp_buckets *set);
+    /* For a set on a device: the whole of the update, in place of launching it. */
+    ddp_status (*update_on_device)(ddp_buckets *set, ddp_work **handle);
     /* Follows a change of set->update.treatment. */
     void (*note_clipping)(ddp_buckets *set);
     ddp_shard (*shard)(ddp_buckets *set, int32_t index);

@@ -11,7 +11,6 @@
 #include "comm/queue.h"
 #include "comm/work.h"
 #include "train/piece.h"
-#include "train/sharded/sharded.h"
 
 static const char update_function[] = "ddp_buckets_update";
 
@@ -87,7 +86,7 @@ ddp_status update_apply(ddp_buckets *set, const int32_t *group_of, ddp_work **ha
         buckets_refuse(set);
         return status;
     }
-    if (set->device) return sharded_publish_on_device(set, handle);
+    if (set->device) return set->strategy->update_on_device(set, handle);
     context_lock(comm->context);
     status = comm_check_locked(comm, update_function);
     if (status == DDP_OK && handle) {
