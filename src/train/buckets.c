@@ -43,7 +43,9 @@ static void free_storage(ddp_buckets *set) {
     step_free(&set->step);
     if (set->memory) arena_block_release(set->memory);
     if (set->parameter_memory) arena_block_release(set->parameter_memory);
+    free(set->update.all_hashes);
     free(set->buckets);
+    set->update.all_hashes = NULL;
     set->strategy_state = NULL;
     set->memory = set->parameter_memory = NULL;
     set->buckets = NULL;
@@ -104,6 +106,8 @@ static ddp_status allocate_on_host(ddp_buckets *set, size_t bytes) {
         status = arena_allocate(set->comm->context->arena, bytes, &set->parameter_memory);
         if (status != DDP_OK) return status;
         set->parameters = set->parameter_memory->data;
+        set->update.all_hashes = calloc((size_t)set->comm->size, sizeof *set->update.all_hashes);
+        if (!set->update.all_hashes) return status_fail_errno(ENOMEM, "Cannot plan the updates");
     }
     return residuals_allocate(set, bytes);
 }

@@ -122,6 +122,8 @@ typedef struct update {
     bool is_spent;                /* the step's update has been launched */
     ddp_optimizer *groups;
     size_t group_count, group_capacity;
+    ddp_work agreement; /* on the hash of all that */
+    uint64_t own_hash, *all_hashes;
 } update;
 
 struct ddp_buckets {
@@ -195,6 +197,10 @@ static inline ddp_tensor tensor_view(const ddp_buckets *set, const gradient *ten
                         .dtype = tensor->dtype,
                         .data = of_owner && tensor->registered ? tensor->registered
                                                                : tensor_data(set, tensor)};
+}
+
+static inline signature gather_of(size_t bytes) {
+    return (signature){.kind = COLLECTIVE_ALLGATHER, .dtype = DDP_UINT8, .count = bytes};
 }
 
 /* buckets.c */

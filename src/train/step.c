@@ -108,10 +108,6 @@ void step_prepare_locked(ddp_buckets *set, ddp_work *work, const char *what, sig
     set->step.unfinished_parts++;
 }
 
-static signature gather_of(size_t bytes) {
-    return (signature){.kind = COLLECTIVE_ALLGATHER, .dtype = DDP_UINT8, .count = bytes};
-}
-
 void step_copy_back_registered(const bucket *reduced) {
     const ddp_buckets *set = reduced->set;
     for (int32_t i = reduced->first_tensor; i >= 0; i = set->tensors[i].next_in_bucket) {

@@ -142,7 +142,8 @@ ddp_status update_load_state(ddp_buckets *set, int32_t index, ddp_optimizer_stat
     return DDP_OK;
 }
 
-uint64_t update_hash(const ddp_buckets *set) {
+/* Of the groups, who is in them, and the clipping. */
+static uint64_t hash_settings(const ddp_buckets *set) {
     const update *self = &set->update;
     uint64_t hash =
         hash_bytes(self->clipping_hash, self->groups, self->group_count * sizeof *self->groups);
@@ -151,8 +152,9 @@ uint64_t update_hash(const ddp_buckets *set) {
     return hash;
 }
 
-void update_compare_hashes(ddp_buckets *set, const ddp_work *exchange, const uint64_t *all,
-                           const char *what) {
+static void compare_hashes(ddp_work *agreement) {
+    ddp_buckets *set = agreement->owner;
+    const uint64_t *all = set->update.all_hashes;
     ddp_comm *comm = set->comm;
     int odd = 1;
     while (odd < comm->size && all[odd] == all[0]) odd++;
@@ -162,12 +164,22 @@ void update_compare_hashes(ddp_buckets *set, const ddp_work *exchange, const uin
     if (odd == 1 && comm->size > 2 && all[2] == all[1]) odd = 0, usual = 1;
     failure cause;
     context_lock(comm->context);
-    failure_begin(&cause, DDP_ERROR_MISMATCH, odd, &exchange->submitted.call,
+    failure_begin(&cause, DDP_ERROR_MISMATCH, odd, &agreement->submitted.call,
                   comm->order.completed + 1);
     failure_append_rank(&cause, &comm->team, odd);
     failure_append(&cause, " and ");
     failure_append_rank(&cause, &comm->team, usual);
-    failure_append(&cause, " differ in %s", what);
+    failure_append(&cause, " differ in the optimizer's settings, its groups or the clipping. Give "
+                           "all ranks the same, the learning rate included.");
     queue_fail_all_locked(comm, &cause);
     context_unlock(comm->context);
+}
+
+ddp_work *update_prepare_agreement_locked(ddp_buckets *set) {
+    update *self = &set->update;
+    self->own_hash = hash_settings(set);
+    step_prepare_locked(set, &self->agreement, "update", gather_of(sizeof self->own_hash),
+                        &self->own_hash, self->all_hashes);
+    self->agreement.on_success = compare_hashes;
+    return &self->agreement;
 }

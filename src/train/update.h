@@ -16,13 +16,9 @@ void update_defer_clipping(ddp_buckets *set, tensor_pass pass);
 /* Collective, as ddp_buckets_load_state. */
 ddp_status update_load_state(ddp_buckets *set, int32_t index, ddp_optimizer_state state);
 
-/* Of the groups, who is in them, and the clipping. */
-uint64_t update_hash(const ddp_buckets *set);
-
-/* After an exchange in the communicator's order: poisons it unless all ranks' hashes are equal.
- * `what` continues "rank 1 and rank 0 differ in". */
-void update_compare_hashes(ddp_buckets *set, const ddp_work *exchange, const uint64_t *all,
-                           const char *what);
+/* Makes the exchange that poisons the communicator unless all ranks have the same settings and
+ * clipping. The caller submits it to the communicator's order. */
+ddp_work *update_prepare_agreement_locked(ddp_buckets *set);
 
 /* NULL for a tensor that this update leaves alone. */
 static inline const ddp_optimizer *update_settings_of(const ddp_buckets *set, int32_t index) {

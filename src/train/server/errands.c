@@ -153,14 +153,6 @@ static void send_update(worker *self) {
         link_request_with_parcel(&self->links[i], head, self->order);
 }
 
-static void compare_settings(ddp_work *agreement) {
-    ddp_buckets *set = agreement->owner;
-    update_compare_hashes(
-        set, agreement, worker_of(set)->hashes,
-        "the optimizer's settings, its groups or the clipping. Give all ranks the "
-        "same, and step their schedulers alike.");
-}
-
 static void follow_agreement(ddp_work *agreement, ddp_status status) {
     (void)status; /* a failure has poisoned the communicator, which fails the rest too */
     worker *self = worker_of(agreement->owner);
@@ -176,13 +168,9 @@ void errands_launch_update_locked(ddp_buckets *set) {
         submit_locked(self, self->errands, "update", send_update, end_transfers);
         return;
     }
-    const signature gather = {
-        .kind = COLLECTIVE_ALLGATHER, .dtype = DDP_UINT8, .count = sizeof self->own_hash};
-    self->own_hash = update_hash(set);
-    step_prepare_locked(set, &self->agreement, "update", gather, &self->own_hash, self->hashes);
-    self->agreement.on_success = compare_settings;
-    self->agreement.on_end_locked = follow_agreement;
-    queue_submit_locked(&set->comm->order, &self->agreement);
+    ddp_work *agreement = update_prepare_agreement_locked(set);
+    agreement->on_end_locked = follow_agreement;
+    queue_submit_locked(&set->comm->order, agreement);
 }
 
 /* ---- Settling ---- */

@@ -103,9 +103,7 @@ static ddp_status exchange(const roster *all, signature agreed, const void *in, 
 }
 
 static ddp_status gather(const roster *all, const void *own, void *out, size_t bytes) {
-    return exchange(all,
-                    (signature){.kind = COLLECTIVE_ALLGATHER, .dtype = DDP_UINT8, .count = bytes},
-                    own, out);
+    return exchange(all, gather_of(bytes), own, out);
 }
 
 /* Gives every rank the outcome of the first that has failed, and the greatest of each port. */

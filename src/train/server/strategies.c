@@ -23,9 +23,8 @@ static ddp_status prepare(ddp_buckets *set) {
     self->handed = (bucket **)calloc((size_t)set->bucket_count + 1, sizeof(bucket *));
     self->trips = calloc((size_t)set->bucket_count + 1, sizeof *self->trips);
     self->fates = calloc((size_t)set->comm->size, sizeof *self->fates);
-    self->hashes = calloc((size_t)set->comm->size, sizeof *self->hashes);
     self->loads = calloc((size_t)set->tensor_count + 1, sizeof *self->loads);
-    if (!self->handed || !self->trips || !self->fates || !self->hashes || !self->loads)
+    if (!self->handed || !self->trips || !self->fates || !self->loads)
         return status_fail_errno(ENOMEM, "Cannot prepare for the servers");
     return mates_prepare(self);
 }
@@ -53,10 +52,9 @@ static void release(ddp_buckets *set) {
     pool_empty(&self->pool);
     partition_free(&self->parts);
     pthread_mutex_destroy(&self->lock);
-    void *const arrays[] = {self->links,         self->watched,     self->mates,
-                            (void *)self->terms, self->multipliers, (void *)self->handed,
-                            self->trips,         self->found,       self->fates,
-                            self->hashes,        self->loads};
+    void *const arrays[] = {
+        self->links,          self->watched, self->mates, (void *)self->terms, self->multipliers,
+        (void *)self->handed, self->trips,   self->found, self->fates,         self->loads};
     for (size_t i = 0; i < sizeof arrays / sizeof *arrays; i++) free(arrays[i]);
     free(self);
 }

@@ -121,8 +121,6 @@ struct worker {
 
     /* For a parameter server: */
     errand errands[2];
-    ddp_work agreement;
-    uint64_t own_hash, *hashes;
     parcel *order;   /* the body of the next update */
     uint64_t *loads; /* by tensor: the caller's so far */
     bool has_sent_parameters;

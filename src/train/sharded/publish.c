@@ -63,22 +63,8 @@ static void aim_at_parameters(collective *call, const bucket *whole) {
     call->out_blocks = slices_of(whole);
 }
 
-static void compare_settings(ddp_work *agreement) {
-    ddp_buckets *set = agreement->owner;
-    update_compare_hashes(set, agreement, shards_of(set)->hashes,
-                          "the optimizer's settings or the clipping. Give all ranks the same, "
-                          "the learning rate included.");
-}
-
 void sharded_launch_update_locked(ddp_buckets *set) {
-    shards *self = shards_of(set);
-    const signature gather = {
-        .kind = COLLECTIVE_ALLGATHER, .dtype = DDP_UINT8, .count = sizeof self->own_hash};
-    self->own_hash = update_hash(set);
-    step_prepare_locked(set, &self->agreement, "update", gather, &self->own_hash, self->hashes);
-    self->agreement.on_success = compare_settings;
-    queue_submit_locked(&set->comm->order, &self->agreement);
-
+    queue_submit_locked(&set->comm->order, update_prepare_agreement_locked(set));
     for (int32_t i = 0; i < set->bucket_count; i++) {
         bucket *whole = &set->buckets[i];
         if (!may_change(whole)) continue;

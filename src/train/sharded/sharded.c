@@ -65,9 +65,8 @@ static ddp_status prepare(ddp_buckets *set) {
         self->slices = calloc((size_t)set->bucket_count * size + 1, sizeof *self->slices);
         self->pieces = calloc((size_t)set->tensor_count + 1, sizeof *self->pieces);
         self->tensor_parts = calloc(size, sizeof *self->tensor_parts);
-        self->hashes = calloc(size, sizeof *self->hashes);
     }
-    if (!self || !self->slices || !self->pieces || !self->tensor_parts || !self->hashes)
+    if (!self || !self->slices || !self->pieces || !self->tensor_parts)
         return status_fail_errno(ENOMEM, "Cannot plan the shards");
     cut_slices(set, self->slices);
     for (int32_t i = 0; i < set->tensor_count; i++) {
@@ -91,7 +90,6 @@ static void release(ddp_buckets *set) {
     free(self->slices);
     free(self->pieces);
     free(self->tensor_parts);
-    free(self->hashes);
     free(self);
 }
 

@@ -10,9 +10,7 @@ typedef struct shards {
     span *slices;            /* for each bucket, by rank; from the bucket's start */
     optimizer_piece *pieces; /* this rank's, by tensor */
     span *tensor_parts;      /* by rank, for the tensor whose state is being gathered */
-    uint64_t own_hash, *hashes;
-    ddp_work agreement;
-    bool is_shown; /* the caller knows where its gradients lie, so clipping cannot wait */
+    bool is_shown;           /* the caller knows where its gradients lie, so clipping cannot wait */
 } shards;
 
 extern const strategy_functions sharded_strategy;
