@@ -20,26 +20,15 @@ add_library(ddp_core STATIC
   comm/device/attachment.c comm/device/calls.c comm/device/connect.c comm/device/flight.c
   comm/device/launch.c comm/device/leg.c comm/device/memory.c comm/device/pinned.c
   comm/device/watch.c
-  train/device/bucket.c train/device/outcome.c train/device/samples.c train/device/set.c
-  train/device/step.c
   comm/ballot.c comm/bundle.c comm/callbacks.c comm/comm.c comm/context.c comm/deadline.c
   comm/derive.c comm/election.c comm/exit.c comm/group.c comm/history.c comm/lateness.c
-  comm/mailbag.c comm/progress.c comm/queue.c comm/shrink.c comm/stop.c comm/timeline.c comm/work.c
-  train/agreement.c train/arithmetic.c train/buckets.c train/drift.c train/layout.c
-  train/outcome.c train/residuals.c train/scaler.c train/scaler_format.c train/statistics.c
-  train/step.c train/substitute.c train/tensors.c)
-target_sources(ddp_core PRIVATE
-  train/piece.c train/strategy.c train/update.c
-  train/sharded/publish.c train/sharded/sharded.c train/sharded/state.c)
+  comm/mailbag.c comm/progress.c comm/queue.c comm/shrink.c comm/stop.c comm/timeline.c comm/work.c)
 # The first makes a square root one instruction, so that the library needs no libm. The second only
 # has the optimizers' loops vectorised, and brings in no OpenMP.
 target_compile_options(ddp_core PRIVATE -fno-math-errno -fopenmp-simd)
 target_include_directories(ddp_core PUBLIC ${PROJECT_SOURCE_DIR}/include ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_libraries(ddp_core PUBLIC Threads::Threads)
-target_sources(ddp_core PRIVATE train/device_scaler.c train/tensors_on_device.c)
-target_sources(ddp_core PRIVATE train/sampler.c)
-target_sources(ddp_core PRIVATE train/pipeline_schedule.c train/pipeline_split.c)
-add_subdirectory(train/server)
+add_subdirectory(train)
 add_subdirectory(kernels)
 add_subdirectory(kernels/cuda)
 add_subdirectory(control)
@@ -47,12 +36,11 @@ add_subdirectory(link/ucx)
 
 add_library(ddp_api OBJECT
   api/blocks.c api/buckets.c api/call.c api/checks.c api/collectives.c api/comm.c api/derive.c
-  api/groups.c api/insight.c api/library.c api/recovery.c api/replicas.c api/scaler.c
-  api/local_call.c api/servers.c api/tensor_list.c api/tensors.c api/update.c api/work.c)
+  api/groups.c api/insight.c api/library.c api/local_call.c api/pipeline.c api/recovery.c
+  api/replicas.c api/sampler.c api/scaler.c api/servers.c api/tensor_list.c api/tensors.c
+  api/update.c api/work.c)
 target_compile_definitions(ddp_api PRIVATE VERSION_TEXT="${PROJECT_VERSION}")
 target_link_libraries(ddp_api PRIVATE ddp_core)
-target_sources(ddp_api PRIVATE api/sampler.c)
-target_sources(ddp_api PRIVATE api/pipeline.c)
 
 add_library(ddp SHARED $<TARGET_OBJECTS:ddp_api>)
 add_library(ddp::ddp ALIAS ddp)

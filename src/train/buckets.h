@@ -230,11 +230,20 @@ ddp_status step_begin(ddp_buckets *set, step_terms terms, const ddp_scaler *scal
 ddp_status step_ready(ddp_buckets *set, int32_t index);
 ddp_status step_end(ddp_buckets *set, bool cancels, const char *function, ddp_work **handle);
 ddp_status step_get_result(ddp_buckets *set, const char *function, ddp_step_result *result);
+void step_end_part_locked(ddp_buckets *set);
+void step_end_flight_locked(ddp_buckets *set);
+
+/* step_launch.c */
 /* Makes one of the step's operations, which the caller then submits to the set's queue. */
 void step_prepare_locked(ddp_buckets *set, ddp_work *work, const char *what, signature agreed,
                          const void *in, void *out);
-void step_end_part_locked(ddp_buckets *set);
-void step_end_flight_locked(ddp_buckets *set);
+/* Likewise the exchange that tells every rank whether all will reduce the bucket, or one has
+ * cancelled. */
+void step_prepare_gate_locked(bucket *next, ddp_work *gate, const char *what);
+/* The next bucket in the launch order. */
+void step_launch_next_locked(ddp_buckets *set);
+/* The buckets that are left, and the exchanges that end the step. */
+void step_launch_rest_locked(ddp_buckets *set, bool cancels, ddp_work *outcome);
 /* Runs the hook, if there is one and a result, and ends a part. */
 void step_end_bucket_locked(bucket *reduced, bool has_result);
 void step_copy_back_registered(const bucket *reduced);

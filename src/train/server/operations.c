@@ -264,13 +264,10 @@ void operations_launch_locked(bucket *next) {
         send_off(self, next);
         return;
     }
-    const signature any = {
-        .kind = COLLECTIVE_ALLREDUCE, .dtype = DDP_INT32, .op = DDP_MAX, .count = 1};
     char what[48] = "";
     text_append(what, sizeof what, "launch of bucket %d", bucket_index(next));
     ddp_work *gate = &self->trips[bucket_index(next)].gate;
-    step_prepare_locked(set, gate, what, any, &next->gate, &next->gate);
-    gate->submitted.call.is_withdrawn = set->step.has_cancelled;
+    step_prepare_gate_locked(next, gate, what);
     gate->on_end_locked = pass_gate;
     queue_submit_locked(&set->queue, gate);
 }
