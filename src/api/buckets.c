@@ -128,10 +128,7 @@ ddp_status ddp_buckets_tensor(const ddp_buckets *buckets, int32_t index, ddp_reg
     if (status == DDP_OK) status = check_index(index, buckets->tensor_count, __func__, "tensors");
     if (status != DDP_OK) return status;
     const gradient *tensor = &buckets->tensors[index];
-    const ddp_region ours = {.data = tensor_data(buckets, tensor),
-                             .count = tensor->count,
-                             .dtype = tensor->dtype,
-                             .bucket = tensor->bucket};
+    const ddp_region ours = tensor_region(tensor, tensor_data(buckets, tensor));
     return write_struct(region, &ours, sizeof ours, __func__, "region");
 }
 

@@ -32,10 +32,7 @@ ddp_status ddp_buckets_parameter(const ddp_buckets *buckets, int32_t index, ddp_
     ddp_status status = check_tensor(buckets, index, __func__);
     if (status != DDP_OK) return status;
     const gradient *tensor = &buckets->tensors[index];
-    const ddp_region ours = {.data = parameter_data(buckets, tensor),
-                             .count = tensor->count,
-                             .dtype = tensor->dtype,
-                             .bucket = tensor->bucket};
+    const ddp_region ours = tensor_region(tensor, parameter_data(buckets, tensor));
     return write_struct(region, &ours, sizeof ours, __func__, "region");
 }
 

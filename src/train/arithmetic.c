@@ -78,7 +78,7 @@ void arithmetic_summarise(ddp_work *share_votes) {
     reduce_stats total = {0};
     float_mode callers = float_mode_set_default();
     for (int32_t i = 0; i < set->bucket_count; i++) {
-        double scale = set->buckets[i].dtype == DDP_FLOAT16 ? set->step.loss_scale : 1;
+        double scale = step_remaining_scale(set, set->buckets[i].dtype);
         stats_add_unscaled(&total, &set->buckets[i].fused.stats, scale);
     }
     bool searches = total.not_finite && set->strategy->find_not_finite;

@@ -157,6 +157,16 @@ static inline bool buckets_are_asynchronous(const ddp_buckets *set) {
     return set->options.staleness != 0;
 }
 
+/* By rank, once the step's terms are known. */
+static inline const double *step_multipliers(const ddp_buckets *set, ddp_dtype dtype) {
+    return dtype == DDP_FLOAT16 ? set->step.half_multipliers : set->step.multipliers;
+}
+
+/* What the step's result is still multiplied by. */
+static inline double step_remaining_scale(const ddp_buckets *set, ddp_dtype dtype) {
+    return dtype == DDP_FLOAT16 ? set->step.loss_scale : 1;
+}
+
 static inline char *parameter_data(const ddp_buckets *set, const gradient *tensor) {
     return set->parameters + tensor->offset;
 }
@@ -187,6 +197,12 @@ static inline ddp_region bucket_region(const bucket *whole) {
                         .count = bucket_count_of(whole),
                         .dtype = whole->dtype,
                         .bucket = bucket_index(whole)};
+}
+
+/* `data` is where its gradient or its parameter lies. */
+static inline ddp_region tensor_region(const gradient *tensor, void *data) {
+    return (ddp_region){
+        .data = data, .count = tensor->count, .dtype = tensor->dtype, .bucket = tensor->bucket};
 }
 
 /* A tensor as it lies in its bucket, or where its owner sees the result. */

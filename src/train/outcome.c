@@ -40,7 +40,7 @@ ddp_status outcome_statistics(ddp_buckets *set, const char *function, ddp_statis
 static void clip_tensor(const ddp_buckets *set, const gradient *tensor, tensor_pass pass,
                         reduce_stats *total) {
     const ddp_tensor result = tensor_view(set, tensor, true);
-    double scale = tensor->dtype == DDP_FLOAT16 ? set->step.loss_scale : 1;
+    double scale = step_remaining_scale(set, tensor->dtype);
     if (pass.op == TRANSFORM_CLAMP) pass.operand *= scale;
     reduce_stats found = {0};
     tensor_transform(set->kernels, pass, &result, &result, &found);

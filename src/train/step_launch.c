@@ -119,8 +119,7 @@ void step_launch_next_locked(ddp_buckets *set) {
                      .op = DDP_SUM,
                      .count = bucket_count_of(next)};
     step_prepare_locked(set, &next->reduction, what, sum, data, data);
-    next->fused = (fused_pass){.multipliers = next->dtype == DDP_FLOAT16 ? self->half_multipliers
-                                                                         : self->multipliers};
+    next->fused = (fused_pass){.multipliers = step_multipliers(set, next->dtype)};
     if (set->options.compression && next->dtype == DDP_FLOAT32)
         next->fused.compression = &self->compression;
     next->reduction.submitted.call.fused = &next->fused;

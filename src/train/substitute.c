@@ -8,10 +8,7 @@
 
 /* Turns the bucket into this rank's term of the sum. */
 static void weigh(const ddp_buckets *set, const bucket *whole, const ddp_tensor *content) {
-    const step *running = &set->step;
-    const double *by_rank =
-        whole->dtype == DDP_FLOAT16 ? running->half_multipliers : running->multipliers;
-    double multiplier = by_rank[set->comm->rank];
+    double multiplier = step_multipliers(set, whole->dtype)[set->comm->rank];
     if (multiplier == 0) {
         memset(content->data, 0, whole->bytes);
     } else if (multiplier != 1) {

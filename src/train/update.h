@@ -29,7 +29,7 @@ static inline const ddp_optimizer *update_settings_of(const ddp_buckets *set, in
 /* With the loss scale, which float16 gradients still carry. */
 static inline gradient_treatment update_treatment_of(const ddp_buckets *set, ddp_dtype dtype) {
     gradient_treatment treatment = set->update.treatment;
-    if (dtype == DDP_FLOAT16) treatment.factor /= set->step.loss_scale;
+    treatment.factor /= step_remaining_scale(set, dtype);
     return treatment;
 }
 

@@ -44,9 +44,7 @@ ddp_status mates_meet(worker *self, int32_t place, uint64_t data_offset, uint64_
 }
 
 double mates_add_up(worker *self, const slice *carried, reduce_stats *stats) {
-    const step *running = &self->set->step;
-    const double *by_rank =
-        carried->plan.dtype == DDP_FLOAT16 ? running->half_multipliers : running->multipliers;
+    const double *by_rank = step_multipliers(self->set, carried->plan.dtype);
     if (self->mate_count == 1 && !stats) return by_rank[self->mates->rank];
     int used = 0;
     for (const mate *each = self->mates; each < self->mates + self->mate_count; each++) {

@@ -131,7 +131,7 @@ static void clip_if_shown(ddp_buckets *set) {
     if (pending.factor == 1 && !isfinite(pending.limit)) return;
     for (int32_t i = 0; i < set->tensor_count; i++) {
         const ddp_tensor own = own_gradient(set, i);
-        double limit = pending.limit * (own.dtype == DDP_FLOAT16 ? set->step.loss_scale : 1);
+        double limit = pending.limit * step_remaining_scale(set, own.dtype);
         if (pending.factor != 1) {
             tensor_transform(set->kernels, (tensor_pass){TRANSFORM_SCALE, pending.factor}, &own,
                              &own, NULL);
