@@ -11,14 +11,14 @@
 
 static ddp_status fail_naming(const server_link *to, ddp_status status, const char *what) {
     failure named = {0};
-    roster_append_server(&named, to);
+    link_append_server(&named, to);
     return status_fail(status, "%s %s", named.message, what);
 }
 
 static void warn_if_late(const server_link *to, waiter *wait) {
     if (!waiter_warning_due(wait)) return;
     failure named = {0};
-    roster_append_server(&named, to);
+    link_append_server(&named, to);
     waiter_warn(wait, named.message);
 }
 

@@ -1,5 +1,6 @@
 /* What a worker makes of a server's frames. */
 #include <errno.h>
+#include <inttypes.h>
 
 #include "base/text.h"
 #include "train/server/worker.h"
@@ -167,17 +168,29 @@ void link_watch(const server_link *from, struct pollfd *watched) {
                                .events = POLLIN | (stream_has_output(&from->link) ? POLLOUT : 0)};
 }
 
+void link_append_server(failure *cause, const server_link *named) {
+    const team *ranks = &named->owner->set->comm->team;
+    const job_member *sponsor = &ranks->job->members[ranks->job_ranks[named->sponsor]];
+    failure_append(cause, "server %" PRId32 " (", link_index(named));
+    if (named->is_shared) failure_append(cause, "in rank %" PRId32 ", ", named->sponsor);
+    if (!named->is_shared) failure_append(cause, "%s", named->address.text);
+    if (named->address.is_name)
+        failure_append(cause, named->is_shared ? "%s" : " on %s", sponsor->host);
+    if (named->pid) failure_append(cause, ", pid %" PRId32, named->pid);
+    failure_append(cause, ")");
+}
+
 ddp_status link_explain_end(const server_link *ended, failure *cause) {
     int error = ended->link.error;
     const ddp_buckets *set = ended->owner->set;
     if (error == -ENOMEM) {
         failure_append_rank(cause, &set->comm->team, set->comm->rank);
         failure_append(cause, " has run out of memory for its messages to ");
-        roster_append_server(cause, ended);
+        link_append_server(cause, ended);
         failure_append(cause, ".");
         return DDP_ERROR_RESOURCE;
     }
-    roster_append_server(cause, ended);
+    link_append_server(cause, ended);
     if (ended->told_status == DDP_ERROR_PEER_LOST) {
         const char *remedy =
             buckets_are_asynchronous(set)

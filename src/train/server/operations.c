@@ -138,7 +138,7 @@ static double find_late_server(worker *self, double gap, failure *cause) {
     const server_link *silent = listen_to_servers(self, gap);
     if (silent && silent->silence > 0) {
         begin_failure(self, DDP_ERROR_TIMEOUT, rank_of(silent), cause);
-        roster_append_server(cause, silent);
+        link_append_server(cause, silent);
         failure_append(cause, " has not answered");
         /* Ranks that wait for this one would give up at the same moment, and blame it. */
         double lead = deadline_timeout_of(self->running) / 10;

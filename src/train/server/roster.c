@@ -1,40 +1,16 @@
-/* At commit: the workers agree on their servers and on each one's share, and connect. */
+#include "train/server/roster.h"
+
 #include <errno.h>
 #include <inttypes.h>
-#include <stdio.h>
 #include <stdlib.h>
 
-#include "base/limits.h"
 #include "base/text.h"
 #include "comm/comm.h"
 #include "control/meeting.h"
-#include "link/knock.h"
-#include "train/server/worker.h"
 
 #define LONGEST_LIST (256 * KIB)
 
 static const char function[] = "ddp_buckets_commit";
-
-/* What each rank tells the others. */
-typedef struct offer {
-    uint64_t nonce;  /* names a server that it runs; rank 0's names the set too */
-    uint64_t secret; /* rank 0's is the shared servers' token in a job that has none */
-    uint64_t data_offset, board_offset;
-    int64_t shared_servers; /* or SHARED_SERVERS_AUTO */
-    uint64_t list_bytes;
-} offer;
-
-typedef struct roster {
-    worker *self;
-    const ddp_comm *comm;
-    offer *offers;
-    char *lists; /* by rank, each in list_bytes */
-    size_t list_bytes;
-    int64_t *weights;
-    int32_t *news; /* for agree: a word on failure, and a port for each server */
-    char own_token[24];
-    waiter wait;
-} roster;
 
 typedef struct wishes {
     const char *list;
@@ -80,18 +56,6 @@ ddp_status roster_check(const ddp_buckets *set) {
     return DDP_OK;
 }
 
-void roster_append_server(failure *cause, const server_link *named) {
-    const team *ranks = &named->owner->set->comm->team;
-    const job_member *sponsor = &ranks->job->members[ranks->job_ranks[named->sponsor]];
-    failure_append(cause, "server %" PRId32 " (", link_index(named));
-    if (named->is_shared) failure_append(cause, "in rank %" PRId32 ", ", named->sponsor);
-    if (!named->is_shared) failure_append(cause, "%s", named->address.text);
-    if (named->address.is_name)
-        failure_append(cause, named->is_shared ? "%s" : " on %s", sponsor->host);
-    if (named->pid) failure_append(cause, ", pid %" PRId32, named->pid);
-    failure_append(cause, ")");
-}
-
 /* ---- Exchanges ---- */
 
 /* Another rank may have waited for a server for a whole timeout. */
@@ -106,8 +70,7 @@ static ddp_status gather(const roster *all, const void *own, void *out, size_t b
     return exchange(all, gather_of(bytes), own, out);
 }
 
-/* Gives every rank the outcome of the first that has failed, and the greatest of each port. */
-static ddp_status agree(const roster *all, ddp_status own, int32_t *news, size_t port_count) {
+ddp_status roster_agree(const roster *all, ddp_status own, int32_t *news, size_t port_count) {
     const ddp_comm *comm = all->comm;
     if (own == DDP_ERROR_INTERRUPTED) return comm_fail_locally(all->self->set->comm, own, function);
     failure cause = {.status = own};
@@ -132,23 +95,23 @@ static ddp_status agree(const roster *all, ddp_status own, int32_t *news, size_t
     return status_fail(cause.status, "%s", cause.message);
 }
 
-static ddp_status agree_on_outcome(const roster *all, ddp_status own) {
+ddp_status roster_agree_on_outcome(const roster *all, ddp_status own) {
     int32_t word = 0;
-    return agree(all, own, &word, 0);
+    return roster_agree(all, own, &word, 0);
 }
 
-static ddp_status allocate(void **array, size_t count, size_t size) {
+ddp_status roster_allocate(void **array, size_t count, size_t size) {
     *array = calloc(count + 1, size);
     return *array ? DDP_OK : status_fail_errno(ENOMEM, "Cannot list the servers");
 }
 
-static ddp_status share_wishes(roster *all) {
+ddp_status roster_share_wishes(roster *all) {
     const worker *self = all->self;
     size_t ranks = (size_t)all->comm->size;
     wishes wished = {0};
     ddp_status status = read_wishes(&self->set->options, &wished);
-    if (status == DDP_OK) status = allocate((void **)&all->offers, ranks, sizeof(offer));
-    ddp_status agreed = agree_on_outcome(all, status);
+    if (status == DDP_OK) status = roster_allocate((void **)&all->offers, ranks, sizeof(offer));
+    ddp_status agreed = roster_agree_on_outcome(all, status);
     if (agreed != DDP_OK || status != DDP_OK) return agreed != DDP_OK ? agreed : status;
     const offer own = {.nonce = meeting_fresh_number(),
                        .secret = meeting_fresh_number(),
@@ -162,7 +125,8 @@ static ddp_status share_wishes(roster *all) {
         all->list_bytes =
             size_max(all->list_bytes, size_min(all->offers[rank].list_bytes, LONGEST_LIST));
     all->list_bytes++;
-    status = agree_on_outcome(all, allocate((void **)&all->lists, ranks * all->list_bytes, 1));
+    status = roster_agree_on_outcome(
+        all, roster_allocate((void **)&all->lists, ranks * all->list_bytes, 1));
     if (status != DDP_OK || !all->lists) return status;
     char *place = all->lists + (size_t)all->comm->rank * all->list_bytes;
     text_copy(place, all->list_bytes, wished.list);
@@ -226,7 +190,7 @@ static ddp_status check_shared(const roster *all, int32_t dedicated) {
 
 /* With n hosts and k spares, the shares of the BytePS paper: 2(n - 1) for a spare, and n - k for a
  * host. Then every link carries the same. From k = n on, the spares do best alone. */
-static ddp_status list_servers(roster *all) {
+ddp_status roster_list_servers(roster *all) {
     worker *self = all->self;
     const topology *hosts = &all->comm->team.hosts;
     ddp_status status = list_dedicated(all);
@@ -245,165 +209,11 @@ static ddp_status list_servers(roster *all) {
         status = add_server(self, &name, rank, true);
     }
     size_t count = (size_t)self->link_count;
-    if (status == DDP_OK) status = allocate((void **)&all->weights, count, sizeof(int64_t));
+    if (status == DDP_OK) status = roster_allocate((void **)&all->weights, count, sizeof(int64_t));
     if (status != DDP_OK) return status;
     for (int32_t i = 0; i <= self->link_count; i++) {
         int32_t n = hosts->host_count;
         all->weights[i] = !self->is_byteps || !shared ? 1 : i < spares ? 2 * (n - 1) : n - spares;
     }
     return DDP_OK;
-}
-
-/* ---- Connecting ---- */
-
-static const char *token_for(const roster *all, const server_link *to) {
-    const char *of_job = all->comm->context->token;
-    return *of_job || !to->is_shared ? of_job : all->own_token;
-}
-
-/* Everything that has to be there before any rank dials. */
-static ddp_status set_up(roster *all) {
-    worker *self = all->self;
-    ddp_status status = list_servers(all);
-    size_t count = (size_t)self->link_count;
-    /* BytePS on one host may have no server, and still deals the stripes among its ranks. */
-    if (status == DDP_OK) {
-        status = partition_plan(&self->parts, self->set, all->weights, count ? self->link_count : 1,
-                                !self->is_byteps);
-    }
-    if (status == DDP_OK)
-        status = allocate((void **)&self->found, (size_t)self->parts.count, sizeof *self->found);
-    if (status == DDP_OK) status = allocate((void **)&self->watched, count, sizeof *self->watched);
-    if (status == DDP_OK) status = allocate((void **)&all->news, count, sizeof *all->news);
-    for (int32_t i = 0; status == DDP_OK && i < self->mate_count; i++) {
-        const offer *theirs = &all->offers[self->mates[i].rank];
-        status = mates_meet(self, i, theirs->data_offset, theirs->board_offset);
-    }
-    snprintf(all->own_token, sizeof all->own_token, "%016" PRIx64, all->offers->secret);
-    for (const server_link *each = self->links; status == DDP_OK && each < self->links + count;
-         each++) {
-        if (each->is_shared && each->sponsor == all->comm->rank)
-            status = server_create(&each->address, token_for(all, each), &self->own_server);
-    }
-    return status;
-}
-
-static ddp_status dial(roster *all, server_link *to, const server_address *at) {
-    const team *ranks = &all->comm->team;
-    const job_member *own = &ranks->job->members[ranks->job_ranks[ranks->rank]];
-    greeting hello = {.version = WIRE_VERSION,
-                      .job = SERVER_JOB,
-                      .rank = ranks->rank,
-                      .size = ranks->size,
-                      .pid = own->pid,
-                      /* One server may be listed under two addresses. */
-                      .nonce = hash_number(all->offers->nonce, (uint64_t)link_index(to))};
-    memcpy(hello.host, own->host, sizeof hello.host);
-    return dial_server(to, at, token_for(all, to), &hello, &all->wait);
-}
-
-static bool is_behind_door(const roster *all, const server_link *to) {
-    const int32_t *host_of = all->comm->team.hosts.host_of;
-    return to->address.is_name && host_of[to->sponsor] != host_of[all->comm->rank];
-}
-
-static ip_address ip_of_sponsor(const roster *all, const server_link *to) {
-    const team *ranks = &all->comm->team;
-    return doorstep_of(&ranks->job->members[ranks->job_ranks[to->sponsor]]).ip;
-}
-
-/* Has a server with a name listen where the other hosts reach this rank. */
-static ddp_status open_door(roster *all, server_link *to) {
-    const door_request asked = {ip_of_sponsor(all, to), all->comm->context->settings.ports};
-    if (ip_equal(asked.ip, (ip_address){{0}})) {
-        return status_fail(DDP_ERROR_UNSUPPORTED,
-                           "this host's servers need TCP to the other hosts, and UCX uses none. "
-                           "Add tcp to UCX_TLS, or use only servers with a host:port.");
-    }
-    link_request(to, (frame){.kind = FRAME_DOOR, .bytes = sizeof asked}, &asked);
-    ddp_status status = dial_await_answers(all->self, &all->wait);
-    if (status != DDP_OK) stream_close(&to->link); /* which may still hold the request */
-    all->news[1 + link_index(to)] = to->door;
-    return status;
-}
-
-static ddp_status dial_directly(roster *all) {
-    ddp_status status = DDP_OK;
-    for (int32_t i = 0; status == DDP_OK && i < all->self->link_count; i++) {
-        server_link *each = &all->self->links[i];
-        if (is_behind_door(all, each)) continue;
-        status = dial(all, each, &each->address);
-        if (status == DDP_OK && each->address.is_name && each->sponsor == all->comm->rank &&
-            all->comm->team.hosts.host_count > 1) {
-            status = open_door(all, each);
-        }
-    }
-    return status;
-}
-
-static ddp_status dial_through_doors(roster *all) {
-    ddp_status status = DDP_OK;
-    for (int32_t i = 0; status == DDP_OK && i < all->self->link_count; i++) {
-        server_link *each = &all->self->links[i];
-        if (!is_behind_door(all, each)) continue;
-        const endpoint door = endpoint_make(ip_of_sponsor(all, each), all->news[1 + i]);
-        char text[IP_TEXT_CAPACITY];
-        endpoint_describe(&door, text);
-        server_address at;
-        server_address_parse(text, strlen(text), &at);
-        status = dial(all, each, &at);
-    }
-    return status;
-}
-
-static ddp_status send_plan(worker *self, server_link *to) {
-    const ddp_buckets *set = self->set;
-    int32_t count = partition_count_at(&self->parts, link_index(to));
-    const frame head = {.kind = FRAME_PLAN,
-                        .index = self->source,
-                        .bytes = sizeof(set_plan) + (size_t)count * sizeof(slice_plan)};
-    parcel *body = parcel_create(&self->pool, head.bytes);
-    if (!body) return status_fail_errno(ENOMEM, "Cannot tell a server its share");
-    set_plan *plan = (set_plan *)body->data;
-    *plan = (set_plan){.source_count = self->source_count,
-                       .tensor_count = set->tensor_count,
-                       .slice_count = count,
-                       .staleness = set->options.staleness,
-                       .holds_parameters = !self->is_byteps};
-    slice_plan *slices = (slice_plan *)(plan + 1);
-    for (int32_t i = 0; i < count; i++)
-        slices[i] = self->parts.slices[partition_index_at(&self->parts, link_index(to), i)].plan;
-    link_request_with_parcel(to, head, body);
-    parcel_release(&body);
-    stream_flush(&to->link);
-    return DDP_OK;
-}
-
-static ddp_status enrol(roster *all) {
-    worker *self = all->self;
-    waiter_renew(&all->wait);
-    ddp_status status = dial_through_doors(all);
-    for (int32_t i = 0; status == DDP_OK && i < self->link_count; i++)
-        status = send_plan(self, &self->links[i]);
-    if (status == DDP_OK) status = dial_await_answers(self, &all->wait);
-    return status == DDP_OK ? courier_start(self) : status;
-}
-
-ddp_status roster_connect(worker *self) {
-    const context *shared = self->set->comm->context;
-    roster all = {.self = self, .comm = self->set->comm};
-    ddp_status status = share_wishes(&all);
-    if (status == DDP_OK) status = agree_on_outcome(&all, set_up(&all));
-    if (status == DDP_OK) {
-        const ddp_comm_options asks = {.interrupted = shared->interrupted,
-                                       .interrupted_user = shared->interrupted_user};
-        all.wait = waiter_start(&asks, &shared->settings);
-        status = agree(&all, dial_directly(&all), all.news, (size_t)self->link_count);
-    }
-    if (status == DDP_OK) status = agree_on_outcome(&all, enrol(&all));
-    free(all.offers);
-    free(all.lists);
-    free(all.weights);
-    free(all.news);
-    return status;
 }

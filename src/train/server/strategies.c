@@ -6,7 +6,7 @@
 #include <unistd.h>
 
 #include "comm/queue.h"
-#include "train/server/worker.h"
+#include "train/server/roster.h"
 
 static ddp_status prepare(ddp_buckets *set) {
     ddp_status status = roster_check(set);
@@ -30,7 +30,7 @@ static ddp_status prepare(ddp_buckets *set) {
 }
 
 static ddp_status connect_to_servers(ddp_buckets *set) {
-    ddp_status status = roster_connect(worker_of(set));
+    ddp_status status = enrolment_connect(worker_of(set));
     if (status == DDP_OK) operations_open(worker_of(set));
     return status;
 }

@@ -133,12 +133,8 @@ static inline worker *worker_of(const ddp_buckets *set) { return set->strategy_s
 
 static inline int32_t link_index(const server_link *to) { return (int32_t)(to - to->owner->links); }
 
-/* roster.c. Checks this rank's settings, before any exchange. */
-ddp_status roster_check(const ddp_buckets *set);
-/* Collective: finds out who the servers are, connects, and gives them their slices. */
-ddp_status roster_connect(worker *self);
-/* Appends such as "server 1 (node-b:7000, pid 4711)". */
-void roster_append_server(failure *cause, const server_link *named);
+/* enrolment.c. Collective: finds out who the servers are, connects, and gives them their slices. */
+ddp_status enrolment_connect(worker *self);
 
 /* dial.c: tries until the deadline. `at` is where this rank can reach the server. */
 ddp_status dial_server(server_link *to, const server_address *at, const char *token,
@@ -151,6 +147,8 @@ void link_request(server_link *to, frame head, const void *body);
 void link_request_with_parcel(server_link *to, frame head, parcel *body);
 void link_receive(server_link *from);
 void link_watch(const server_link *from, struct pollfd *watched);
+/* Appends such as "server 1 (node-b:7000, pid 4711)". */
+void link_append_server(failure *cause, const server_link *named);
 /* Appends a sentence on a link that has ended, and gives the status. */
 ddp_status link_explain_end(const server_link *ended, failure *cause);
 
