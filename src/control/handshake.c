@@ -126,12 +126,15 @@ bool handshake_is_about_token(int error) {
            error == HANDSHAKE_WRONG_TOKEN;
 }
 
+const char *handshake_explain(int error) {
+    if (error == HANDSHAKE_WE_LACK_TOKEN) return "asks for a token, and this rank has none";
+    if (error == HANDSHAKE_THEY_LACK_TOKEN) return "has no token, and this rank has one";
+    return "has another token than this rank";
+}
+
 ddp_status handshake_fail(int error, const char *place) {
-    const char *cause = "has another token than this rank";
-    if (error == HANDSHAKE_WE_LACK_TOKEN) cause = "asks for a token, and this rank has none";
-    if (error == HANDSHAKE_THEY_LACK_TOKEN) cause = "has no token, and this rank has one";
     return status_fail(DDP_ERROR_MISMATCH,
                        "Cannot join: the rank 0 found through %s %s. Give all ranks the same "
                        "LIBDDP_TOKEN, or keep two jobs apart with LIBDDP_JOB.",
-                       place, cause);
+                       place, handshake_explain(error));
 }

@@ -51,7 +51,10 @@ int handshake_take(handshake *self, wire_message *message, wire_message *reply);
 
 bool handshake_is_about_token(int error);
 
-/* For such an error of a caller. `place` is where it called. */
+/* For such an error of a caller: completes a sentence about the listener. */
+const char *handshake_explain(int error);
+
+/* Likewise for a join. `place` is where it called. */
 ddp_status handshake_fail(int error, const char *place);
 
 #endif

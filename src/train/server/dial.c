@@ -56,11 +56,8 @@ static ddp_status judge(const connection *call, server_link *to) {
         return fail_naming(to, told, status_message());
     }
     if (handshake_is_about_token(call->error)) {
-        const char *cause = "has another token than this rank";
-        if (call->error == HANDSHAKE_WE_LACK_TOKEN)
-            cause = "asks for a token, and this rank has none";
-        if (call->error == HANDSHAKE_THEY_LACK_TOKEN) cause = "has no token, and this rank has one";
-        status_set_message("%s. Give the servers and the workers the same LIBDDP_TOKEN.", cause);
+        status_set_message("%s. Give the servers and the workers the same LIBDDP_TOKEN.",
+                           handshake_explain(call->error));
         return fail_naming(to, DDP_ERROR_MISMATCH, status_message());
     }
     if (call->whole || call->error == -EPROTO || call->error == HANDSHAKE_OTHER_JOB) {
