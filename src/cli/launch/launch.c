@@ -1,14 +1,13 @@
 #include "launch/launch.h"
 
-#include <errno.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <string.h>
 #include <sys/socket.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include "launch/fork.h"
 #include "launch/keeper.h"
 #include "launch/liaison.h"
 #include "launch/witness.h"
@@ -59,13 +58,8 @@ static int run_generation(const launch_plan *plan, const witness *bystander,
                           int *generation) {
     liaison link = liaison_start(plan);
     int ends[2];
-    if (socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends) != 0) {
-        give_up("cannot make a socket: %s.", strerror(errno));
-    }
-    pid_t keeper_pid = fork();
-    if (keeper_pid < 0) give_up("cannot start a process: %s.", strerror(errno));
+    pid_t keeper_pid = fork_with_socket(ends);
     if (keeper_pid == 0) {
-        close(ends[0]);
         close(bystander->fd);
         _exit(keeper_run(plan, *generation, ends[1], link.fd, rank_mask));
     }

@@ -12,6 +12,7 @@
 
 #include "ddp_abi.h"
 #include "launch/environment.h"
+#include "launch/fork.h"
 #include "messages.h"
 
 /* Once the nodes have met, the first exchange takes no time unless something blocks it. */
@@ -206,15 +207,10 @@ _Noreturn static void serve(const launch_plan *plan, int keeper) {
 liaison liaison_start(const launch_plan *plan) {
     if (plan->nodes.count < 2) return (liaison){.fd = -1};
     int ends[2];
-    if (socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends) != 0) {
-        give_up("cannot make a socket: %s.", strerror(errno));
-    }
-    pid_t parent = getpid(), pid = fork();
-    if (pid < 0) give_up("cannot start a process: %s.", strerror(errno));
+    pid_t parent = getpid(), pid = fork_with_socket(ends);
     if (pid == 0) {
         prctl(PR_SET_PDEATHSIG, SIGKILL);
         if (getppid() != parent) _exit(1);
-        close(ends[0]);
         serve(plan, ends[1]);
     }
     close(ends[1]);

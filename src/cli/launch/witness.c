@@ -10,7 +10,7 @@
 #include <time.h>
 #include <unistd.h>
 
-#include "messages.h"
+#include "launch/fork.h"
 
 static bool take_pending(int number) {
     sigset_t only;
@@ -45,15 +45,8 @@ _Noreturn static void answer_questions(int fd) {
 
 witness witness_start(void) {
     int ends[2];
-    if (socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends) != 0) {
-        give_up("cannot make a socket: %s.", strerror(errno));
-    }
-    pid_t pid = fork();
-    if (pid < 0) give_up("cannot start a process: %s.", strerror(errno));
-    if (pid == 0) {
-        close(ends[0]);
-        answer_questions(ends[1]);
-    }
+    pid_t pid = fork_with_socket(ends);
+    if (pid == 0) answer_questions(ends[1]);
     close(ends[1]);
     return (witness){.pid = pid, .fd = ends[0]};
 }
