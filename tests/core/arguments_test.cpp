@@ -131,6 +131,12 @@ TEST(Arguments, StructsOfOtherVersions) {
         larger.known.struct_size = offsetof(ddp_call_options, timeout_seconds);
         EXPECT_EQ(ddp_barrier(comm, &larger.known, nullptr), DDP_OK);
 
+        auto newer = sized<ddp_comm_options>();
+        newer.set = 2;
+        ddp_comm *none = nullptr;
+        EXPECT_TRUE(
+            fails_with(ddp_comm_create(&newer, &none), DDP_ERROR_UNSUPPORTED, {"set is 0x2"}));
+
         struct {
             ddp_counters known;
             uint64_t future;
