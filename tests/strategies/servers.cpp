@@ -78,6 +78,11 @@ ddp_server_load Servers::load(int server) const {
     return reports_[server].load;
 }
 
+void Servers::suspend(int server) const {
+    kill(pids[server], SIGSTOP);
+    while (!all_threads_are_stopped(pids[server])) sleep_seconds(0.001);
+}
+
 ddp_buckets_options parameter_server(int32_t staleness, int64_t shared_servers) {
     ddp_buckets_options made = with_strategy(DDP_STRATEGY_PARAMETER_SERVER);
     made.staleness = staleness;

@@ -19,6 +19,9 @@ class Servers {
     // For any process. Waits until the server's load has been read anew.
     ddp_server_load load(int server) const;
 
+    // For any process. SIGSTOP alone takes effect only once the server's process gets a core.
+    void suspend(int server) const;
+
     std::vector<pid_t> pids;
     std::vector<std::string> addresses;
     std::string list;

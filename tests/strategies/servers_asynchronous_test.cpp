@@ -176,11 +176,13 @@ TEST(StaleWorkers, ARequestToStopReachesEachWorkerOnce) {
 }
 
 TEST(StaleWorkers, AWorkerThatIsStuckIsNamedOnceTheBoundIsReached) {
-    const Latch has_failed;
+    const Latch have_started(2), has_failed;
     run_processes(2, [&](int rank) {
         const CapturedLog log;
         auto options = sized<ddp_comm_options>();
         options.timeout_seconds = rank == 0 ? 2 : 60;
+        have_started.count_down();
+        have_started.wait();
         const Comm comm(&options);
         const Tally tally(comm, parameter_server(2));
         if (rank == 1) return has_failed.wait();

@@ -104,19 +104,23 @@ TEST(ServerFaults, AWorkerThatDiesInMidPushIsNamedToTheOthers) {
     for (const Mode &mode : {Mode{"", "aaa", DDP_STRATEGY_PARAMETER_SERVER, 0},
                              Mode{"", "aab", DDP_STRATEGY_BYTEPS, 0}}) {
         const Servers servers(2);
+        const Latch are_in_step(ranks_in(mode.layout));
         run_layout(mode.layout,
                    [&](OwnedComm &comm, int rank) {
+                       const pid_t victim = gather_values(comm, getpid())[1];
                        const Set set(comm, {3000000}, servers.options(mode.strategy));
-                       if (rank == 1) kill(servers.pids[0], SIGSTOP);
+                       if (rank == 0) servers.suspend(0);
                        REQUIRE_OK(ddp_buckets_begin(set, 1, 1, 1));
                        ddp_work *step = nullptr;
                        REQUIRE_OK(ddp_buckets_finish(set, &step));
-                       if (rank == 1) {
+                       are_in_step.count_down();
+                       if (rank == 1) pause();
+                       if (rank == 0) {
+                           are_in_step.wait();
                            ddp_work_wait(step, 0.3);
-                           raise(SIGKILL);
+                           kill(victim, SIGKILL);
+                           kill(servers.pids[0], SIGCONT);
                        }
-                       ddp_work_wait(step, 0.6);
-                       kill(servers.pids[0], SIGCONT);
                        EXPECT_TRUE(
                            fails_with(wait_and_release(step), DDP_ERROR_PEER_LOST, {"rank 1 ("}));
                    },
@@ -126,12 +130,15 @@ TEST(ServerFaults, AWorkerThatDiesInMidPushIsNamedToTheOthers) {
 
 TEST(ServerFaults, DestroyingInMidStepWaitsForNoServer) {
     const Servers servers(1);
+    const Latch are_in_step(2);
     run_layout("aa", [&](OwnedComm &comm, int rank) {
         Set set(comm, {3000000}, servers.options(DDP_STRATEGY_PARAMETER_SERVER));
-        if (rank == 0) kill(servers.pids[0], SIGSTOP);
+        if (rank == 0) servers.suspend(0);
         REQUIRE_OK(ddp_buckets_begin(set, 1, 1, 1));
         ddp_work *step = nullptr;
         REQUIRE_OK(ddp_buckets_finish(set, &step));
+        are_in_step.count_down();
+        are_in_step.wait();
         ddp_work_wait(step, 0.1);
         if (rank == 0) comm.destroy();
         EXPECT_TRUE(fails_with(wait_and_release(step), DDP_ERROR_ABORTED, {"rank 0 ("}));

@@ -280,6 +280,8 @@ TEST(Serving, SparesGetTheSharesOfTheBytePsPaper) {
         });
         const double expected = 4 * share * values * sizeof(float);
         for (int server = 0; server < count; server++) {
+            // A server counts its answers after it has sent them.
+            while (spares.load(server).open_sets > 0) continue;
             EXPECT_NEAR(spares.load(server).bytes_received, expected, 0.01 * expected);
             EXPECT_NEAR(spares.load(server).bytes_sent, expected, 0.01 * expected);
         }
