@@ -2,19 +2,13 @@
  *
  * Rank 0 prints the seconds that each phase takes at that amount, to be compared with another. */
 #include <string.h>
-#include <time.h>
 
 #include "require.h"
+#include "seconds.h"
 
 enum { STEPS = 7, SMALL_TENSOR = 64, LARGE_TENSOR = 1 << 20, MOST_COMMUNICATORS = 1 << 17 };
 
 static ddp_comm *comm;
-
-static double seconds_on(clockid_t clock) {
-    struct timespec now;
-    clock_gettime(clock, &now);
-    return (double)now.tv_sec + (double)now.tv_nsec * 1e-9;
-}
 
 static double start_together(void) {
     require_ok(ddp_barrier(comm, NULL, NULL));

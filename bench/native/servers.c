@@ -2,9 +2,9 @@
  * The sets take turns, a step each. Rank 0 prints each one's median seconds at the slowest rank. A
  * parameter server's step includes its update. Every result is checked. */
 #include <string.h>
-#include <time.h>
 
 #include "require.h"
+#include "seconds.h"
 
 enum { TENSORS = 24, MOST_SETS = 8, MOST_STEPS = 100 };
 
@@ -14,12 +14,6 @@ typedef struct contender {
     ddp_buckets *set;
     double seconds[MOST_STEPS + 1];
 } contender;
-
-static double now(void) {
-    struct timespec time;
-    clock_gettime(CLOCK_MONOTONIC, &time);
-    return (double)time.tv_sec + (double)time.tv_nsec * 1e-9;
-}
 
 static int compare(const void *one, const void *other) {
     return (*(const double *)one > *(const double *)other) -
@@ -70,13 +64,13 @@ static void check(const contender *each, int ranks, int steps_so_far) {
 static double time_step(ddp_comm *comm, const contender *each) {
     const ddp_optimizer plain = {.struct_size = sizeof plain, .kind = DDP_SGD, .learning_rate = 1};
     require_ok(ddp_barrier(comm, NULL, NULL));
-    double start = now();
+    double start = seconds_on(CLOCK_MONOTONIC);
     require_ok(ddp_buckets_begin(each->set, 1, ddp_comm_size(comm), 1));
     for (int32_t t = TENSORS; t-- > 0;) require_ok(ddp_buckets_ready(each->set, t));
     require_ok(ddp_buckets_finish(each->set, NULL));
     if (each->strategy == DDP_STRATEGY_PARAMETER_SERVER)
         require_ok(ddp_buckets_update(each->set, &plain, 1, NULL, NULL));
-    double seconds = now() - start;
+    double seconds = seconds_on(CLOCK_MONOTONIC) - start;
     require_ok(ddp_allreduce(comm, &seconds, &seconds, 1, DDP_FLOAT64, DDP_MAX, NULL, NULL));
     return seconds;
 }

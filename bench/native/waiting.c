@@ -4,14 +4,9 @@
 #include <time.h>
 
 #include "require.h"
+#include "seconds.h"
 
 typedef enum { BLOCKING, HANDLE, CALLBACK, WAY_COUNT } waiting_way;
-
-static double seconds_on(clockid_t clock) {
-    struct timespec now;
-    clock_gettime(clock, &now);
-    return (double)now.tv_sec + (double)now.tv_nsec * 1e-9;
-}
 
 static void post(void *semaphore, ddp_status status) {
     require_ok(status);
