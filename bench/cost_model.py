@@ -1,18 +1,22 @@
 """The time of a step's exchange and of joining, from the messages and bytes that libddp sends.
 
-It follows src/engine/p2p/plan.c and src/train/server/partition.c. Three costs are measured.
+It follows src/engine/p2p/plan.c, src/train/server/partition.c and src/control. The costs of a
+message and of a byte are measured, through UCX and through libddp's own sockets.
 """
 
 import math
 import operator
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 
 from bench.report import KIB, MIB
 
 EXCHANGES_OF_A_STEP = 4  # small ones, beside one opening for each bucket
 WIRE_OVERHEAD = 1514 / 1448  # Ethernet, IP and TCP, in frames of the usual size
 SLICE_BYTES = 32 * KIB
+MEMBER_BYTES = 128  # in a join's list: 16, a host's name, and an address of 94 for one TCP link
+LIST_MESSAGE_BYTES = 4 * KIB
+RELAY_FAN_OUT = 8
 
 
 @dataclass(frozen=True)
@@ -29,11 +33,13 @@ class Job:
 
 @dataclass(frozen=True)
 class Costs:
-    """Seconds of a core."""
+    """Seconds of a core, to send and to receive. Servers and joins have sockets of their own."""
 
-    small_message: float  # that is sent, and received by a rank which waits for it
-    message: float  # in a stream of them
+    small_message: float  # through UCX, to a rank that waits for it
+    message: float  # through UCX, in a stream of them
     byte: float
+    socket_message: float
+    socket_byte: float
 
 
 @dataclass(frozen=True)
@@ -62,7 +68,8 @@ def allreduce_work(job: Job, buckets: int, small_messages: float) -> Work:
 
 def byteps_work(job: Job, spares: int, buckets: int, small_messages: float) -> Work:
     workers = job.hosts
-    copies = 2 * workers * (workers - 1) / (workers**2 + spares * workers - 2 * spares)
+    useful = min(spares, workers)  # more spares take nothing off the workers' links
+    copies = 2 * workers * (workers - 1) / (workers**2 + useful * workers - 2 * useful)
     servers = spares if spares >= workers else spares + workers
     slices = max(buckets * servers, job.gradient_bytes / SLICE_BYTES)
     return Work(small_messages, copies * slices, copies * job.gradient_bytes, servers)
@@ -78,22 +85,53 @@ def work_of(job: Job) -> Work:
     return byteps_work(job, job.spares, buckets, small_messages)
 
 
-def cpu_terms(job: Job) -> tuple[float, float, float]:
+def cpu_terms(job: Job) -> tuple[float, ...]:
     """What each of the Costs is multiplied by."""
     work = work_of(job)
-    if job.shared_cpus is None:
-        # A host's ranks share the allreduce's pieces, but only one of them talks to the servers.
-        cores = job.ranks_of_a_host if job.spares is None else 1
-        return work.small_messages, work.messages / cores, work.bytes / cores
-    crowding = max(1, (job.hosts + (job.spares or 0)) / job.shared_cpus)
-    return work.small_messages * crowding, work.messages * crowding, work.bytes * crowding
+
+    def crowding(busy_hosts: int) -> float:
+        return 1 if job.shared_cpus is None else max(1, busy_hosts / job.shared_cpus)
+
+    small_messages = work.small_messages * crowding(job.hosts)
+    if job.spares is None:
+        share = crowding(job.hosts) / job.ranks_of_a_host
+        return small_messages, work.messages * share, work.bytes * share, 0, 0
+    # A host's ranks share the work, but a server has as much, and one thread for it.
+    share = crowding(job.hosts + min(job.spares, job.hosts))
+    return small_messages, 0, 0, work.messages * share, work.bytes * share
 
 
 def step_seconds(job: Job, costs: Costs) -> float:
-    small_messages, messages, volume = cpu_terms(job)
+    waiting, *moving = (a * b for a, b in zip(cpu_terms(job), astuple(costs), strict=True))
     on_the_wire = work_of(job).bytes * 8 * WIRE_OVERHEAD / job.link_bits
-    in_the_cpu = messages * costs.message + volume * costs.byte
-    return small_messages * costs.small_message + max(on_the_wire, in_the_cpu)
+    return float(waiting + max(on_the_wire, sum(moving)))
+
+
+def lists_in_a_row(machines: int, ranks_of_a_machine: int) -> int:
+    """How many lists of all ranks are sent, one after another, before the last rank has its own.
+
+    A machine's first rank passes the list to the others there, and on down a tree of machines.
+    """
+    lists, reached, level = ranks_of_a_machine - 1, 1, 1
+    while reached < machines:
+        lists += ranks_of_a_machine - 1 + min(RELAY_FAN_OUT, machines - reached)
+        level *= RELAY_FAN_OUT
+        reached += level
+    return lists
+
+
+def handout_seconds(machines: int, ranks_of_a_machine: int, costs: Costs) -> float:
+    """On one machine this grows with the square of the ranks."""
+    list_bytes = machines * ranks_of_a_machine * MEMBER_BYTES
+    messages = math.ceil(list_bytes / LIST_MESSAGE_BYTES)
+    one_list = messages * costs.socket_message + list_bytes * costs.socket_byte
+    return lists_in_a_row(machines, ranks_of_a_machine) * one_list
+
+
+def join_seconds(machines: int, ranks_of_a_machine: int, admission: float, costs: Costs) -> float:
+    """Rank 0 admits each rank, in `admission` seconds, and then hands out the list of all."""
+    ranks = machines * ranks_of_a_machine
+    return ranks * admission + handout_seconds(machines, ranks_of_a_machine, costs)
 
 
 def fit(terms: Sequence[Sequence[float]], seconds: Sequence[float]) -> list[float]:

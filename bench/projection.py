@@ -8,7 +8,16 @@ from dataclasses import asdict, replace
 from tests.hosts import namespaces
 
 from bench import growth, servers
-from bench.cost_model import Costs, Job, cpu_terms, fit, step_seconds, work_of
+from bench.cost_model import (
+    Costs,
+    Job,
+    cpu_terms,
+    fit,
+    handout_seconds,
+    join_seconds,
+    step_seconds,
+    work_of,
+)
 from bench.report import KIB, MIB, Section, number, size_name, table
 from bench.workshop import BenchError, Workshop
 
@@ -17,6 +26,7 @@ SMALL, LARGE = 1 * KIB, 24 * MIB
 PROJECTED_HOSTS = (16, 64, 256, 1024)
 PROJECTED = Job(hosts=0, gradient_bytes=100 * MIB, link_bits=25e9, ranks_of_a_host=8)
 DIRECT_HOSTS = 64
+MOST_SPARES = 16
 JOINS_FITTED, JOINS_CHECKED = (16, 32, 64, 96), (48, 128)
 
 
@@ -25,6 +35,12 @@ def jobs_of(cpus: int) -> tuple[list[Job], list[Job]]:
     base = Job(hosts=4, gradient_bytes=LARGE, link_bits=UNLIMITED, shared_cpus=cpus)
     sizes = (SMALL, 1 * MIB, 4 * MIB, LARGE)
     fitted = [replace(base, hosts=n, gradient_bytes=size) for n in (2, 4) for size in sizes]
+    # Only many spares and few bytes tell the cost of a slice from that of its bytes.
+    fitted += [
+        replace(base, hosts=n, spares=spares, gradient_bytes=size)
+        for n, spares in ((2, 2), (4, MOST_SPARES))
+        for size in (16 * KIB, *sizes[1:])
+    ]
     limited = replace(base, link_bits=LIMITED)
     checked = [
         replace(base, hosts=3, gradient_bytes=8 * MIB),
@@ -32,7 +48,9 @@ def jobs_of(cpus: int) -> tuple[list[Job], list[Job]]:
         replace(base, hosts=8, gradient_bytes=2 * MIB),
         replace(base, hosts=8),
         replace(base, hosts=8, has_relays=True),
+        replace(base, spares=2),
         replace(base, spares=4),
+        replace(base, hosts=3, spares=12, gradient_bytes=96 * KIB),
         replace(limited, hosts=6),
         replace(limited, spares=2),
         replace(limited, spares=4),
@@ -54,11 +72,20 @@ def measure_job(shop: Workshop, hosts: Sequence[namespaces.Host], job: Job) -> f
         return servers.run_workers(shop, hosts[: job.hosts], command, **settings)["step"]
 
 
+def unlimited_hosts(cluster: namespaces.Cluster) -> list[namespaces.Host]:
+    hosts = [cluster.add_host(f"h{index}") for index in range(servers.WORKERS + MOST_SPARES)]
+    cluster.connect("eth0", {host: [f"10.1.0.{n}/24"] for n, host in enumerate(hosts, 1)})
+    return hosts
+
+
 def measure_jobs(shop: Workshop, jobs: Sequence[Job]) -> dict[Job, float]:
     found: dict[Job, float] = {}
     for link in (UNLIMITED, LIMITED):
         with namespaces.Cluster() as cluster:
-            hosts = servers.limited_hosts(cluster, int(link / 1e6) if link == LIMITED else None)
+            if link == LIMITED:
+                hosts = servers.limited_hosts(cluster, int(link / 1e6))
+            else:
+                hosts = unlimited_hosts(cluster)
             found |= {job: measure_job(shop, hosts, job) for job in jobs if job.link_bits == link}
     return found
 
@@ -70,16 +97,7 @@ def name_of(job: Job) -> str:
     return f"{way}{relays}, {job.hosts} hosts, {size_name(job.gradient_bytes)}{link}"
 
 
-def join_terms(ranks: int) -> tuple[float, float]:
-    """Rank 0 admits each rank, and then sends each the list of all."""
-    return ranks, ranks * ranks
-
-
-def join_seconds(ranks: int, factors: Sequence[float]) -> float:
-    return sum(term * factor for term, factor in zip(join_terms(ranks), factors, strict=True))
-
-
-def projections(costs: Costs, join_factors: Sequence[float]) -> list[list[str]]:
+def projections(costs: Costs, admission: float) -> list[list[str]]:
     def steps(
         title: str, spares: float | None = None, direct: float = DIRECT_HOSTS, bucket: int = 8
     ) -> list[str]:
@@ -99,7 +117,7 @@ def projections(costs: Costs, join_factors: Sequence[float]) -> list[list[str]]:
         ]
 
     def joins(ranks_of_a_host: int) -> list[str]:
-        times = [join_seconds(hosts * ranks_of_a_host, join_factors) for hosts in PROJECTED_HOSTS]
+        times = [join_seconds(n, ranks_of_a_host, admission, costs) for n in PROJECTED_HOSTS]
         return [f"joining, {ranks_of_a_host} on each host", *(number(time * 1e3) for time in times)]
 
     return [
@@ -124,11 +142,13 @@ def measure(shop: Workshop) -> Section:
         ranks: growth.measure_join(shop, ranks, 1)["cpu_of_rank_0"]
         for ranks in (*JOINS_FITTED, *JOINS_CHECKED)
     }
-    join_factors = fit([join_terms(n) for n in JOINS_FITTED], [joins[n] for n in JOINS_FITTED])
+    # These hosts are one machine's, so rank 0 sends each the list itself.
+    admitting = [joins[n] - handout_seconds(1, n, costs) for n in JOINS_FITTED]
+    [admission] = fit([[n] for n in JOINS_FITTED], admitting)
 
     checks = [(name_of(job), times[job], step_seconds(job, costs)) for job in checked]
     checks += [
-        (f"rank 0's CPU to join {n} hosts", joins[n], join_seconds(n, join_factors))
+        (f"rank 0's CPU to join {n} hosts", joins[n], join_seconds(1, n, admission, costs))
         for n in JOINS_CHECKED
     ]
     rows = [
@@ -138,11 +158,13 @@ def measure(shop: Workshop) -> Section:
     error = statistics.median(abs(model / time - 1) for _, time, model in checks)
     return Section(
         "## Projection\n\n"
-        "Fitted to allreduces on 2 and 4 network namespaces, a core needs "
+        "Fitted to steps of 2 and 4 workers in network namespaces, a core needs "
         f"{number(costs.small_message * 1e6)} µs for a message that is\n"
-        f"waited for, {number(costs.message * 1e6)} µs for one in a stream, and "
-        f"{number(costs.byte * 1e9)} ns for a byte. Joining is fitted to "
-        f"{min(JOINS_FITTED)} to {max(JOINS_FITTED)} ranks.\n"
+        f"waited for. In a stream through UCX it needs {number(costs.message * 1e6)} µs for a "
+        f"message and {number(costs.byte * 1e9)} ns for a byte, and through\n"
+        f"BytePS's own sockets {number(costs.socket_message * 1e6)} µs and "
+        f"{number(costs.socket_byte * 1e9)} ns. Fitted to joins of {min(JOINS_FITTED)} to "
+        f"{max(JOINS_FITTED)} ranks, admitting one takes {number(admission * 1e6)} µs.\n"
         f"On runs that the model was not fitted to, its median error is {error:.0%}:\n\n"
         + table(["run", "measured, ms", "model, ms", "error"], rows)
         + "\n\n**Projected, not measured:** milliseconds to exchange "
@@ -151,12 +173,12 @@ def measure(shop: Workshop) -> Section:
         "brackets, the other hosts that a rank exchanges data with.\n\n"
         + table(
             ["projected", *(f"{hosts} hosts" for hosts in PROJECTED_HOSTS)],
-            projections(costs, join_factors),
+            projections(costs, admission),
         ),
         {
             "steps": [asdict(job) | {"seconds": time} for job, time in times.items()],
             "joins": joins,
             "costs": asdict(costs),
-            "join factors": join_factors,
+            "admission": admission,
         },
     )
