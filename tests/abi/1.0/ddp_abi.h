@@ -4,16 +4,19 @@
  * Rules that hold for the whole header:
  *
  * - A function that can fail returns ddp_status, and ddp_last_error() then has the message.
- *   Treat a status that you do not know as a failure.
+ *   Treat a status that you do not know as a failure. A handle that it was to make is then null.
  * - A struct starts with struct_size: zero the struct, then set that field to its sizeof. Zero in
- *   any other field means "the default". Structs grow only at their end. A larger input struct is
- *   accepted if the part that this library does not know is zero; an output struct is filled up to
- *   the caller's size.
+ *   any other field means "the default", and null `options` mean all the defaults. Structs grow
+ *   only at their end. A larger input struct is accepted if the part that this library does not
+ *   know is zero; an output struct is filled up to the caller's size.
+ * - A buffer's `count` is of elements, not of bytes. Times are in seconds.
  * - A pointer is borrowed until the call returns, unless its comment says otherwise.
  * - A function may be called from any thread at any time, unless its comment says otherwise. A
  *   handle may not be used during or after the call that releases it.
  * - A "collective" function must be called by every rank, in the same order on each, with matching
  *   arguments. All others are local.
+ * - A failure that "poisons" a communicator stays, reaches every rank, and fails all work that is
+ *   pending or comes later.
  * - Handles and memory may be released in any order.
  * - In a forked child every inherited handle gives DDP_ERROR_FORKED. Memory from the library stays
  *   readable there, and what the child writes to it stays in the child.
@@ -40,7 +43,7 @@ enum {
     DDP_ERROR_SETTING = 5,      /* a LIBDDP_* or launcher variable is malformed or missing */
     DDP_ERROR_UNSUPPORTED = 6,  /* a valid request that this library cannot serve */
     DDP_ERROR_RESOURCE = 7,     /* memory, descriptors or another limit ran out */
-    DDP_ERROR_SYSTEM = 8,       /* the operating system or a host's callback failed */
+    DDP_ERROR_SYSTEM = 8,       /* the operating system or the caller's callback failed */
     DDP_ERROR_TIMEOUT = 9,      /* a rank did not arrive in time */
     DDP_ERROR_PEER_LOST = 10,   /* a rank that the operation needs has exited or left */
     DDP_ERROR_MISMATCH = 11,    /* the ranks disagree */
@@ -79,7 +82,7 @@ typedef struct ddp_info {
     const char *version;           /* "1.0.0" */
     const char *kernels;           /* the CPU kernels that a new communicator would use */
     const char *available_kernels; /* all that this CPU can run, separated by spaces */
-    const char *transports;        /* separated by spaces */
+    const char *transports;        /* such as "shm ucx" */
 } ddp_info;
 
 /* Fails with DDP_ERROR_SETTING if a LIBDDP_* variable is malformed. */
@@ -95,17 +98,20 @@ typedef struct ddp_setting {
     const char *meaning;
 } ddp_setting;
 
+/* The LIBDDP_* variables, by an index from 0. A later version may number them differently. */
 int32_t ddp_setting_count(void);
 ddp_status ddp_get_setting(int32_t index, ddp_setting *setting);
 
 typedef int32_t ddp_log_level;
 enum { DDP_LOG_WARNING = 1, DDP_LOG_DEBUG = 2 };
 
-/* Runs on any thread, perhaps on several at once, and must not call the library. */
+/* Runs on any thread, perhaps on several at once, and must not call the library. The message lives
+ * until it returns. */
 typedef void (*ddp_log_fn)(void *user, ddp_log_level level, const char *message);
 
 /* Replaces the process's log, which by default goes to standard error; null restores that. When
- * this returns, the previous callback is not running and will not run again. */
+ * this returns, the previous callback is not running and will not run again. `user` lives until
+ * the log is next replaced. */
 void ddp_set_log_callback(ddp_log_fn log, void *user);
 
 /* ---- Element types, reductions, devices ------------------------------------------------------ */
@@ -196,8 +202,9 @@ typedef int32_t (*ddp_interrupted_fn)(void *user);
 
 enum { DDP_COMM_SET_RANK = 1 };
 
-/* Give rank and size together, or neither to take them from the launcher. The ranks meet through
- * the store if there is one, else at the address, else where the launcher says. */
+/* Give rank and size together, or neither to take them from the launcher; rank 0 needs
+ * DDP_COMM_SET_RANK. The ranks meet through the store if there is one, else at the address, else at
+ * LIBDDP_ADDRESS, else where the launcher says. */
 typedef struct ddp_comm_options {
     size_t struct_size;
     uint64_t set; /* DDP_COMM_SET_* bits: the fields in which zero is meant as zero */
@@ -211,8 +218,9 @@ typedef struct ddp_comm_options {
     const char *token;      /* a secret that all ranks must have; default LIBDDP_TOKEN */
 } ddp_comm_options;
 
-/* Collective. Null options ask the launcher (torchrun, srun, mpirun, `ddp run`); with no launcher
- * the communicator has one rank. A process may hold several, created in one order on all ranks. */
+/* Collective; blocks. Null options ask the launcher (torchrun, srun, mpirun, `ddp run`); with no
+ * launcher the communicator has one rank. A process may hold several, created in one order on all
+ * ranks. Each is the "origin" of all that are derived from it. */
 ddp_status ddp_comm_create(const ddp_comm_options *options, ddp_comm **comm);
 
 enum { DDP_NO_COLOUR = -1 };
@@ -257,7 +265,7 @@ int32_t ddp_comm_size(const ddp_comm *comm);
  * of their first ranks. Ranks are on one host if they share memory. */
 int32_t ddp_comm_host(const ddp_comm *comm, int32_t rank);
 
-/* What a rank was numbered in the communicator that ddp_comm_create made, or -1 as above. */
+/* What a rank is numbered in the communicator's origin, or -1 as above. */
 int32_t ddp_comm_job_rank(const ddp_comm *comm, int32_t rank);
 
 /* For bindings: stands in for a collective call whose arguments the binding itself rejected, so
@@ -336,7 +344,7 @@ typedef struct ddp_operation {
     ddp_op op;
     int32_t peer;         /* the root, or the other end of a message; else -1 */
     int32_t tag;          /* of a message; else -1 */
-    int32_t communicator; /* 0 for the job's; this rank counts its derived ones from 1 */
+    int32_t communicator; /* 0 for the origin; this rank counts its derived ones from 1 */
     char label[64];       /* the caller's, or what the library's own operation is for */
 } ddp_operation;
 
@@ -362,7 +370,7 @@ typedef struct ddp_mem_options {
  * host memory. A device's memory is aligned to 256 bytes. */
 ddp_status ddp_mem_alloc(ddp_comm *comm, size_t bytes, const ddp_mem_options *options, void **data);
 
-/* Takes a pointer that ddp_mem_alloc returned, or null. */
+/* Takes a pointer that ddp_mem_alloc returned, or null. No pending operation may be using it. */
 ddp_status ddp_mem_free(void *data);
 
 /* ---- Work handles ---------------------------------------------------------------------------- */
@@ -373,7 +381,8 @@ typedef struct ddp_work ddp_work;
 ddp_status ddp_work_test(ddp_work *work);
 
 /* Helps the operation along until it completes and returns its status, or DDP_PENDING once
- * timeout_seconds have passed. A negative time leaves only the operation's own deadline. */
+ * timeout_seconds have passed. Here 0 is no time at all, and a negative time leaves only the
+ * operation's own deadline. */
 ddp_status ddp_work_wait(ddp_work *work, double timeout_seconds);
 
 /* Makes a stream wait for work on a device, and so lets the host go on; a failure then comes from
@@ -385,8 +394,8 @@ ddp_status ddp_work_wait_on_stream(ddp_work *work, void *stream);
 typedef void (*ddp_work_fn)(void *user, ddp_status status);
 
 /* Has the callback run exactly once, after the work completes, even if the handle is released
- * first. Each handle takes one callback. Once the communicator is destroyed, the callback runs
- * within this call. */
+ * first; `user` lives until then. Each handle takes one callback. Once the communicator is
+ * destroyed, the callback runs within this call. */
 ddp_status ddp_work_on_complete(ddp_work *work, ddp_work_fn on_complete, void *user);
 
 /* Frees the handle. The operation goes on, and still needs its buffers. Null is accepted. */
@@ -397,7 +406,8 @@ ddp_status ddp_work_release(ddp_work *work);
  * A communicator runs collectives in the order of submission. With a null `work` the call blocks;
  * otherwise it sets *work to a handle that the caller releases (null on failure). Buffers may have
  * any alignment, may be null if count is 0, and belong to the library until the operation
- * completes. After a failure the contents of its output are undefined.
+ * completes. The options, and arrays of counts and offsets, are copied. After a failure the
+ * contents of the output are undefined.
  *
  * A call that is refused for its arguments still takes its place in the order. If every rank is
  * refused there, the communicator lives on; otherwise all get DDP_ERROR_MISMATCH.
@@ -412,7 +422,8 @@ ddp_status ddp_work_release(ddp_work *work);
 typedef struct ddp_group ddp_group;
 typedef struct ddp_scaler ddp_scaler;
 
-/* As ddp_statistics, in a device's memory, where the host need not wait for it. It never grows. */
+/* As ddp_statistics, in a device's memory, where the host need not wait for it. It never grows, and
+ * so has no struct_size. */
 typedef struct ddp_device_statistics {
     double sum_of_squares, max_abs;
     float not_finite; /* 0 or 1, as fused optimizers take it */
@@ -528,6 +539,7 @@ enum { DDP_ANY_RANK = -1, DDP_ANY_TAG = -1 };
 ddp_status ddp_send(ddp_comm *comm, const void *in, size_t count, ddp_dtype dtype, int32_t to,
                     int32_t tag, const ddp_call_options *options, ddp_work **work);
 
+/* What a receive got: its sender, its tag and its number of elements. */
 typedef struct ddp_message {
     size_t struct_size;
     int32_t rank;
@@ -567,7 +579,8 @@ ddp_status ddp_group_destroy(ddp_group *group);
  * it is produced, and finish or cancel. A bucket is reduced in the background as soon as its
  * tensors are ready, on a channel of its own, so other collectives may run in mid-step.
  *
- * Only ddp_buckets_ready may be called on one set from several threads at once.
+ * Only ddp_buckets_ready may be called on one set from several threads at once. `work` is as for
+ * collectives: with null the call blocks. An `index` is a tensor's, unless it is said otherwise.
  *
  * A set on a device does not wait for it. A gradient is ready, and a step has completed, for what
  * comes later in the set's stream. Only hooks, results and statistics make the host wait. */
@@ -608,7 +621,8 @@ enum {
     DDP_STRATEGY_BYTEPS = 4             /* servers sum; otherwise as DDP_STRATEGY_ALLREDUCE */
 };
 
-/* All ranks give the same size, compression and strategy, and all or none a `reduce`. */
+/* All ranks give the same bucket_bytes, compression, error_feedback, device_type, strategy,
+ * staleness and shared_servers, and all or none a `reduce`. */
 typedef struct ddp_buckets_options {
     size_t struct_size;
     size_t bucket_bytes; /* a bucket's size, unless one tensor is larger; LIBDDP_BUCKET_BYTES */
@@ -634,7 +648,8 @@ typedef struct ddp_buckets_options {
      * LIBDDP_SERVERS. The set uses those that any rank names. */
     const char *servers;
     /* How many ranks, from 0 on, run a parameter server too, or -1 for none. The default is
-     * LIBDDP_SHARED_SERVERS, and else all ranks if there is no dedicated server. */
+     * LIBDDP_SHARED_SERVERS, and else all ranks if there is no dedicated server. In BytePS each
+     * host runs one while hosts outnumber dedicated servers, unless this says none. */
     int64_t shared_servers;
 } ddp_buckets_options;
 
@@ -645,11 +660,13 @@ ddp_status ddp_buckets_create(ddp_comm *comm, const ddp_buckets_options *options
  * communicator. Null is accepted. */
 ddp_status ddp_buckets_destroy(ddp_buckets *buckets);
 
+/* For ddp_buckets_declare, which copies the name. In a list for any other function, `data` is where
+ * the values lie, and may be null only if there are none. */
 typedef struct ddp_tensor {
     size_t struct_size;
     const char *name; /* for messages and for comparing the ranks' models; may be null */
     size_t count;
-    ddp_dtype dtype; /* a floating-point type */
+    ddp_dtype dtype; /* a floating-point type, except for ddp_check_replicas */
     ddp_device_type device_type;
     /* Null: the gradient lives in the bucket, which is the fastest. Otherwise this registers the
      * caller's own memory, which must outlive the set's steps: ready copies it into the bucket,
@@ -667,10 +684,10 @@ ddp_status ddp_buckets_commit(ddp_buckets *buckets);
 /* The number of buckets, or -1 for a set that is null or not committed. */
 int32_t ddp_buckets_count(const ddp_buckets *buckets);
 
-/* Where a tensor lies in its bucket. */
+/* Where a tensor's gradient lies in its bucket. */
 ddp_status ddp_buckets_tensor(const ddp_buckets *buckets, int32_t index, ddp_region *region);
 
-/* A whole bucket, with the zeros that pad its tensors. */
+/* The whole bucket of that index, with the zeros that pad its tensors. */
 ddp_status ddp_buckets_bucket(const ddp_buckets *buckets, int32_t index, ddp_region *region);
 
 /* With error feedback, between steps: what this rank will add to a tensor's next gradient, which
@@ -685,8 +702,8 @@ ddp_status ddp_buckets_residual(const ddp_buckets *buckets, int32_t index, ddp_r
 ddp_status ddp_buckets_watch(ddp_buckets *buckets, int32_t index, const void *parameter,
                              size_t bytes);
 
-/* The only tensor whose parameter the next begin may read, or -1: for hosts that move parameters.
- */
+/* The only tensor whose parameter the next begin may read, or -1. A caller whose parameters move
+ * need watch only that one anew. */
 int32_t ddp_buckets_next_watched(const ddp_buckets *buckets);
 
 /* Sets the stream of a set on a device, at first the default one. May be called in mid-step, and
@@ -706,8 +723,8 @@ ddp_status ddp_buckets_set_stream(ddp_buckets *buckets, void *stream);
 ddp_status ddp_buckets_begin(ddp_buckets *buckets, double weight, double multiplier,
                              double loss_scale);
 
-/* The same with a scaler's scale, which stays on the device if the scaler is there. The ranks'
- * scales are then not compared. */
+/* The same with a scaler's scale. If both the scaler and the set are on a device the scale stays
+ * there, and the ranks' scales are not compared. */
 ddp_status ddp_buckets_begin_scaled(ddp_buckets *buckets, double weight, double multiplier,
                                     const ddp_scaler *scaler);
 
@@ -733,7 +750,7 @@ typedef struct ddp_step_result {
     int32_t not_finite;    /* 1 if any value is infinite or NaN */
     int32_t unused_count;
     const int32_t *unused; /* ascending indices of the tensors that no rank of weight above 0 marked
-                              ready; lives until the next begin */
+                              ready; lives until the next begin, or the set's end */
     int32_t should_stop;   /* 1 if a rank has called ddp_comm_request_stop */
     int32_t stop_rank;     /* the first that has, or -1 */
 } ddp_step_result;
@@ -760,7 +777,8 @@ ddp_status ddp_check_replicas(ddp_comm *comm, const ddp_tensor *tensors, size_t 
  *
  * On a device the pass takes a place in the stream, and the host waits only for `statistics`. */
 
-/* Of values as they are stored. Squares are summed in float64. */
+/* Of values as they are stored. Squares are summed in float64. A caller that fills one in itself
+ * sets `tensor` and `rank` too, since here 0 names the first. */
 typedef struct ddp_statistics {
     size_t struct_size;
     double sum_of_squares; /* infinity if not_finite */
@@ -786,7 +804,8 @@ ddp_status ddp_tensors_copy(const ddp_tensor *in, const ddp_tensor *out, size_t 
 ddp_status ddp_tensors_add(const ddp_tensor *in, const ddp_tensor *out, size_t count, double factor,
                            ddp_statistics *statistics, const ddp_call_options *options);
 
-/* By a norm, all values are multiplied by limit / (norm + 1e-6) if that is under 1. */
+/* By a norm, all values are multiplied by limit / (norm + 1e-6) if that is under 1. By value, each
+ * is kept within the limit and its negative. */
 typedef int32_t ddp_clip;
 enum { DDP_CLIP_NORM_2 = 1, DDP_CLIP_NORM_INFINITY = 2, DDP_CLIP_VALUE = 3 };
 
@@ -871,8 +890,9 @@ typedef struct ddp_shard {
     void *parameter;      /* within the whole one */
 } ddp_shard;
 
-/* For a sharded set whose caller runs an optimizer of its own, between finish and update. May be
- * asked once, at any time between steps. */
+/* For a sharded set whose caller runs an optimizer of its own, between finish and update. It is
+ * enough to ask once, at any time between steps. From then on ddp_buckets_clip changes the
+ * gradients at once, and not in the update. */
 ddp_status ddp_buckets_shard(ddp_buckets *buckets, int32_t index, ddp_shard *shard);
 
 /* A tensor's whole state in the built-in optimizers, which depends on neither the strategy nor the
@@ -939,6 +959,7 @@ ddp_status ddp_server_destroy(ddp_server *server);
 /* For the workers' `servers`. Lives as long as the server; empty for null. */
 const char *ddp_server_address(const ddp_server *server);
 
+/* How much a server has done, and how much it holds. */
 typedef struct ddp_server_load {
     size_t struct_size;
     uint64_t open_sets;
@@ -1020,7 +1041,7 @@ typedef struct ddp_action {
  * even if a stage's messages run one after another, as with NCCL or with blocking calls.
  *
  * Set struct_size in the first element. *count gets the number of actions, at most 6 for each
- * micro-batch; with a capacity of 0 nothing else is written. */
+ * micro-batch. With a capacity of 0 nothing else is written; any other must hold them all. */
 ddp_status ddp_pipeline_schedule(ddp_schedule schedule, int32_t stages, int32_t stage,
                                  int32_t micro_batches, ddp_action *actions, size_t capacity,
                                  size_t *count);
@@ -1064,7 +1085,7 @@ ddp_status ddp_scaler_create(double scale, const ddp_scaler_state *state, ddp_sc
 /* Null is accepted. */
 ddp_status ddp_scaler_destroy(ddp_scaler *scaler);
 
-/* 0 for null. */
+/* 0 for null, or if the scaler's device has failed. */
 double ddp_scaler_scale(const ddp_scaler *scaler);
 
 /* Counts a step. If the scale would back off from its floor, and the step before was not finite
@@ -1082,11 +1103,12 @@ ddp_status ddp_scaler_move(ddp_scaler *scaler, const ddp_call_options *options,
 ddp_status ddp_scaler_update_on_device(ddp_scaler *scaler, const ddp_device_statistics *statistics,
                                        const ddp_call_options *options);
 
+/* To set the state, the arguments are as for ddp_scaler_create. */
 ddp_status ddp_scaler_get_state(const ddp_scaler *scaler, ddp_scaler_state *state);
 ddp_status ddp_scaler_set_state(ddp_scaler *scaler, double scale, const ddp_scaler_state *state);
 
 /* Writes the scale and the state in a form that any later libddp loads, on any machine. *bytes gets
- * its length; with a capacity of 0 nothing else is written. */
+ * its length. With a capacity of 0 nothing else is written; any other must hold it all. */
 ddp_status ddp_scaler_save(const ddp_scaler *scaler, void *out, size_t capacity, size_t *bytes);
 ddp_status ddp_scaler_load(ddp_scaler *scaler, const void *in, size_t bytes);
 
