@@ -13,9 +13,7 @@ from bench.report import KIB, MIB
 
 EXCHANGES_OF_A_STEP = 4  # small ones, beside one opening for each bucket
 WIRE_OVERHEAD = 1514 / 1448  # Ethernet, IP and TCP, in frames of the usual size
-SLICE_BYTES = 32 * KIB
 MEMBER_BYTES = 128  # in a join's list: 16, a host's name, and an address of 94 for one TCP link
-LIST_MESSAGE_BYTES = 4 * KIB
 RELAY_FAN_OUT = 8
 
 
@@ -38,8 +36,16 @@ class Costs:
     small_message: float  # through UCX, to a rank that waits for it
     message: float  # through UCX, in a stream of them
     byte: float
-    socket_message: float
-    socket_byte: float
+    first_slice: float  # of a bucket for a server, which it wakes
+    socket_byte: float  # the later slices count only by their bytes
+
+
+@dataclass(frozen=True)
+class RootCosts:
+    """Seconds of rank 0's core in a join."""
+
+    start: float  # what a job of any size costs
+    admission: float  # of each rank
 
 
 @dataclass(frozen=True)
@@ -71,8 +77,7 @@ def byteps_work(job: Job, spares: int, buckets: int, small_messages: float) -> W
     useful = min(spares, workers)  # more spares take nothing off the workers' links
     copies = 2 * workers * (workers - 1) / (workers**2 + useful * workers - 2 * useful)
     servers = spares if spares >= workers else spares + workers
-    slices = max(buckets * servers, job.gradient_bytes / SLICE_BYTES)
-    return Work(small_messages, copies * slices, copies * job.gradient_bytes, servers)
+    return Work(small_messages, copies * buckets * servers, copies * job.gradient_bytes, servers)
 
 
 def work_of(job: Job) -> Work:
@@ -123,15 +128,13 @@ def lists_in_a_row(machines: int, ranks_of_a_machine: int) -> int:
 def handout_seconds(machines: int, ranks_of_a_machine: int, costs: Costs) -> float:
     """On one machine this grows with the square of the ranks."""
     list_bytes = machines * ranks_of_a_machine * MEMBER_BYTES
-    messages = math.ceil(list_bytes / LIST_MESSAGE_BYTES)
-    one_list = messages * costs.socket_message + list_bytes * costs.socket_byte
-    return lists_in_a_row(machines, ranks_of_a_machine) * one_list
+    return lists_in_a_row(machines, ranks_of_a_machine) * list_bytes * costs.socket_byte
 
 
-def join_seconds(machines: int, ranks_of_a_machine: int, admission: float, costs: Costs) -> float:
-    """Rank 0 admits each rank, in `admission` seconds, and then hands out the list of all."""
-    ranks = machines * ranks_of_a_machine
-    return ranks * admission + handout_seconds(machines, ranks_of_a_machine, costs)
+def join_seconds(machines: int, ranks_of_a_machine: int, root: RootCosts, costs: Costs) -> float:
+    """Rank 0 admits each rank, and then hands out the list of all."""
+    admitting = root.start + machines * ranks_of_a_machine * root.admission
+    return admitting + handout_seconds(machines, ranks_of_a_machine, costs)
 
 
 def fit(terms: Sequence[Sequence[float]], seconds: Sequence[float]) -> list[float]:

@@ -11,6 +11,7 @@ from bench import growth, servers
 from bench.cost_model import (
     Costs,
     Job,
+    RootCosts,
     cpu_terms,
     fit,
     handout_seconds,
@@ -35,7 +36,7 @@ def jobs_of(cpus: int) -> tuple[list[Job], list[Job]]:
     base = Job(hosts=4, gradient_bytes=LARGE, link_bits=UNLIMITED, shared_cpus=cpus)
     sizes = (SMALL, 1 * MIB, 4 * MIB, LARGE)
     fitted = [replace(base, hosts=n, gradient_bytes=size) for n in (2, 4) for size in sizes]
-    # Only many spares and few bytes tell the cost of a slice from that of its bytes.
+    # Only many spares and few bytes tell the cost of a first slice from that of a byte.
     fitted += [
         replace(base, hosts=n, spares=spares, gradient_bytes=size)
         for n, spares in ((2, 2), (4, MOST_SPARES))
@@ -97,7 +98,7 @@ def name_of(job: Job) -> str:
     return f"{way}{relays}, {job.hosts} hosts, {size_name(job.gradient_bytes)}{link}"
 
 
-def projections(costs: Costs, admission: float) -> list[list[str]]:
+def projections(costs: Costs, root: RootCosts) -> list[list[str]]:
     def steps(
         title: str, spares: float | None = None, direct: float = DIRECT_HOSTS, bucket: int = 8
     ) -> list[str]:
@@ -117,7 +118,7 @@ def projections(costs: Costs, admission: float) -> list[list[str]]:
         ]
 
     def joins(ranks_of_a_host: int) -> list[str]:
-        times = [join_seconds(n, ranks_of_a_host, admission, costs) for n in PROJECTED_HOSTS]
+        times = [join_seconds(n, ranks_of_a_host, root, costs) for n in PROJECTED_HOSTS]
         return [f"joining, {ranks_of_a_host} on each host", *(number(time * 1e3) for time in times)]
 
     return [
@@ -144,11 +145,11 @@ def measure(shop: Workshop) -> Section:
     }
     # These hosts are one machine's, so rank 0 sends each the list itself.
     admitting = [joins[n] - handout_seconds(1, n, costs) for n in JOINS_FITTED]
-    [admission] = fit([[n] for n in JOINS_FITTED], admitting)
+    root = RootCosts(*fit([(1, n) for n in JOINS_FITTED], admitting))
 
     checks = [(name_of(job), times[job], step_seconds(job, costs)) for job in checked]
     checks += [
-        (f"rank 0's CPU to join {n} hosts", joins[n], join_seconds(1, n, admission, costs))
+        (f"rank 0's CPU to join {n} hosts", joins[n], join_seconds(1, n, root, costs))
         for n in JOINS_CHECKED
     ]
     rows = [
@@ -160,11 +161,13 @@ def measure(shop: Workshop) -> Section:
         "## Projection\n\n"
         "Fitted to steps of 2 and 4 workers in network namespaces, a core needs "
         f"{number(costs.small_message * 1e6)} µs for a message that is\n"
-        f"waited for. In a stream through UCX it needs {number(costs.message * 1e6)} µs for a "
-        f"message and {number(costs.byte * 1e9)} ns for a byte, and through\n"
-        f"BytePS's own sockets {number(costs.socket_message * 1e6)} µs and "
-        f"{number(costs.socket_byte * 1e9)} ns. Fitted to joins of {min(JOINS_FITTED)} to "
-        f"{max(JOINS_FITTED)} ranks, admitting one takes {number(admission * 1e6)} µs.\n"
+        f"waited for, {number(costs.message * 1e6)} µs for one in a stream, and "
+        f"{number(costs.byte * 1e9)} ns for a byte. On BytePS's own sockets it needs\n"
+        f"{number(costs.first_slice * 1e6)} µs for each bucket and server, and "
+        f"{number(costs.socket_byte * 1e9)} ns for a byte. Fitted to joins of "
+        f"{min(JOINS_FITTED)} to {max(JOINS_FITTED)} ranks,\n"
+        f"rank 0 needs {number(root.start * 1e3)} ms, and {number(root.admission * 1e6)} µs to "
+        "admit each rank.\n"
         f"On runs that the model was not fitted to, its median error is {error:.0%}:\n\n"
         + table(["run", "measured, ms", "model, ms", "error"], rows)
         + "\n\n**Projected, not measured:** milliseconds to exchange "
@@ -173,12 +176,12 @@ def measure(shop: Workshop) -> Section:
         "brackets, the other hosts that a rank exchanges data with.\n\n"
         + table(
             ["projected", *(f"{hosts} hosts" for hosts in PROJECTED_HOSTS)],
-            projections(costs, admission),
+            projections(costs, root),
         ),
         {
             "steps": [asdict(job) | {"seconds": time} for job, time in times.items()],
             "joins": joins,
             "costs": asdict(costs),
-            "admission": admission,
+            "root costs": asdict(root),
         },
     )
