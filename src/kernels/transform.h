@@ -27,15 +27,7 @@ typedef struct transform_task {
 void kernels_transform(const kernel_set *kernels, const transform_task *task);
 
 /* TRANSFORM_SCALE without statistics. With a factor of 1 it is a cast. */
-static inline void kernels_convert(const kernel_set *kernels, ddp_dtype from, const void *in,
-                                   ddp_dtype to, void *out, size_t count, double factor) {
-    kernels_transform(kernels, &(transform_task){.op = TRANSFORM_SCALE,
-                                                 .in_dtype = from,
-                                                 .out_dtype = to,
-                                                 .count = count,
-                                                 .in = in,
-                                                 .out = out,
-                                                 .operand = factor});
-}
+void kernels_convert(const kernel_set *kernels, ddp_dtype from, const void *in, ddp_dtype to,
+                     void *out, size_t count, double factor);
 
 #endif

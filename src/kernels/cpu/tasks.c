@@ -50,6 +50,17 @@ void kernels_transform(const kernel_set *kernels, const transform_task *task) {
     float_mode_restore(saved);
 }
 
+void kernels_convert(const kernel_set *kernels, ddp_dtype from, const void *in, ddp_dtype to,
+                     void *out, size_t count, double factor) {
+    kernels_transform(kernels, &(transform_task){.op = TRANSFORM_SCALE,
+                                                 .in_dtype = from,
+                                                 .out_dtype = to,
+                                                 .count = count,
+                                                 .in = in,
+                                                 .out = out,
+                                                 .operand = factor});
+}
+
 void kernels_reduce(const kernel_set *kernels, const reduce_task *task) {
     float_mode saved = float_mode_set_default();
     if (task->stats)
