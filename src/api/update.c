@@ -32,10 +32,7 @@ ddp_status ddp_buckets_parameter(const ddp_buckets *buckets, int32_t index, ddp_
     ddp_status status = check_tensor(buckets, index, __func__);
     if (status != DDP_OK) return status;
     const gradient *tensor = &buckets->tensors[index];
-    const ddp_region ours = {.data = parameter_data(buckets, tensor),
-                             .count = tensor->count,
-                             .dtype = tensor->dtype,
-                             .bucket = tensor->bucket};
+    const ddp_region ours = tensor_region(tensor, parameter_data(buckets, tensor));
     return write_struct(region, &ours, sizeof ours, __func__, "region");
 }
 
@@ -49,11 +46,8 @@ static void fill_in_defaults(ddp_optimizer *group) {
 }
 
 static const char *find_problem(const ddp_optimizer *group) {
-    const uint64_t known_bits =
-        DDP_OPTIMIZER_SET_BETA1 | DDP_OPTIMIZER_SET_BETA2 | DDP_OPTIMIZER_SET_EPSILON;
     if (group->kind < DDP_SGD || group->kind > DDP_ADAMW)
         return "kind must be DDP_SGD, DDP_ADAM or DDP_ADAMW.";
-    if (group->set & ~known_bits) return "set has a bit that is no DDP_OPTIMIZER_SET constant.";
     if (group->nesterov != 0 && group->nesterov != 1) return "nesterov must be 0 or 1.";
     if (group->kind != DDP_SGD && (group->momentum || group->dampening || group->nesterov))
         return "momentum, dampening and nesterov are SGD's. Adam takes beta1.";
@@ -66,7 +60,11 @@ static const char *find_problem(const ddp_optimizer *group) {
 
 static ddp_status read_group(ddp_optimizer *ours, const void *theirs, size_t index,
                              const char *function) {
+    const uint64_t known_bits =
+        DDP_OPTIMIZER_SET_BETA1 | DDP_OPTIMIZER_SET_BETA2 | DDP_OPTIMIZER_SET_EPSILON;
     ddp_status status = read_struct(ours, sizeof *ours, theirs, function, "groups");
+    if (status == DDP_OK)
+        status = check_known_bits(ours->set, known_bits, function, "a group's set");
     if (status != DDP_OK) return status;
     const struct {
         const char *name;
@@ -111,7 +109,7 @@ ddp_status ddp_buckets_update(ddp_buckets *buckets, const ddp_optimizer *groups,
                               const int32_t *group_of, ddp_work **work) {
     if (work) *work = NULL;
     ddp_status status = check_holds_parameters(buckets, __func__);
-    if (status == DDP_OK) status = update_require_result(buckets, __func__);
+    if (status == DDP_OK) status = step_require(buckets, NEEDS_UNSPENT_RESULT, __func__);
     if (status == DDP_OK) status = read_groups(buckets, groups, group_count, __func__);
     return status == DDP_OK ? update_apply(buckets, group_of, work) : refuse(buckets, status);
 }
@@ -134,7 +132,7 @@ static ddp_status read_state(ddp_buckets *set, int32_t index, ddp_optimizer_stat
     ddp_status status = check_tensor(set, index, function);
     if (status == DDP_OK) status = check_not_null(theirs, function, "state");
     if (status == DDP_OK) status = read_struct(ours, sizeof *ours, theirs, function, "state");
-    if (status == DDP_OK) status = update_require_no_step(set, function);
+    if (status == DDP_OK) status = step_require(set, NEEDS_NO_STEP, function);
     if (status != DDP_OK) return status;
     if (set->device) {
         return status_fail(DDP_ERROR_UNSUPPORTED,

@@ -59,6 +59,9 @@ typedef struct step_summary {
 
 typedef enum { STEP_NONE, STEP_OPEN, STEP_ENDING, STEP_ENDED } step_state;
 
+/* Of a call on a committed set. The last is a step's result that no update has used yet. */
+typedef enum { NEEDS_OPEN_STEP, NEEDS_NO_STEP, NEEDS_UNSPENT_RESULT } step_need;
+
 /* Guarded by the context's lock, except what only the operations of the running step touch. */
 typedef struct step {
     step_state state;
@@ -119,6 +122,8 @@ typedef struct update {
     bool is_spent;                /* the step's update has been launched */
     ddp_optimizer *groups;
     size_t group_count, group_capacity;
+    ddp_work agreement; /* on the hash of all that */
+    uint64_t own_hash, *all_hashes;
 } update;
 
 struct ddp_buckets {
@@ -150,6 +155,16 @@ struct ddp_buckets {
 /* Its steps are each rank's own, and take no place in the communicator's order. */
 static inline bool buckets_are_asynchronous(const ddp_buckets *set) {
     return set->options.staleness != 0;
+}
+
+/* By rank, once the step's terms are known. */
+static inline const double *step_multipliers(const ddp_buckets *set, ddp_dtype dtype) {
+    return dtype == DDP_FLOAT16 ? set->step.half_multipliers : set->step.multipliers;
+}
+
+/* What the step's result is still multiplied by. */
+static inline double step_remaining_scale(const ddp_buckets *set, ddp_dtype dtype) {
+    return dtype == DDP_FLOAT16 ? set->step.loss_scale : 1;
 }
 
 static inline char *parameter_data(const ddp_buckets *set, const gradient *tensor) {
@@ -184,6 +199,12 @@ static inline ddp_region bucket_region(const bucket *whole) {
                         .bucket = bucket_index(whole)};
 }
 
+/* `data` is where its gradient or its parameter lies. */
+static inline ddp_region tensor_region(const gradient *tensor, void *data) {
+    return (ddp_region){
+        .data = data, .count = tensor->count, .dtype = tensor->dtype, .bucket = tensor->bucket};
+}
+
 /* A tensor as it lies in its bucket, or where its owner sees the result. */
 static inline ddp_tensor tensor_view(const ddp_buckets *set, const gradient *tensor,
                                      bool of_owner) {
@@ -192,6 +213,10 @@ static inline ddp_tensor tensor_view(const ddp_buckets *set, const gradient *ten
                         .dtype = tensor->dtype,
                         .data = of_owner && tensor->registered ? tensor->registered
                                                                : tensor_data(set, tensor)};
+}
+
+static inline signature gather_of(size_t bytes) {
+    return (signature){.kind = COLLECTIVE_ALLGATHER, .dtype = DDP_UINT8, .count = bytes};
 }
 
 /* buckets.c */
@@ -213,17 +238,28 @@ ddp_status agreement_reach(ddp_buckets *set, channel *own_end, channel_address a
 ddp_status step_allocate(ddp_buckets *set);
 void step_free(step *self);
 void step_abandon_locked(ddp_buckets *set);
+/* Gives the communicator's failure, or DDP_ERROR_STATE if the call is out of order. */
+ddp_status step_require(const ddp_buckets *set, step_need need, const char *function);
 /* `scaler` is NULL, or on a device as the set is: its scale takes the place of the terms'. */
 ddp_status step_begin(ddp_buckets *set, step_terms terms, const ddp_scaler *scaler,
                       const char *function);
 ddp_status step_ready(ddp_buckets *set, int32_t index);
 ddp_status step_end(ddp_buckets *set, bool cancels, const char *function, ddp_work **handle);
 ddp_status step_get_result(ddp_buckets *set, const char *function, ddp_step_result *result);
+void step_end_part_locked(ddp_buckets *set);
+void step_end_flight_locked(ddp_buckets *set);
+
+/* step_launch.c */
 /* Makes one of the step's operations, which the caller then submits to the set's queue. */
 void step_prepare_locked(ddp_buckets *set, ddp_work *work, const char *what, signature agreed,
                          const void *in, void *out);
-void step_end_part_locked(ddp_buckets *set);
-void step_end_flight_locked(ddp_buckets *set);
+/* Likewise the exchange that tells every rank whether all will reduce the bucket, or one has
+ * cancelled. */
+void step_prepare_gate_locked(bucket *next, ddp_work *gate, const char *what);
+/* The next bucket in the launch order. */
+void step_launch_next_locked(ddp_buckets *set);
+/* The buckets that are left, and the exchanges that end the step. */
+void step_launch_rest_locked(ddp_buckets *set, bool cancels, ddp_work *outcome);
 /* Runs the hook, if there is one and a result, and ends a part. */
 void step_end_bucket_locked(bucket *reduced, bool has_result);
 void step_copy_back_registered(const bucket *reduced);

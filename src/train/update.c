@@ -11,36 +11,8 @@
 #include "comm/queue.h"
 #include "comm/work.h"
 #include "train/piece.h"
-#include "train/sharded/sharded.h"
 
 static const char update_function[] = "ddp_buckets_update";
-
-static ddp_status require(ddp_buckets *set, bool needs_result, const char *function) {
-    context_lock(set->comm->context);
-    const step *last = &set->step;
-    const char *problem = NULL;
-    if (last->state == STEP_OPEN) {
-        problem = "a step is open. Call ddp_buckets_finish or ddp_buckets_cancel first.";
-    } else if (last->state == STEP_ENDING) {
-        problem = "the last step or update has not completed. Wait for its work first.";
-    } else if (needs_result && !last->has_result) {
-        problem = "there is no gradient. It needs a ddp_buckets_finish that completed with DDP_OK.";
-    } else if (needs_result && set->update.is_spent) {
-        problem = "this step's gradient has been applied. Run another step first.";
-    }
-    ddp_status status = comm_check_locked(set->comm, function);
-    context_unlock(set->comm->context);
-    if (status != DDP_OK || !problem) return status;
-    return status_fail(DDP_ERROR_STATE, "%s: %s", function, problem);
-}
-
-ddp_status update_require_result(ddp_buckets *set, const char *function) {
-    return require(set, true, function);
-}
-
-ddp_status update_require_no_step(ddp_buckets *set, const char *function) {
-    return require(set, false, function);
-}
 
 ddp_status update_reserve_groups(ddp_buckets *set, size_t count) {
     update *self = &set->update;
@@ -114,7 +86,7 @@ ddp_status update_apply(ddp_buckets *set, const int32_t *group_of, ddp_work **ha
         buckets_refuse(set);
         return status;
     }
-    if (set->device) return sharded_publish_on_device(set, handle);
+    if (set->device) return set->strategy->update_on_device(set, handle);
     context_lock(comm->context);
     status = comm_check_locked(comm, update_function);
     if (status == DDP_OK && handle) {
@@ -164,13 +136,14 @@ ddp_status update_load_state(ddp_buckets *set, int32_t index, ddp_optimizer_stat
     if (status != DDP_OK) return status;
     tensor->moments = MOMENTS_UNCLAIMED;
     if (state.master) {
-        tensor_cast(set->kernels, state_dtype(tensor->dtype), state.master, tensor->dtype,
-                    parameter_data(set, tensor), tensor->count);
+        kernels_convert(set->kernels, state_dtype(tensor->dtype), state.master, tensor->dtype,
+                        parameter_data(set, tensor), tensor->count, 1);
     }
     return DDP_OK;
 }
 
-uint64_t update_hash(const ddp_buckets *set) {
+/* Of the groups, who is in them, and the clipping. */
+static uint64_t hash_settings(const ddp_buckets *set) {
     const update *self = &set->update;
     uint64_t hash =
         hash_bytes(self->clipping_hash, self->groups, self->group_count * sizeof *self->groups);
@@ -179,8 +152,9 @@ uint64_t update_hash(const ddp_buckets *set) {
     return hash;
 }
 
-void update_compare_hashes(ddp_buckets *set, const ddp_work *exchange, const uint64_t *all,
-                           const char *what) {
+static void compare_hashes(ddp_work *agreement) {
+    ddp_buckets *set = agreement->owner;
+    const uint64_t *all = set->update.all_hashes;
     ddp_comm *comm = set->comm;
     int odd = 1;
     while (odd < comm->size && all[odd] == all[0]) odd++;
@@ -190,12 +164,22 @@ void update_compare_hashes(ddp_buckets *set, const ddp_work *exchange, const uin
     if (odd == 1 && comm->size > 2 && all[2] == all[1]) odd = 0, usual = 1;
     failure cause;
     context_lock(comm->context);
-    failure_begin(&cause, DDP_ERROR_MISMATCH, odd, &exchange->submitted.call,
+    failure_begin(&cause, DDP_ERROR_MISMATCH, odd, &agreement->submitted.call,
                   comm->order.completed + 1);
     failure_append_rank(&cause, &comm->team, odd);
     failure_append(&cause, " and ");
     failure_append_rank(&cause, &comm->team, usual);
-    failure_append(&cause, " differ in %s", what);
+    failure_append(&cause, " differ in the optimizer's settings, its groups or the clipping. Give "
+                           "all ranks the same, the learning rate included.");
     queue_fail_all_locked(comm, &cause);
     context_unlock(comm->context);
+}
+
+ddp_work *update_prepare_agreement_locked(ddp_buckets *set) {
+    update *self = &set->update;
+    self->own_hash = hash_settings(set);
+    step_prepare_locked(set, &self->agreement, "update", gather_of(sizeof self->own_hash),
+                        &self->own_hash, self->all_hashes);
+    self->agreement.on_success = compare_hashes;
+    return &self->agreement;
 }

@@ -11,14 +11,14 @@
 
 static ddp_status fail_naming(const server_link *to, ddp_status status, const char *what) {
     failure named = {0};
-    roster_append_server(&named, to);
+    link_append_server(&named, to);
     return status_fail(status, "%s %s", named.message, what);
 }
 
 static void warn_if_late(const server_link *to, waiter *wait) {
     if (!waiter_warning_due(wait)) return;
     failure named = {0};
-    roster_append_server(&named, to);
+    link_append_server(&named, to);
     waiter_warn(wait, named.message);
 }
 
@@ -56,11 +56,8 @@ static ddp_status judge(const connection *call, server_link *to) {
         return fail_naming(to, told, status_message());
     }
     if (handshake_is_about_token(call->error)) {
-        const char *cause = "has another token than this rank";
-        if (call->error == HANDSHAKE_WE_LACK_TOKEN)
-            cause = "asks for a token, and this rank has none";
-        if (call->error == HANDSHAKE_THEY_LACK_TOKEN) cause = "has no token, and this rank has one";
-        status_set_message("%s. Give the servers and the workers the same LIBDDP_TOKEN.", cause);
+        status_set_message("%s. Give the servers and the workers the same LIBDDP_TOKEN.",
+                           handshake_explain(call->error));
         return fail_naming(to, DDP_ERROR_MISMATCH, status_message());
     }
     if (call->whole || call->error == -EPROTO || call->error == HANDSHAKE_OTHER_JOB) {

@@ -138,7 +138,7 @@ static double find_late_server(worker *self, double gap, failure *cause) {
     const server_link *silent = listen_to_servers(self, gap);
     if (silent && silent->silence > 0) {
         begin_failure(self, DDP_ERROR_TIMEOUT, rank_of(silent), cause);
-        roster_append_server(cause, silent);
+        link_append_server(cause, silent);
         failure_append(cause, " has not answered");
         /* Ranks that wait for this one would give up at the same moment, and blame it. */
         double lead = deadline_timeout_of(self->running) / 10;
@@ -264,13 +264,10 @@ void operations_launch_locked(bucket *next) {
         send_off(self, next);
         return;
     }
-    const signature any = {
-        .kind = COLLECTIVE_ALLREDUCE, .dtype = DDP_INT32, .op = DDP_MAX, .count = 1};
     char what[48] = "";
     text_append(what, sizeof what, "launch of bucket %d", bucket_index(next));
     ddp_work *gate = &self->trips[bucket_index(next)].gate;
-    step_prepare_locked(set, gate, what, any, &next->gate, &next->gate);
-    gate->submitted.call.is_withdrawn = set->step.has_cancelled;
+    step_prepare_gate_locked(next, gate, what);
     gate->on_end_locked = pass_gate;
     queue_submit_locked(&set->queue, gate);
 }

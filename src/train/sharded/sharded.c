@@ -65,9 +65,8 @@ static ddp_status prepare(ddp_buckets *set) {
         self->slices = calloc((size_t)set->bucket_count * size + 1, sizeof *self->slices);
         self->pieces = calloc((size_t)set->tensor_count + 1, sizeof *self->pieces);
         self->tensor_parts = calloc(size, sizeof *self->tensor_parts);
-        self->hashes = calloc(size, sizeof *self->hashes);
     }
-    if (!self || !self->slices || !self->pieces || !self->tensor_parts || !self->hashes)
+    if (!self || !self->slices || !self->pieces || !self->tensor_parts)
         return status_fail_errno(ENOMEM, "Cannot plan the shards");
     cut_slices(set, self->slices);
     for (int32_t i = 0; i < set->tensor_count; i++) {
@@ -91,7 +90,6 @@ static void release(ddp_buckets *set) {
     free(self->slices);
     free(self->pieces);
     free(self->tensor_parts);
-    free(self->hashes);
     free(self);
 }
 
@@ -133,7 +131,7 @@ static void clip_if_shown(ddp_buckets *set) {
     if (pending.factor == 1 && !isfinite(pending.limit)) return;
     for (int32_t i = 0; i < set->tensor_count; i++) {
         const ddp_tensor own = own_gradient(set, i);
-        double limit = pending.limit * (own.dtype == DDP_FLOAT16 ? set->step.loss_scale : 1);
+        double limit = pending.limit * step_remaining_scale(set, own.dtype);
         if (pending.factor != 1) {
             tensor_transform(set->kernels, (tensor_pass){TRANSFORM_SCALE, pending.factor}, &own,
                              &own, NULL);
@@ -161,6 +159,7 @@ const strategy_functions sharded_strategy = {.name = "sharded",
                                              .find_not_finite = find_not_finite,
                                              .prepare_update = sharded_prepare_update,
                                              .launch_update_locked = sharded_launch_update_locked,
+                                             .update_on_device = sharded_publish_on_device,
                                              .note_clipping = clip_if_shown,
                                              .shard = show_shard,
                                              .gather_state = sharded_gather_state,
