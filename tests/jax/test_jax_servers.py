@@ -1,11 +1,14 @@
 """Asynchronous training, and servers and workers that die."""
 
+import functools
 import os
 import runpy
 import signal
 import subprocess
 import time
 import uuid
+from types import SimpleNamespace
+from unittest import mock
 
 import jax
 import numpy as np
@@ -13,6 +16,7 @@ import pytest
 from jax_model import stepper
 from jax_support import assert_same_on_all_ranks, place
 from source_tree import ROOT
+from taking_turns import Turns
 
 import libddp
 import libddp.jax as lj
@@ -22,10 +26,26 @@ EXAMPLE = ROOT / "examples" / "strategies_jax.py"
 ZEROS, ONES = np.zeros(100, np.float32), np.ones(100, np.float32)
 
 
+def jit_in_turns(turns, function):
+    compiled = jax.jit(function)
+
+    def call(*arguments):
+        turns.before_update()
+        results = jax.block_until_ready(compiled(*arguments))
+        turns.after_update()
+        return results
+
+    return call
+
+
 def accuracies(training, test, *ways):
+    """A way is a strategy, a staleness and the length of a worker's turn."""
     example, found = runpy.run_path(EXAMPLE), []
-    for way in ways:
-        params = example["train"](*training, *way)
+    for strategy, staleness, length in ways:
+        jit = functools.partial(jit_in_turns, Turns(length))
+        stand_in = SimpleNamespace(grad=jax.grad, nn=jax.nn, jit=jit)
+        with mock.patch.dict(example["train"].__globals__, jax=stand_in):
+            params = example["train"](*training, strategy, staleness)
         assert_same_on_all_ranks(params)
         found.append(example["accuracy"](params, *test))
     return found
@@ -33,8 +53,8 @@ def accuracies(training, test, *ways):
 
 def test_the_asynchronous_modes_reach_the_examples_accuracy(run_jax):
     data = runpy.run_path(EXAMPLE)["digits"]()
-    [[synchronous]] = run_jax(1, accuracies, *data, ["allreduce"])
-    ways = ["parameter_server", 2], ["parameter_server", None]
+    [[synchronous]] = run_jax(1, accuracies, *data, ("allreduce", 0, 1))
+    ways = ("parameter_server", 2, 2), ("parameter_server", None, 6)
     others, _ = run_jax(2, accuracies, *data, *ways, timeout=240)
     print(synchronous, others)
     assert synchronous > 0.96 and min(others) > synchronous - 0.01
@@ -78,7 +98,7 @@ def without_its_server(strategy, pid):
     if lj.world().rank == 0:
         os.kill(pid, signal.SIGKILL)
     with pytest.raises((jax.errors.JaxRuntimeError, libddp.Error)) as caught:
-        for _ in range(10_000):
+        while True:
             params, state = jax.block_until_ready(update(params, state, ONES))
     return str(caught.value)
 

@@ -13,7 +13,12 @@ from pathlib import Path
 import pytest
 import torch
 from binding_support import eventually
+from taking_turns import Turns
 from torch import nn
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 from torch_support import assert_close, assert_identical, batch, digest, loss, mlp, rank, start
 
 import libddp
@@ -22,24 +27,32 @@ import libddp.torch
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
-def accuracies(name, *commands):
-    found = []
-    for arguments in commands:
-        sys.argv = [str(EXAMPLES / name), "--epochs", "6", *arguments]
-        with contextlib.redirect_stdout(io.StringIO()) as output:
-            runpy.run_path(sys.argv[0], run_name="__main__")
-        found += map(float, re.findall(r"test accuracy: ([\d.]+)%", output.getvalue()))
-    return found
+def accuracy(name, *arguments):
+    """None on the ranks that print nothing."""
+    sys.argv = [str(EXAMPLES / name), "--epochs", "6", *arguments]
+    with contextlib.redirect_stdout(io.StringIO()) as output:
+        runpy.run_path(sys.argv[0], run_name="__main__")
+    found = re.search(r"test accuracy: ([\d.]+)%", output.getvalue())
+    return found and float(found[1])
+
+
+def accuracy_in_turns(staleness, length):
+    turns = Turns(length)
+    with (
+        register_optimizer_step_pre_hook(turns.before_update),
+        register_optimizer_step_post_hook(turns.after_update),
+    ):
+        return accuracy("strategies.py", "--strategy=parameter_server", f"--staleness={staleness}")
 
 
 def learn_digits():
-    modes = [["--strategy", "parameter_server", "--staleness", s] for s in ("2", "unbounded")]
-    return accuracies("digits.py", []), accuracies("strategies.py", *modes)
+    return accuracy("digits.py"), accuracy_in_turns(2, 2), accuracy_in_turns("unbounded", 6)
 
 
 @pytest.mark.slow
 def test_both_modes_come_within_a_point_of_the_digits_example(run_ranks):
-    (synchronous,), (bounded, unbounded) = run_ranks(2, learn_digits)[0]
+    synchronous, bounded, unbounded = run_ranks(2, learn_digits)[0]
+    print(synchronous, bounded, unbounded)
     assert synchronous > 95
     assert min(bounded, unbounded) >= synchronous - 1
 
