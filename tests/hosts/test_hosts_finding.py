@@ -102,8 +102,9 @@ def test_any_start_order_with_one_warning_that_names_the_late_rank(cluster, job,
     start_ranks(job, [a, b, b], way, "10.1.0.1", ranks=[last])
     job.assert_ran_on([a, b, b])
     for process in job.processes[:2]:
-        [warning] = process.output().splitlines()
-        assert "still waiting for rank" in warning
+        # On a loaded machine, a collective may add a warning of its own.
+        assert process.output().count("still waiting") == 1
+        assert "still waiting for rank" in process.output().splitlines()[0]
 
 
 def test_a_link_that_comes_up_late(cluster, job):

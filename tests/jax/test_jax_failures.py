@@ -128,6 +128,7 @@ def fail_on_a_device():
 
 
 def nobody_comes():
+    lj.world().barrier()  # the timeout also covers the join
     comm = libddp.Communicator(timeout=0.5)
     if lj.world().rank == 0:
         with pytest.raises(libddp.TimeoutError, match=r"[Rr]ank 1"):

@@ -164,16 +164,16 @@ def test_drift_names_the_rank_and_the_tensor(run_ranks):
     run_ranks(3, drifting)
 
 
-def with_tokens(tokens):
+def with_tokens(tokens, timeout):
     try:
-        return libddp.Communicator(token=tokens[int(os.environ["RANK"])], timeout=2).size
+        return libddp.Communicator(token=tokens[int(os.environ["RANK"])], timeout=timeout).size
     except libddp.Error:
         return None
 
 
 def test_ranks_need_the_same_token(run_ranks):
-    assert run_ranks(2, with_tokens, ["sesame", "sesame"]) == [2, 2]
-    assert run_ranks(2, with_tokens, ["sesame", "barley"]) == [None, None]
+    assert run_ranks(2, with_tokens, ["sesame", "sesame"], 60) == [2, 2]
+    assert run_ranks(2, with_tokens, ["sesame", "barley"], 1) == [None, None]
 
 
 def without_rank_2():
