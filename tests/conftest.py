@@ -5,7 +5,6 @@ import os
 import pickle
 import re
 import signal
-import socket
 import subprocess
 import sys
 import sysconfig
@@ -13,6 +12,7 @@ import uuid
 from pathlib import Path
 
 import pytest
+from shared_support import free_port
 
 RANK_SERVER = Path(__file__).parent / "python" / "rank_server.py"
 IMPORTS_TORCH = re.compile(r"^\s*(import|from) (libddp\.)?torch\b", re.MULTILINE)
@@ -49,12 +49,6 @@ class RankServers:
     def stop(self, key):
         # At the end of its input the server kills the ranks that it still has.
         self.running.pop(key).communicate()
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
 
 
 def rank_environments(size, overrides):

@@ -6,8 +6,9 @@ import signal
 import subprocess
 import sys
 import textwrap
-import time
 from pathlib import Path
+
+from shared_support import eventually
 
 PATIENCE = 60
 
@@ -32,13 +33,6 @@ def await_exit(name):
 
 def script(source):
     return [sys.executable, "-S", "-c", PRELUDE + textwrap.dedent(source)]
-
-
-def eventually(condition):
-    deadline = time.monotonic() + PATIENCE
-    while not condition():
-        assert time.monotonic() < deadline, "the condition never came true"
-        time.sleep(0.01)
 
 
 def state_of(pid):

@@ -4,7 +4,8 @@ import os
 import signal
 
 import pytest
-from cli_jobs import eventually, finish, is_gone, script, state_of
+from cli_jobs import finish, is_gone, script, state_of
+from shared_support import eventually
 
 # Each rank leaves a grandchild in another session, below a parent that stays.
 WITH_OFFSPRING = """

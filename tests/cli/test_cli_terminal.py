@@ -8,7 +8,8 @@ import signal
 import termios
 
 import pytest
-from cli_jobs import PATIENCE, eventually, is_gone, script, state_of
+from cli_jobs import PATIENCE, is_gone, script, state_of
+from shared_support import eventually
 
 
 class Terminal:

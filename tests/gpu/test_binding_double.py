@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from binding_support import eventually
+from shared_support import eventually
 
 import libddp
 from libddp.pipeline._channel import Block, Parcel

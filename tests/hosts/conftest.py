@@ -3,15 +3,10 @@ from types import SimpleNamespace
 
 import namespaces
 import pytest
+from shared_support import free_port
 
 pytest.register_assert_rewrite("sites")
-from sites import Job, PretendedHost, free_port  # noqa: E402
-
-
-def obstacle():
-    if os.environ.get("DDP_TEST_LOOPBACK"):
-        return "DDP_TEST_LOOPBACK is set"
-    return namespaces.obstacle()
+from sites import Job, PretendedHost, obstacle, plain_hosts  # noqa: E402
 
 
 @pytest.fixture
@@ -21,6 +16,11 @@ def cluster():
         pytest.skip(f"there are no network namespaces: {obstacle()}")
     with namespaces.Cluster() as made:
         yield made
+
+
+@pytest.fixture
+def hosts(cluster):
+    return plain_hosts(cluster, "abc")
 
 
 @pytest.fixture
@@ -35,8 +35,7 @@ def lan():
         yield SimpleNamespace(hosts=hosts, ip=ip, port=port, address=f"{ip}:{port}", dead_end=ip)
         return
     with namespaces.Cluster() as made:
-        hosts, ip, dead_end = [made.add_host(name) for name in "abc"], "10.1.0.1", "10.1.0.99"
-        made.connect("eth0", {host: [f"10.1.0.{n}/24"] for n, host in enumerate(hosts, 1)})
+        hosts, ip, dead_end = plain_hosts(made, "abc"), "10.1.0.1", "10.1.0.99"
         yield SimpleNamespace(
             hosts=hosts, ip=ip, port=port, address=f"{ip}:{port}", dead_end=dead_end
         )

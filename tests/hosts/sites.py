@@ -8,26 +8,20 @@ import signal
 import socket
 import subprocess
 import sys
-import time
 from pathlib import Path
+
+import namespaces
 
 PATIENCE = 100
 RANK_PROGRAM = Path(__file__).with_name("host_rank.py")
 INHERITED = re.compile(r"RANK|WORLD_|LOCAL_|MASTER_|TORCHELASTIC_|SLURM_|PMI|O?MPI_|LIBDDP_TOKEN")
 
 
-def eventually(condition):
-    deadline = time.monotonic() + PATIENCE
-    while not (value := condition()):
-        assert time.monotonic() < deadline, "the condition never came true"
-        time.sleep(0.01)
-    return value
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+def obstacle():
+    """Why hosts must be pretended, or None."""
+    if os.environ.get("DDP_TEST_LOOPBACK"):
+        return "DDP_TEST_LOOPBACK is set"
+    return namespaces.obstacle()
 
 
 class PretendedHost:
@@ -35,6 +29,13 @@ class PretendedHost:
 
     prefix = ()
     name = socket.gethostname()
+
+
+def plain_hosts(cluster, names, prefix="10.1.0.", bits=24):
+    """On one network, eth0, with addresses that count from 1."""
+    hosts = [cluster.add_host(name) for name in names]
+    cluster.connect("eth0", {host: [f"{prefix}{n}/{bits}"] for n, host in enumerate(hosts, 1)})
+    return hosts
 
 
 def listeners(host):

@@ -6,6 +6,7 @@ import functools
 import os
 
 import namespaces
+from sites import obstacle, plain_hosts
 
 
 @contextlib.contextmanager
@@ -16,13 +17,12 @@ def spread(hosts):
     """
     if len(set(hosts)) == 1:
         yield functools.partial(enter, None), {}
-    elif os.environ.get("DDP_TEST_LOOPBACK") or namespaces.obstacle():
+    elif obstacle():
         variables = {"LIBDDP_HOST_RANKS": hosts.count(hosts[0]), "LIBDDP_INTERFACE": "lo"}
         yield functools.partial(enter, None), variables
     else:
         with namespaces.Cluster() as cluster:
-            made = {name: cluster.add_host(name) for name in dict.fromkeys(hosts)}
-            cluster.connect("eth0", {h: [f"10.1.0.{n}/24"] for n, h in enumerate(made.values(), 1)})
+            made = {host.name: host for host in plain_hosts(cluster, dict.fromkeys(hosts))}
             variables = {"MASTER_ADDR": "10.1.0.1", "LOCAL_RANK": None, "LOCAL_WORLD_SIZE": None}
             yield functools.partial(enter, [made[name].pid for name in hosts]), variables
 

@@ -6,16 +6,9 @@ import time
 from pathlib import Path
 
 import pytest
-from sites import eventually
+from shared_support import eventually
 
 PROGRAM = Path(__file__).with_name("surviving_rank.py")
-
-
-@pytest.fixture
-def hosts(cluster):
-    made = [cluster.add_host(name) for name in "abc"]
-    cluster.connect("eth0", {host: [f"10.1.0.{n}/24"] for n, host in enumerate(made, 1)})
-    return made
 
 
 def start(job, layout, heartbeat):

@@ -5,13 +5,6 @@ import re
 import pytest
 
 
-@pytest.fixture
-def hosts(cluster):
-    made = [cluster.add_host(name) for name in "abc"]
-    cluster.connect("eth0", {host: [f"10.1.0.{n}/24"] for n, host in enumerate(made, 1)})
-    return made
-
-
 def start_doctor(job, host, node, address="10.1.0.1:29400", timeout=30, **variables):
     options = ["--nnodes=3", f"--node-rank={node}", f"--address={address}", f"--timeout={timeout}"]
     return job.start(host, [job.ddp, "doctor", *options], **variables)

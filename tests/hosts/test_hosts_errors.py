@@ -2,7 +2,7 @@
 
 import sys
 
-from sites import eventually
+from shared_support import eventually
 
 
 def test_an_unreachable_address(lan, job):

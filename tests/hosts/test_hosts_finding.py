@@ -3,7 +3,8 @@
 import time
 
 import pytest
-from sites import bytes_sent, eventually, listeners
+from shared_support import eventually
+from sites import bytes_sent, listeners, plain_hosts
 
 WAYS = pytest.mark.parametrize("way", ["master", "address", "store"])
 
@@ -16,12 +17,6 @@ def start_ranks(job, hosts, way, master, *options, ranks=None, **variables):
         variables["LIBDDP_ADDRESS"] = f"[{master}]:29400" if ":" in master else f"{master}:29400"
     for rank in range(len(hosts)) if ranks is None else ranks:
         job.start_rank(hosts[rank], rank, len(hosts), way, *options, **variables)
-
-
-def plain_hosts(cluster, names, prefix="10.1.0.", bits=24):
-    hosts = [cluster.add_host(name) for name in names]
-    cluster.connect("eth0", {host: [f"{prefix}{n}/{bits}"] for n, host in enumerate(hosts, 1)})
-    return hosts
 
 
 @WAYS

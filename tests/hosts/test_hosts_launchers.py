@@ -8,7 +8,8 @@ import sys
 from pathlib import Path
 
 import pytest
-from sites import eventually
+from shared_support import eventually
+from sites import plain_hosts
 
 import libddp
 
@@ -102,8 +103,7 @@ def test_a_killed_launcher_ends_the_others(lan, job, victim):
 
 
 def test_a_cut_link_ends_the_job_on_both_sides(cluster, job):
-    a, b = cluster.add_host("a"), cluster.add_host("b")
-    cluster.connect("eth0", {a: ["10.1.0.1/24"], b: ["10.1.0.2/24"]})
+    a, b = plain_hosts(cluster, "ab")
     command = ["--grace=0", *shell("echo up; exec sleep 300")]
     nodes = job.start_nodes([(a, 1), (b, 1)], "10.1.0.1:29400", *command, LIBDDP_HEARTBEAT=1)
     eventually(lambda: all(node.output() for node in nodes))

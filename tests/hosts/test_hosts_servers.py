@@ -7,7 +7,8 @@ import sys
 from pathlib import Path
 
 import pytest
-from sites import PretendedHost, bytes_sent, eventually, listeners
+from shared_support import eventually
+from sites import PretendedHost, bytes_sent, listeners, plain_hosts
 
 STEPS = 100
 AFTER_ALL_STEPS = pytest.approx(-STEPS * (STEPS + 1) / 2)
@@ -44,13 +45,6 @@ def server_pids(session):
         except OSError:  # it has just ended
             pass
     return sorted(found)
-
-
-@pytest.fixture
-def hosts(cluster):
-    made = [cluster.add_host(name) for name in "abcd"]
-    cluster.connect("eth0", {host: [f"10.1.0.{n}/24"] for n, host in enumerate(made, 1)})
-    return made
 
 
 def test_servers_start_beside_the_ranks_and_end_with_them(job):
@@ -105,7 +99,7 @@ def test_one_server_serves_job_after_job_and_exits_when_idle(new_job):
 
 @pytest.mark.parametrize(("strategy", "share"), [("byteps", 2 / 4 * 2), ("parameter_server", 3)])
 def test_a_spare_host_takes_its_share(job, new_job, hosts, strategy, share):
-    a, b, c, _ = hosts
+    a, b, c = hosts
     c.add_name("spare", "10.1.0.3")
     serve(new_job(), c, "spare:7000", **SECRET)
     for host in (a, b):
@@ -118,7 +112,7 @@ def test_a_spare_host_takes_its_share(job, new_job, hosts, strategy, share):
 
 
 def test_the_servers_of_each_node_serve_all_nodes(job, hosts):
-    a, b, *_ = hosts
+    a, b, _ = hosts
     command = ["--servers", 1, *program(job, "parameter_server")]
     job.start_nodes([(a, 1), (b, 1)], "10.1.0.1:29400", *command)
     assert job.codes() == [0, 0]
@@ -128,8 +122,8 @@ def test_the_servers_of_each_node_serve_all_nodes(job, hosts):
     assert listeners(a) == listeners(b) == []
 
 
-def test_a_cut_off_worker_is_left_behind_and_blames_the_server(job, new_job, hosts):
-    *workers, spare = hosts
+def test_a_cut_off_worker_is_left_behind_and_blames_the_server(job, new_job, cluster):
+    *workers, spare = plain_hosts(cluster, "abcd")
     variables = {"LIBDDP_HEARTBEAT": 2, "LIBDDP_ADDRESS": "10.1.0.1:29400"}
     _, address = serve(new_job(), spare, "10.1.0.4:0", **variables)
     variables |= {"LIBDDP_SERVERS": address, "WORLD_SIZE": 3, "LIBDDP_JOB": job.folder}

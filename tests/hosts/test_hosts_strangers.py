@@ -3,7 +3,8 @@
 import sys
 
 import pytest
-from sites import eventually, listeners
+from shared_support import eventually
+from sites import listeners, plain_hosts
 
 # Connects many times; stays silent, stops half-way or sends noise; keeps all of it open.
 STRAY = """
@@ -82,8 +83,7 @@ def test_a_node_without_the_token_is_turned_away_and_the_job_goes_on(lan, job, n
 
 
 def test_a_wrong_token_fails_at_once_on_a_derived_port(cluster, job):
-    a, b = cluster.add_host("a"), cluster.add_host("b")
-    cluster.connect("eth0", {a: ["10.1.0.1/24"], b: ["10.1.0.2/24"]})
+    a, b = plain_hosts(cluster, "ab")
     master = {"MASTER_ADDR": "10.1.0.1", "MASTER_PORT": 29500}
     job.start_rank(a, 0, 2, **master, LIBDDP_TOKEN="secret")
     job.start_rank(b, 1, 2, **master, LIBDDP_TOKEN="guess")
@@ -92,8 +92,7 @@ def test_a_wrong_token_fails_at_once_on_a_derived_port(cluster, job):
 
 
 def test_strays_at_the_ports_of_a_running_job_do_not_end_it(cluster, job, new_job):
-    a, b = cluster.add_host("a"), cluster.add_host("b")
-    cluster.connect("eth0", {a: ["10.1.0.1/24"], b: ["10.1.0.2/24"]})
+    a, b = plain_hosts(cluster, "ab")
     job.start_nodes([(a, 1), (b, 1)], "10.1.0.1:29400", *job.program("hold"))
     eventually(lambda: len(job.reports()) == 2)
     strays = [new_job().start(b, [sys.executable, "-c", STRAY, *at]) for at in listeners(a)]

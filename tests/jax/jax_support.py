@@ -1,7 +1,5 @@
 """What the JAX tests share."""
 
-import socket
-
 import jax
 import numpy as np
 
@@ -12,12 +10,6 @@ PRELOAD = ("numpy", "jax", "jax.numpy", "optax", "libddp.jax.optax")
 XLA_FLAGS = "--xla_backend_optimization_level=0"
 if jax.__version_info__ < (0, 11):  # A third of the time again. XLA exits on a flag that it lacks.
     XLA_FLAGS += " --xla_cpu_use_fusion_emitters=false"
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
 
 
 def place():

@@ -12,7 +12,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax_support import free_port, place
+from jax_support import place
+from shared_support import free_port
 
 import libddp
 import libddp.jax as lj

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax_support import free_port
+from shared_support import free_port
 
 import libddp
 import libddp.jax as lj

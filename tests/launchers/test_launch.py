@@ -11,19 +11,13 @@ import time
 from pathlib import Path
 
 import pytest
+from shared_support import eventually
 
 import libddp
 
 
 def cause_of(caught):
     return str(caught.value.__cause__)
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
 
 
 def is_running(pid):
@@ -159,12 +153,12 @@ def test_no_process_is_left_after_ctrl_c(tmp_path, send, number, code):
         start_new_session=True,
     ) as caller:
         try:
-            wait_until(lambda: len(os.listdir(folder)) == 5)
+            eventually(lambda: len(os.listdir(folder)) == 5)
             send(caller.pid, number)
             assert caller.wait(60) == code
         finally:
             caller.kill()
-    wait_until(lambda: not any(map(is_running, os.listdir(folder))))
+    eventually(lambda: not any(map(is_running, os.listdir(folder))))
 
 
 CELLS = [

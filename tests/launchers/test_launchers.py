@@ -5,7 +5,6 @@ import json
 import os
 import shutil
 import signal
-import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -13,6 +12,7 @@ from pathlib import Path
 import pytest
 import same_model
 import slurm
+from shared_support import free_port
 
 RANK_PROGRAM = Path(__file__).with_name("launched_rank.py")
 LAUNCHER_PREFIXES = (
@@ -37,12 +37,6 @@ def find(program):
     path = shutil.which(program)
     assert path, f"{program} is not on the PATH. scripts/test installs it."
     return path
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
 
 
 def torchrun(size, *options):

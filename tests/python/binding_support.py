@@ -5,14 +5,6 @@ import re
 import subprocess
 import sys
 import textwrap
-import time
-
-
-def eventually(condition, seconds=30):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline, "the condition never came true"
-        time.sleep(0.002)
 
 
 def is_exported(data: bytearray):

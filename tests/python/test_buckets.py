@@ -8,7 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from binding_support import eventually, is_exported
+from binding_support import is_exported
+from shared_support import eventually
 
 import libddp
 

@@ -7,7 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from binding_support import eventually, run_python, without_last_operations
+from binding_support import run_python, without_last_operations
+from shared_support import eventually
 
 import libddp
 

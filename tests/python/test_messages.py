@@ -5,7 +5,8 @@ import weakref
 
 import numpy as np
 import pytest
-from binding_support import eventually, is_exported
+from binding_support import is_exported
+from shared_support import eventually
 
 import libddp
 

@@ -11,7 +11,8 @@ import sys
 from pathlib import Path
 
 import pytest
-from binding_support import eventually, run_python
+from binding_support import run_python
+from shared_support import eventually
 
 import libddp
 from libddp import _ext

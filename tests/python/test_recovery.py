@@ -6,7 +6,8 @@ import time
 
 import numpy as np
 import pytest
-from binding_support import eventually, run_python
+from binding_support import run_python
+from shared_support import eventually
 
 import libddp
 

@@ -9,7 +9,7 @@ import time
 
 import numpy as np
 import pytest
-from binding_support import eventually
+from shared_support import eventually
 
 import libddp
 

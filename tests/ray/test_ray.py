@@ -7,7 +7,6 @@ import re
 import signal
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +16,7 @@ import same_model
 from numpy_operator import INPUTS, TARGETS, ExactLine, Line
 from quiet_ray import quiet_ray
 from safetensors.numpy import load_file, save_file
+from shared_support import eventually
 
 import libddp
 from libddp.ray import WorkerGroup
@@ -57,13 +57,6 @@ def describe(*names):
     libddp.world().allreduce(total)
     resources = ray.get_runtime_context().get_assigned_resources()
     return {"pid": os.getpid(), "sum": total[0], **resources, **{n: os.getenv(n) for n in names}}
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
 
 
 def test_training_follows_one_process_and_state_comes_back(group, tmp_path):
@@ -115,8 +108,8 @@ def test_named_groups_work_at_once_and_free_what_they_held(group):
     assert [rank["CUDA_VISIBLE_DEVICES"] for rank in second] == [",".join(own_gpus)] * 2
     assert sorted(own_gpus) == ["0", "1"]
 
-    wait_until(lambda: ray.available_resources().get("GPU") == 2)
-    wait_until(lambda: not any(os.path.exists(f"/proc/{rank['pid']}") for rank in second))
+    eventually(lambda: ray.available_resources().get("GPU") == 2)
+    eventually(lambda: not any(os.path.exists(f"/proc/{rank['pid']}") for rank in second))
     other.shutdown()
     with pytest.raises(libddp.StateError, match="second is shut down"):
         other.train(1)
@@ -175,7 +168,7 @@ def test_an_exception_on_one_rank_is_raised_and_frees_the_others(local_ray):
         with pytest.raises(KeyError, match="bad sample") as caught:
             workers.run(fail_alone)
         assert re.search("rank 1 failed first.*fail_alone", str(caught.value.__cause__), re.DOTALL)
-        wait_until(lambda: not any(os.path.exists(f"/proc/{pid}") for pid in pids))
+        eventually(lambda: not any(os.path.exists(f"/proc/{pid}") for pid in pids))
         with pytest.raises(libddp.StateError, match="lost it in a failure"):
             workers.train(1)
 

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from binding_support import eventually
+from shared_support import eventually
 from taking_turns import Turns
 from torch import nn
 from torch.optim.optimizer import (

@@ -5,7 +5,6 @@ import os
 import signal
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import torch
@@ -35,13 +34,6 @@ def communicator(group=None):
 def store():
     """For ranks to wait for each other without the backend."""
     return dist.group.WORLD.get_group_store()
-
-
-def eventually(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline, "the condition never came true"
-        time.sleep(0.002)
 
 
 def assert_close(actual, expected):

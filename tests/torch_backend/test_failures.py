@@ -8,7 +8,8 @@ from datetime import timedelta
 import pytest
 import torch
 import torch.distributed as dist
-from backend_support import batch, eventually, mlp, start
+from backend_support import batch, mlp, start
+from shared_support import eventually
 from torch.distributed import DistBackendError, ReduceOp
 from torch.distributed.distributed_c10d import _abort_process_group
 from torch.nn.parallel import DistributedDataParallel

@@ -7,7 +7,8 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
-from backend_support import communicator, eventually, start
+from backend_support import communicator, start
+from shared_support import eventually
 from torch.distributed import ReduceOp
 
 

@@ -8,7 +8,8 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-from backend_support import assert_close, communicator, eventually, mlp, share, start, store, train
+from backend_support import assert_close, communicator, mlp, share, start, store, train
+from shared_support import eventually
 from torch.distributed.device_mesh import init_device_mesh
 
 

@@ -6,7 +6,8 @@ from datetime import timedelta
 import pytest
 import torch
 import torch.distributed as dist
-from backend_support import eventually, start, store
+from backend_support import start, store
+from shared_support import eventually
 from torch.multiprocessing.reductions import StorageWeakRef
 
 
