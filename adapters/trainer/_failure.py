@@ -48,7 +48,7 @@ def _abort(comms: list[Communicator], error: BaseException) -> None:
             reason = f"{reason[:200]} ({_SEE_ABOVE})"
     for comm in comms:
         with contextlib.suppress(Error):
-            comm.abort(reason.replace("\0", " ").encode(errors="replace").decode())
+            comm.abort(reason)
 
 
 class _OneTraceback:

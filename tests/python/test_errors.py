@@ -135,8 +135,8 @@ def test_a_timeout_names_the_late_rank(run_ranks):
 def abort_on_rank_one():
     comm = libddp.world()
     if comm.rank == 1:
-        comm.abort("the data is bad %s")
-    with pytest.raises(libddp.AbortedError, match="the data is bad %s"):
+        comm.abort("the data is bad %s\0in \udc80")  # as an exception may say
+    with pytest.raises(libddp.AbortedError, match=r"the data is bad %s in \\udc80"):
         comm.barrier()
 
 

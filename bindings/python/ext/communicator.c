@@ -216,17 +216,30 @@ static void run_abort(void *request) {
     Py_DECREF(request);
 }
 
+/* A reason often quotes an exception. Refusing its text would leave the other ranks waiting. */
+static PyObject *encode_reason(PyObject *argument) {
+    if (!argument) return PyBytes_FromString("abort() was called");
+    if (!PyUnicode_Check(argument)) {
+        argument_refuse(argument, "reason", "a str");
+        return NULL;
+    }
+    PyObject *encoded = PyUnicode_AsEncodedString(argument, "utf-8", "backslashreplace");
+    if (!encoded) return NULL;
+    PyObject *reason = PyObject_CallMethod(encoded, "replace", "y#y", "", (Py_ssize_t)1, " ");
+    Py_DECREF(encoded);
+    return reason;
+}
+
 static PyObject *abort_communicator(communicator *self, PyObject *const *arguments,
                                     Py_ssize_t count, PyObject *keywords) {
     static const signature shape = {"abort", 0, 1, {"reason"}};
     PyObject *argument = NULL;
-    const char *reason = "abort() was called";
     if (!arguments_sort(&shape, arguments, count, keywords, &argument) ||
-        !argument_text(argument, "reason", &reason) ||
         (is_inherited(self) && !error_fail_forked())) {
         return NULL;
     }
-    PyObject *request = Py_BuildValue("Oy", self, reason);
+    PyObject *reason = encode_reason(argument);
+    PyObject *request = reason ? Py_BuildValue("ON", self, reason) : NULL;
     if (!request) return NULL;
     courier_run_outside_waits(run_abort, request);
     Py_RETURN_NONE;

@@ -18,7 +18,6 @@ def rank_zero_first(comm: Communicator) -> Iterator[None]:
     try:
         yield
     except BaseException as error:
-        reason = f"its rank_zero_first block raised {type(error).__name__}: {error}"
-        comm.abort(reason.replace("\0", " ").encode(errors="backslashreplace").decode())
+        comm.abort(f"its rank_zero_first block raised {type(error).__name__}: {error}")
         raise
     comm.barrier(label=_LABEL)
