@@ -176,6 +176,19 @@ def test_a_signal_to_one_rank_saves_and_the_run_resumes_to_the_same_bits(
     run_ranks(2, interrupted_and_resumed, strategy, tmp_path, preload=PRELOAD)
 
 
+def stopped_once():
+    settings = {"strategy": "parameter_server", "parameter_server": {"staleness": 1}}
+    trainer, loader = trainer_of(**settings), get_loader(make_data(64), 4)
+    libddp.world().request_stop()
+    with pytest.raises(SystemExit):
+        trainer.train(1, loader)
+    assert len(trainer.train(2, loader)) >= 2
+
+
+def test_a_request_to_stop_ends_only_one_call_of_an_asynchronous_worker(run_ranks):
+    run_ranks(1, stopped_once, preload=PRELOAD)
+
+
 def one_leg(strategy, folder, last_step):
     """Every leg has batches of 12 in all."""
     replicas = 1 if strategy == "pipeline" else libddp.world().size

@@ -9,7 +9,6 @@ from torch import nn
 
 import libddp.torch
 from libddp import Communicator, StateError
-from libddp.torch._team import team_of
 
 from .._metrics import Metrics
 from .._operator import MicroBatch
@@ -137,7 +136,7 @@ class DataParallel(Strategy):
     def stop_requested(self) -> bool:
         # The handle's answer would stay true, and end a later run in this process too.
         if is_requested := self._sync.should_stop:
-            team_of(self._sync.comm).should_stop = False
+            self._sync._replica.team.should_stop = False
         return is_requested
 
     def close(self) -> None:
