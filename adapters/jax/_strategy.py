@@ -3,15 +3,11 @@
 from typing import Literal, NamedTuple, TypeAlias, get_args
 
 import libddp
+from libddp._strategies import NAMES, check_strategy
 
 from . import _calls
 
 Summing: TypeAlias = Literal["allreduce", "byteps"]
-StrategyName: TypeAlias = Literal[
-    "allreduce", "sharded", "sharded_gradients", "parameter_server", "byteps"
-]
-
-_NAMES: tuple[str, ...] = get_args(StrategyName)  # in the order of ddp_strategy
 
 
 class Strategy(NamedTuple):
@@ -29,24 +25,11 @@ class Strategy(NamedTuple):
     def attribute(self, owner: int = 0) -> _calls.Attribute:
         """As set_kind in handlers/gradient_set.h."""
         bound = -1 if self.staleness is None else self.staleness
-        return _calls.integers("set", [_NAMES.index(self.name), bound, owner])
+        return _calls.integers("set", [NAMES.index(self.name), bound, owner])
 
 
 def strategy_of(name: str, staleness: int | None = 0) -> Strategy:
-    if not isinstance(name, str) or name not in _NAMES:
-        raise libddp.ArgumentError(
-            f"strategy is {name!r}. It must be one of {', '.join(map(repr, _NAMES))}."
-        )
-    if staleness is not None and (type(staleness) is not int or not 0 <= staleness < 2**31):
-        raise libddp.ArgumentError(
-            f"staleness is {staleness!r}. Give 0 for synchronous training, a number of updates, or "
-            "None for no bound."
-        )
-    if staleness != 0 and name != "parameter_server":
-        raise libddp.ArgumentError(
-            f"staleness is {staleness}, but the strategy {name!r} is always synchronous. Leave it "
-            "out, or use 'parameter_server'."
-        )
+    check_strategy(name, staleness)
     return Strategy(name, staleness)
 
 

@@ -9,6 +9,7 @@ import optax
 from jax.typing import ArrayLike
 
 import libddp
+from libddp._strategies import StrategyName
 
 from ._average import ClipBy, Step, Terms, as_weight, check_gradients, clipping
 from ._built_in import BuiltIn, BuiltInState, adam, adamw, partition, sgd
@@ -16,7 +17,7 @@ from ._calls import run_and_wait
 from ._held import HeldUpdater
 from ._loss_scale import LossScale
 from ._sharded import ShardedUpdater
-from ._strategy import Strategy, StrategyName, strategy_of
+from ._strategy import Strategy, strategy_of
 from ._teams import team_of
 from ._updater import Updater, applies, either
 

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Literal, NamedTuple, get_args
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,6 +18,7 @@ from libddp import (
     StepResult,
     UnsupportedError,
 )
+from libddp._strategies import StrategyName, check_strategy
 
 from . import _internals
 from ._device import (
@@ -47,7 +48,6 @@ _ELEMENTS = {
 }
 
 Reduce = Callable[[Tensor, Communicator], object]
-Strategy = Literal["allreduce", "sharded", "sharded_gradients", "parameter_server", "byteps"]
 
 
 class BucketOptions(NamedTuple):
@@ -55,7 +55,7 @@ class BucketOptions(NamedTuple):
     compression: torch.dtype | None = None
     error_feedback: bool = False
     reduce: Reduce | None = None
-    strategy: Strategy = "allreduce"
+    strategy: StrategyName = "allreduce"
     staleness: int | None = 0
 
     @property
@@ -63,19 +63,7 @@ class BucketOptions(NamedTuple):
         return self.strategy not in ("allreduce", "byteps")
 
     def check(self) -> None:
-        if self.strategy not in get_args(Strategy):
-            raise ArgumentError(
-                f"strategy is {self.strategy!r}. Pass one of {', '.join(get_args(Strategy))}."
-            )
-        if self.staleness is not None and (type(self.staleness) is not int or self.staleness < 0):
-            raise ArgumentError(
-                f"staleness is {self.staleness!r}. Pass a number of updates from 0 up, or None for "
-                "no bound."
-            )
-        if self.staleness != 0 and self.strategy != "parameter_server":
-            raise ArgumentError(
-                "staleness needs strategy='parameter_server'. Pass both or neither."
-            )
+        check_strategy(self.strategy, self.staleness)
         if self.reduce is not None and self.strategy != "allreduce":
             raise ArgumentError(f"reduce excludes strategy={self.strategy!r}. Pass only one.")
         size = self.bucket_bytes

@@ -11,9 +11,10 @@ from torch.optim import Optimizer
 
 import libddp
 from libddp import ArgumentError, Communicator, StateError, UnsupportedError
+from libddp._strategies import StrategyName
 
 from . import _backward, _internals, _process_hooks, _recovery
-from ._buckets import BucketOptions, Reduce, Strategy
+from ._buckets import BucketOptions, Reduce
 from ._inventory import parameters_of
 from ._replica import Replica, Step, end_steps, report
 from ._spread import AsynchronousReplica, SpreadReplica
@@ -25,7 +26,7 @@ from ._wire import exchange, stored_bytes
 def sync_gradients(
     model: nn.Module,
     *,
-    strategy: Strategy = "allreduce",
+    strategy: StrategyName = "allreduce",
     optimizer: Optimizer | None = None,
     staleness: int | None = 0,
     comm: Communicator | None = None,

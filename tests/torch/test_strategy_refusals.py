@@ -39,11 +39,11 @@ def refuse_set_ups():
                 model, **{"strategy": "sharded", "optimizer": plain} | options
             )
 
-    refused(ArgumentError, "Pass one of allreduce, sharded", strategy="zero")
+    refused(ArgumentError, "must be one of 'allreduce', 'sharded'", strategy="zero")
     refused(ArgumentError, "optimizer is None", optimizer=None)
     refused(ArgumentError, "call sync_gradients on the part", optimizer=[plain, plain])
     refused(ArgumentError, "none of the model's", optimizer=adamw(uneven_model()))
-    refused(ArgumentError, "needs strategy='parameter_server'", staleness=1)
+    refused(ArgumentError, "always synchronous", staleness=1)
     refused(ArgumentError, "staleness is -1", strategy="parameter_server", staleness=-1)
     refused(ArgumentError, "reduce excludes", strategy="byteps", reduce=print)
     optim = torch.optim
