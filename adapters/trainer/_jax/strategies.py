@@ -1,8 +1,7 @@
 """What differs between the data-parallel strategies and the pipeline."""
 
-import contextlib
 import functools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -13,15 +12,20 @@ from jax.interpreters.partial_eval import dce_jaxpr
 
 import libddp
 import libddp.jax
-from libddp import ArgumentError, Communicator, StepCancelled
+from libddp import ArgumentError, Communicator
 from libddp.jax._calls import run_and_wait
 from libddp.jax._pipeline._layers import Layer, layers_of
 from libddp.jax.optax import distributed
 
-from .._loader import Loader
 from .._messages import largest
 from .._metrics import Metrics
 from .._operator import MicroBatch
+from .._strategies import (
+    deal_by_replica,
+    pipeline_calls,
+    strategy_and_staleness,
+    waiting_for_the_cause,
+)
 from .models import cast, inputs_of, targets_of
 
 if TYPE_CHECKING:
@@ -55,11 +59,8 @@ class DataParallel:
 
     def __init__(self, operator: "JaxOperator") -> None:
         settings, self._comm = operator.settings, operator.comm
-        name: Any = settings.strategy
-        if name == "sharded" and settings.sharded.stage == 2 and jax.default_backend() == "cpu":
-            name = "sharded_gradients"
+        name, staleness = strategy_and_staleness(settings, is_on_cpu=jax.default_backend() == "cpu")
         self._has_servers = name == "parameter_server"
-        staleness = settings.parameter_server.bound if self._has_servers else 0
         self.is_synchronous = staleness == 0
         self._optimizer = distributed(
             operator.optimizer,
@@ -178,19 +179,16 @@ class Pipelined:
         return np.float32(1)
 
     def train_step(self, operator: "JaxOperator", batches: Sequence[MicroBatch]) -> list[Metrics]:
-        pipeline, calls, gradients, loss = self._pipeline, 1, None, 0.0
-        if operator.accumulation_steps > 1:
-            calls = max(1, largest(operator.comm, "libddp.trainer batches", len(batches)))
-        for call in range(calls):
-            batch = batches[call].batch if call < len(batches) else None
-            with self._waiting_for_the_cause():
+        pipeline, gradients, loss = self._pipeline, None, 0.0
+        for call, (batch, goes_on) in enumerate(pipeline_calls(operator, batches)):
+            with waiting_for_the_cause(self._pipeline.comm):
                 loss, gradients = pipeline.value_and_grad(
                     operator.params,
                     inputs_of(batch),
                     batch,
                     key=operator.key_for(0, call),
                     clip=operator.settings.clip_norm,
-                    accumulate=call < calls - 1,
+                    accumulate=goes_on,
                 )
         operator.apply_gradients(gradients, pipeline.last_weight)
         # The loss is that of all batches and replicas, so any weights give the right mean.
@@ -202,23 +200,13 @@ class Pipelined:
         return params
 
     def validate(self, operator: "JaxOperator", batch: Any) -> Metrics:
-        with self._waiting_for_the_cause():
+        with waiting_for_the_cause(self._pipeline.comm):
             outputs = self._pipeline.predict(operator.params, inputs_of(batch))
         metrics: Metrics = {} if outputs is None else self._score(outputs, targets_of(batch))
         return metrics
 
-    @contextlib.contextmanager
-    def _waiting_for_the_cause(self) -> Iterator[None]:
-        """The stage that raised prints its traceback, and then its abort ends the barrier."""
-        try:
-            yield
-        except StepCancelled:
-            self._pipeline.comm.barrier()
-            raise
-
     def prepare_loader(self, loader: Iterable[Any]) -> None:
-        if isinstance(loader, Loader):
-            loader.set_replica(self._pipeline.replica, self._pipeline.replicas)
+        deal_by_replica(loader, self._pipeline.replica, self._pipeline.replicas)
 
     def settle(self, params: Any) -> Any:
         return params

@@ -1,18 +1,15 @@
 """The pipeline as a strategy of the trainer."""
 
-import contextlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, cast
 
 from torch import Tensor, nn
 
-from libddp import StepCancelled
 from libddp.torch import Pipeline
 
-from .._loader import Loader
-from .._messages import largest
 from .._metrics import Metrics, Totals
 from .._operator import MicroBatch
+from .._strategies import deal_by_replica, pipeline_calls, waiting_for_the_cause
 from .batches import detached, inputs_of
 from .strategies import Strategy
 
@@ -44,9 +41,6 @@ class Pipelined(Strategy):
     def compute_gradients(
         self, operator: "TorchOperator", batches: Sequence[MicroBatch]
     ) -> list[Metrics]:
-        calls = 1
-        if operator.accumulation_steps > 1:
-            calls = max(1, largest(operator.comm, "libddp.trainer batches", len(batches)))
         scores: list[tuple[Metrics, float]] = []
 
         def score(outputs: Any, rows: Any) -> tuple[Tensor, float]:
@@ -56,11 +50,10 @@ class Pipelined(Strategy):
 
         results, self._score = [], score
         try:
-            for call in range(calls):
-                batch = batches[call].batch if call < len(batches) else None
-                with self._waiting_for_the_cause(), operator.autocast():
+            for batch, goes_on in pipeline_calls(operator, batches):
+                with waiting_for_the_cause(self._pipeline.comm), operator.autocast():
                     self._pipeline.step(
-                        _inputs(batch), batch, accumulate=call < calls - 1, scaler=operator.scaler
+                        _inputs(batch), batch, accumulate=goes_on, scaler=operator.scaler
                     )
                 totals = Totals()
                 while scores:
@@ -71,17 +64,8 @@ class Pipelined(Strategy):
         return results[: len(batches)]
 
     def forward(self, batch: Any) -> Any:
-        with self._waiting_for_the_cause():
+        with waiting_for_the_cause(self._pipeline.comm):
             return self._pipeline.predict(_inputs(batch))
-
-    @contextlib.contextmanager
-    def _waiting_for_the_cause(self) -> Iterator[None]:
-        """The stage that raised prints its traceback, and then its abort ends the barrier."""
-        try:
-            yield
-        except StepCancelled:
-            self._pipeline.comm.barrier()
-            raise
 
     def clip(self, limit: float) -> None:
         self._pipeline.clip_grad_norm_(limit)
@@ -90,8 +74,7 @@ class Pipelined(Strategy):
         return self._pipeline.comm.should_stop()
 
     def prepare_loader(self, loader: Iterable[Any]) -> None:
-        if isinstance(loader, Loader):
-            loader.set_replica(self._pipeline.replica, self._pipeline.replicas)
+        deal_by_replica(loader, self._pipeline.replica, self._pipeline.replicas)
 
     def model_state(self) -> dict[str, Any]:
         return dict(self._pipeline.state_dict())

@@ -12,6 +12,7 @@ from libddp import Communicator, StateError
 
 from .._metrics import Metrics
 from .._operator import MicroBatch
+from .._strategies import strategy_and_staleness
 from .batches import call_model
 
 if TYPE_CHECKING:
@@ -77,11 +78,8 @@ class DataParallel(Strategy):
 
     def __init__(self, operator: "TorchOperator") -> None:
         super().__init__(operator)
-        settings = operator.settings
-        name: Any = settings.strategy
-        if name == "sharded" and settings.sharded.stage == 2:
-            name = "sharded_gradients"
-        staleness = settings.parameter_server.bound if name == "parameter_server" else 0
+        is_on_cpu = operator.device.type == "cpu"
+        name, staleness = strategy_and_staleness(operator.settings, is_on_cpu=is_on_cpu)
         self.is_synchronous = staleness == 0
         self._sync = libddp.torch.sync_gradients(
             self.model,
