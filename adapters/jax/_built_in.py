@@ -113,11 +113,11 @@ def _update_leaf(
 class BuiltIn(optax.GradientTransformationExtraArgs):  # type: ignore[misc]
     """One of libddp's own optimizers. It works with every strategy."""
 
-    settings_for: Callable[[Any], list[Settings | None]]
+    _settings_for: Callable[[Any], list[Settings | None]]
     """Each leaf's settings, or None for one that is not trained."""
 
     @classmethod
-    def of(cls, choose: Callable[[Any], list[Settings | None]]) -> Self:
+    def _of(cls, choose: Callable[[Any], list[Settings | None]]) -> Self:
         def settings_for(params: Any) -> list[Settings | None]:
             chosen = zip(choose(params), jax.tree_util.tree_leaves_with_path(params), strict=True)
             return [each if _is_trainable(*leaf) else None for each, leaf in chosen]
@@ -145,7 +145,7 @@ class BuiltIn(optax.GradientTransformationExtraArgs):  # type: ignore[misc]
             return changes, BuiltInState(*map(optax.safe_increment, state[:2]), *trees)
 
         made = cls(init, update)
-        made.settings_for = settings_for
+        made._settings_for = settings_for
         return made
 
 
@@ -194,7 +194,7 @@ def _built_in(settings: Settings, mask: Any = None) -> BuiltIn:
     if settings.nesterov and not settings.momentum:
         raise libddp.ArgumentError("nesterov needs a momentum above 0.")
     undecayed = settings._replace(weight_decay=0.0)
-    return BuiltIn.of(
+    return BuiltIn._of(
         lambda params: [
             settings if decays else undecayed
             for decays in _for_each_leaf("mask", True if mask is None else mask, params)
@@ -256,7 +256,7 @@ def partition(optimizers: Mapping[Hashable, BuiltIn | None], labels: Any) -> Bui
             raise libddp.ArgumentError(
                 f"The label {unknown[0]!r} has no optimizer. There are {list(optimizers)}."
             )
-        found = {label: each.settings_for(params) for label, each in optimizers.items() if each}
+        found = {label: each._settings_for(params) for label, each in optimizers.items() if each}
         return [found[label][i] if label in found else None for i, label in enumerate(chosen)]
 
-    return BuiltIn.of(choose)
+    return BuiltIn._of(choose)

@@ -65,7 +65,7 @@ def _row(settings: Settings) -> list[float]:
 class HeldUpdater(Updater):
     def __init__(self, optimizer: BuiltIn, strategy: Strategy) -> None:
         super().__init__(optimizer, strategy)
-        self._settings_for = optimizer.settings_for
+        self._settings_for = optimizer._settings_for
         self._sets: dict[tuple[int, Declaration], _Owned] = {}
 
     def init(self, team: Team, params: Any) -> HeldState:

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from ._loader import get_loader as get_loader
     from ._metrics import Mean as Mean
     from ._metrics import Sum as Sum
+    from ._operator import MicroBatch as MicroBatch
     from ._operator import Operator as Operator
     from ._plot import plot as plot
     from ._randomness import seed_everything as seed_everything
@@ -45,6 +46,7 @@ _MODULES = {
     "Job": "_init",
     "Loader": "_loader",
     "Mean": "_metrics",
+    "MicroBatch": "_operator",
     "Operator": "_operator",
     "StepRecord": "_run_files",
     "Sum": "_metrics",

@@ -55,9 +55,9 @@ class JaxOperator(Operator):
             self.optimizer, self._rate = optimizer_of(self.settings)
         if callable(self._rate):
             self._rate = jax.jit(self._rate)
-        self.place_in_step = 0
+        self._place_in_step = 0
         self._gradients = jax.jit(self._differentiate)
-        self.compiled_loss = jax.jit(lambda params, batch: self._loss(params, batch, None))
+        self._compiled_loss = jax.jit(lambda params, batch: self._loss(params, batch, None))
         self.is_pipeline = self.settings.strategy == "pipeline"
         self._strategy = Pipelined(self) if self.is_pipeline else DataParallel(self)
         self.is_synchronous = self._strategy.is_synchronous
@@ -71,12 +71,12 @@ class JaxOperator(Operator):
     @property
     def loss_scale(self) -> Any:
         """What a `compute_gradients` of your own multiplies the loss by. It is 1 unless float16."""
-        return self.strategy.loss_scale()
+        return self._open_strategy.loss_scale()
 
     @property
     def key(self) -> jax.Array:
         """This rank's PRNG key for the batch in `compute_gradients`. It survives a resume."""
-        return self.key_for(self.comm.rank, self.place_in_step)
+        return self._key_for(self.comm.rank, self._place_in_step)
 
     # ---- For the user's subclass
 
@@ -87,44 +87,33 @@ class JaxOperator(Operator):
         """
         inputs = inputs_of(batch)
         inputs = cast(inputs, self.compute_dtype) if self.compute_dtype else inputs
-        return self.score(as_function(self.model)(params, inputs, key), targets_of(batch))
+        return self._score(as_function(self.model)(params, inputs, key), targets_of(batch))
 
     def compute_gradients(self, batch: Any) -> tuple[Any, Metrics]:
         """This rank's gradients of a batch's mean loss times `loss_scale`, and its metrics."""
-        numbers = self._numbers(self.comm.rank, self.place_in_step)
+        numbers = self._numbers(self.comm.rank, self._place_in_step)
         found: tuple[Any, Metrics] = self._gradients(self.params, batch, numbers, self.loss_scale)
         return found
 
     def apply_gradients(self, gradients: Any, weight: float) -> None:
         """Runs on all ranks once in each step, with the mean gradient of this rank's batches and
         their weight, which may be 0. Averages over the ranks, clips, and replaces `params`."""
-        self.params = self.strategy.update(self.params, gradients, weight)
+        self.params = self._open_strategy.update(self.params, gradients, weight)
 
     def validate_batch(self, batch: Any) -> Metrics:
-        return self.strategy.validate(self, batch)
-
-    def score(self, outputs: Any, targets: Any) -> dict[str, Any]:
-        """The results of `loss_fn` and `metrics`."""
-        if self.loss_fn is None:
-            raise StateError(
-                f"{type(self).__name__} has no loss_fn. Set one in setup(), or override "
-                "compute_loss."
-            )
-        outputs = cast(outputs, jnp.float32) if self.compute_dtype else outputs
-        found = _as_metrics(self.loss_fn(outputs, targets))
-        return found | {name: measure(outputs, targets) for name, measure in self.metrics.items()}
+        return self._open_strategy.validate(self, batch)
 
     # ---- For whoever drives it
 
     def get_parameters(self) -> dict[str, Any]:
         """Collective. The whole model as NumPy arrays, named by their paths with dots between."""
         self.settle()
-        return _by_name(self.strategy.whole(self.params))
+        return _by_name(self._open_strategy.whole(self.params))
 
     def set_parameters(self, parameters: Mapping[str, Any]) -> None:
         self.settle()
-        whole = load_weights(self.strategy.whole(self.params), parameters)
-        self.params = self.strategy.take(whole)
+        whole = load_weights(self._open_strategy.whole(self.params), parameters)
+        self.params = self._open_strategy.take(whole)
 
     def close(self) -> None:
         """Leaves the whole model in `params`. All ranks call it."""
@@ -138,35 +127,40 @@ class JaxOperator(Operator):
     # ---- For the loop and the strategies
 
     @property
-    def strategy(self) -> DataParallel | Pipelined:
+    def _open_strategy(self) -> DataParallel | Pipelined:
         if self._strategy is None:
             raise StateError("This operator is closed, or still in setup().")
         return self._strategy
 
     def train_step(self, batches: Sequence[MicroBatch]) -> Sequence[Metrics]:
-        return self.strategy.train_step(self, batches)
+        return self._open_strategy.train_step(self, batches)
 
     def validation_step(self, batch: Any) -> Metrics:
         # A pipeline's replica that has run out still takes part.
-        return self.strategy.validate(self, None) if batch is None else self.validate_batch(batch)
+        return (
+            self._open_strategy.validate(self, None)
+            if batch is None
+            else self.validate_batch(batch)
+        )
 
     def prepare_loader(self, loader: Iterable[Any]) -> None:
-        self.strategy.prepare_loader(loader)
+        self._open_strategy.prepare_loader(loader)
 
     def training_state(self) -> dict[str, Any]:
         return {
-            name: _by_name(tree) for name, tree in self.strategy.whole_state(self.params).items()
+            name: _by_name(tree)
+            for name, tree in self._open_strategy.whole_state(self.params).items()
         }
 
     def load_training_state(self, state: dict[str, Any]) -> None:
-        whole = self.strategy.whole_state(self.params)
+        whole = self._open_strategy.whole_state(self.params)
         whole["optimizer"] = load_weights(whole["optimizer"], state["optimizer"])
         if whole["scaler"] and state["scaler"]:
             whole["scaler"] = load_weights(whole["scaler"], state["scaler"])
-        self.strategy.take_state(whole, self.params)
+        self._open_strategy.take_state(whole, self.params)
 
     def settle(self) -> None:
-        self.params = self.strategy.settle(self.params)
+        self.params = self._open_strategy.settle(self.params)
 
     def learning_rate(self) -> float:
         return float(self._rate(self.steps) if callable(self._rate) else self._rate)
@@ -174,11 +168,22 @@ class JaxOperator(Operator):
     def communicators(self) -> list[Communicator]:
         return [self.comm, *(self._strategy.communicators if self._strategy else ())]
 
-    def key_for(self, rank: int, place: int) -> jax.Array:
+    def _score(self, outputs: Any, targets: Any) -> dict[str, Any]:
+        """The results of `loss_fn` and `metrics`."""
+        if self.loss_fn is None:
+            raise StateError(
+                f"{type(self).__name__} has no loss_fn. Set one in setup(), or override "
+                "compute_loss."
+            )
+        outputs = cast(outputs, jnp.float32) if self.compute_dtype else outputs
+        found = _as_metrics(self.loss_fn(outputs, targets))
+        return found | {name: measure(outputs, targets) for name, measure in self.metrics.items()}
+
+    def _key_for(self, rank: int, place: int) -> jax.Array:
         key: jax.Array = _key_of(self._numbers(rank, place))
         return key
 
-    def overrides(self, *names: str) -> bool:
+    def _overrides(self, *names: str) -> bool:
         return any(getattr(type(self), name) is not getattr(JaxOperator, name) for name in names)
 
     def _numbers(self, rank: int, place: int) -> Any:

@@ -80,7 +80,7 @@ class DataParallel:
     def train_step(self, operator: "JaxOperator", batches: Sequence[MicroBatch]) -> list[Metrics]:
         weight, mean, results = sum(part.weight for part in batches), None, []
         for place, part in enumerate(batches):
-            operator.place_in_step = place
+            operator._place_in_step = place
             gradients, metrics = operator.compute_gradients(part.batch)
             results.append(metrics)
             if len(batches) == 1:
@@ -96,7 +96,7 @@ class DataParallel:
         return params
 
     def validate(self, operator: "JaxOperator", batch: Any) -> Metrics:
-        metrics: Metrics = operator.compiled_loss(operator.params, batch)
+        metrics: Metrics = operator._compiled_loss(operator.params, batch)
         return metrics
 
     def prepare_loader(self, loader: Iterable[Any]) -> None:
@@ -137,7 +137,7 @@ class Pipelined:
         settings, dtype = operator.settings, operator.compute_dtype
         if settings.precision == "float16":
             raise ArgumentError("JAX's pipeline has no loss scale. Use the precision 'bfloat16'.")
-        if operator.overrides("compute_loss", "compute_gradients"):
+        if operator._overrides("compute_loss", "compute_gradients"):
             raise ArgumentError(
                 "A pipeline runs the layers itself, and cannot call compute_loss or "
                 "compute_gradients. Set model and loss_fn, or choose another strategy."
@@ -149,7 +149,7 @@ class Pipelined:
             )
 
         def loss(outputs: Any, rows: Any) -> tuple[Any, Any]:
-            return operator.score(outputs, targets_of(rows))["loss"], operator.weight_of(rows)
+            return operator._score(outputs, targets_of(rows))["loss"], operator.weight_of(rows)
 
         layers = [narrowed(layer) if dtype else layer for layer in layers_of(operator.model)]
         self._pipeline = pipeline = libddp.jax.Pipeline(
@@ -173,7 +173,7 @@ class Pipelined:
             )
         self._update = _updating(operator.optimizer)
         self._state = operator.optimizer.init(operator.params)
-        self._score = jax.jit(operator.score)
+        self._score = jax.jit(operator._score)
 
     def loss_scale(self) -> Any:
         return np.float32(1)
@@ -186,7 +186,7 @@ class Pipelined:
                     operator.params,
                     inputs_of(batch),
                     batch,
-                    key=operator.key_for(0, call),
+                    key=operator._key_for(0, call),
                     clip=operator.settings.clip_norm,
                     accumulate=goes_on,
                 )

@@ -92,7 +92,7 @@ class TorchOperator(Operator):
         Returning without a backward pass leaves the batch out.
         """
         with self.autocast():
-            metrics = self.score(_batches.call_model(self.model, batch), batch)
+            metrics = self._score(_batches.call_model(self.model, batch), batch)
         self.backward(metrics["loss"])
         return metrics
 
@@ -101,7 +101,7 @@ class TorchOperator(Operator):
         if is_scaled := self.scaler.is_enabled():
             self.scaler.unscale_(self.optimizer)
         if self.settings.clip_norm is not None:
-            self.strategy.clip(self.settings.clip_norm)
+            self._open_strategy.clip(self.settings.clip_norm)
         if is_scaled:
             self.scaler.step(self.optimizer)
             self.scaler.update()
@@ -110,14 +110,122 @@ class TorchOperator(Operator):
 
     def validate_batch(self, batch: Any) -> Metrics:
         """Runs in evaluation mode, without gradients, and under `autocast`."""
-        outputs = self.strategy.forward(batch)
-        return self.score(outputs, batch) if self.strategy.has_outputs else {}
+        outputs = self._open_strategy.forward(batch)
+        return self._score(outputs, batch) if self._open_strategy.has_outputs else {}
 
     def weight_of(self, batch: Any) -> float:
         counted = _batches.counted_targets(self.loss_fn, _batches.targets_of(batch))
         return self.samples_in(batch) if counted is None else counted
 
-    def score(self, outputs: Any, batch: Any) -> dict[str, Any]:
+    # ---- For whoever drives it
+
+    def predict(self, loader: Iterable[Any], select: Callable[[Any], Any] | None = None) -> Any:
+        """Collective. The model's outputs, or what `select` makes of them, in dataset order."""
+        require_iterable("loader", loader)
+        self.prepare_loader(loader)
+        parts: list[Part] = []
+        with self._failing_together(), self.evaluating():
+            for step, (batch, indices) in enumerate(in_step(loader, self.comm)):
+                samples = 0 if batch is None else self.samples_in(batch)
+                outputs = self._open_strategy.forward(self._on_device(batch) if samples else None)
+                if samples and self._open_strategy.has_outputs:
+                    keys = list(indices) if indices else [(step, self.comm.rank)] * samples
+                    parts.append(
+                        (keys, plain_outputs(select(outputs) if select else outputs, samples))
+                    )
+            return gather_in_order(self.comm, parts)
+
+    def get_parameters(self) -> dict[str, Any]:
+        """Collective. A copy of the whole model's `state_dict()`, in host memory."""
+        return dict(_on_host(self._open_strategy.model_state()))
+
+    def set_parameters(self, parameters: Mapping[str, Any]) -> None:
+        load_weights(self.model, parameters)
+
+    def close(self) -> None:
+        """Leaves the model a plain one, with all its parameters. All ranks call it."""
+        super().close()
+        if self._strategy is not None and not self._strategy.is_closed:
+            self._strategy.close()
+
+    # ---- For the loop
+
+    @property
+    def _open_strategy(self) -> Strategy:
+        if self._strategy is None or self._strategy.is_closed:
+            raise StateError(
+                "This trainer is closed, or another has taken over its model. Make a new one."
+            )
+        return self._strategy
+
+    def train_step(self, batches: Sequence[MicroBatch]) -> Sequence[Metrics]:
+        self.optimizer.zero_grad()
+        if self.device.type != "cpu":
+            batches = [MicroBatch(self._on_device(batch), weight) for batch, weight in batches]
+        results = self._open_strategy.compute_gradients(self, batches)
+        self.apply_gradients()
+        if self.scheduler_interval == "step":
+            self.scheduler.step()
+        return [_batches.detached(metrics) for metrics in results]
+
+    def validation_step(self, batch: Any) -> Metrics:
+        if batch is None:
+            self._open_strategy.forward(None)
+            return {}
+        return _batches.detached(self.validate_batch(self._on_device(batch)))
+
+    @contextlib.contextmanager
+    def evaluating(self) -> Any:
+        """Afterwards each layer is in its own mode again, such as a frozen BatchNorm."""
+        modes = [(module, module.training) for module in self.model.modules()]
+        self.model.eval()
+        try:
+            with torch.no_grad(), self.autocast():
+                yield
+        finally:
+            for module, is_training in modes:
+                module.training = is_training
+
+    def prepare_loader(self, loader: Iterable[Any]) -> None:
+        self._open_strategy.prepare_loader(loader)
+
+    def end_epoch(self) -> None:
+        if isinstance(self.scheduler, ReduceLROnPlateau):
+            self.scheduler.step(monitored(self.history[-1], self.settings))
+        elif self.scheduler_interval == "epoch":
+            self.scheduler.step()
+
+    def training_state(self) -> dict[str, Any]:
+        return {
+            "optimizer": _on_host(self._open_strategy.optimizer_state()),
+            "scheduler": None if self.scheduler is None else self.scheduler.state_dict(),
+            "scaler": self.scaler.state_dict(),
+        }
+
+    def load_training_state(self, state: dict[str, Any]) -> None:
+        # An optimizer keeps the tensors that it is given.
+        self._open_strategy.load_optimizer_state(_on_host(state["optimizer"]))
+        if self.scheduler is not None and state["scheduler"] is not None:
+            self.scheduler.load_state_dict(dict(state["scheduler"]))
+        if state["scaler"]:
+            self.scaler.load_state_dict(state["scaler"])
+
+    def stop_requested(self) -> bool:
+        return self._open_strategy.stop_requested()
+
+    def settle(self) -> None:
+        self._open_strategy.settle()
+
+    def end_training(self) -> None:
+        self._open_strategy.end_training()
+
+    def learning_rate(self) -> float:
+        return float(self.optimizer.param_groups[0].get("lr", "nan"))
+
+    def communicators(self) -> list[Communicator]:
+        return [self.comm, *(self._strategy.communicators if self._strategy else ())]
+
+    def _score(self, outputs: Any, batch: Any) -> dict[str, Any]:
         """The results of `loss_fn` and `metrics`."""
         if self.loss_fn is None:
             raise StateError(
@@ -144,114 +252,6 @@ class TorchOperator(Operator):
                 value = Mean(value, self.samples_in(batch))
             metrics[name] = value
         return metrics
-
-    # ---- For whoever drives it
-
-    def predict(self, loader: Iterable[Any], select: Callable[[Any], Any] | None = None) -> Any:
-        """Collective. The model's outputs, or what `select` makes of them, in dataset order."""
-        require_iterable("loader", loader)
-        self.prepare_loader(loader)
-        parts: list[Part] = []
-        with self._failing_together(), self.evaluating():
-            for step, (batch, indices) in enumerate(in_step(loader, self.comm)):
-                samples = 0 if batch is None else self.samples_in(batch)
-                outputs = self.strategy.forward(self._on_device(batch) if samples else None)
-                if samples and self.strategy.has_outputs:
-                    keys = list(indices) if indices else [(step, self.comm.rank)] * samples
-                    parts.append(
-                        (keys, plain_outputs(select(outputs) if select else outputs, samples))
-                    )
-            return gather_in_order(self.comm, parts)
-
-    def get_parameters(self) -> dict[str, Any]:
-        """Collective. A copy of the whole model's `state_dict()`, in host memory."""
-        return dict(_on_host(self.strategy.model_state()))
-
-    def set_parameters(self, parameters: Mapping[str, Any]) -> None:
-        load_weights(self.model, parameters)
-
-    def close(self) -> None:
-        """Leaves the model a plain one, with all its parameters. All ranks call it."""
-        super().close()
-        if self._strategy is not None and not self._strategy.is_closed:
-            self._strategy.close()
-
-    # ---- For the loop
-
-    @property
-    def strategy(self) -> Strategy:
-        if self._strategy is None or self._strategy.is_closed:
-            raise StateError(
-                "This trainer is closed, or another has taken over its model. Make a new one."
-            )
-        return self._strategy
-
-    def train_step(self, batches: Sequence[MicroBatch]) -> Sequence[Metrics]:
-        self.optimizer.zero_grad()
-        if self.device.type != "cpu":
-            batches = [MicroBatch(self._on_device(batch), weight) for batch, weight in batches]
-        results = self.strategy.compute_gradients(self, batches)
-        self.apply_gradients()
-        if self.scheduler_interval == "step":
-            self.scheduler.step()
-        return [_batches.detached(metrics) for metrics in results]
-
-    def validation_step(self, batch: Any) -> Metrics:
-        if batch is None:
-            self.strategy.forward(None)
-            return {}
-        return _batches.detached(self.validate_batch(self._on_device(batch)))
-
-    @contextlib.contextmanager
-    def evaluating(self) -> Any:
-        """Afterwards each layer is in its own mode again, such as a frozen BatchNorm."""
-        modes = [(module, module.training) for module in self.model.modules()]
-        self.model.eval()
-        try:
-            with torch.no_grad(), self.autocast():
-                yield
-        finally:
-            for module, is_training in modes:
-                module.training = is_training
-
-    def prepare_loader(self, loader: Iterable[Any]) -> None:
-        self.strategy.prepare_loader(loader)
-
-    def end_epoch(self) -> None:
-        if isinstance(self.scheduler, ReduceLROnPlateau):
-            self.scheduler.step(monitored(self.history[-1], self.settings))
-        elif self.scheduler_interval == "epoch":
-            self.scheduler.step()
-
-    def training_state(self) -> dict[str, Any]:
-        return {
-            "optimizer": _on_host(self.strategy.optimizer_state()),
-            "scheduler": None if self.scheduler is None else self.scheduler.state_dict(),
-            "scaler": self.scaler.state_dict(),
-        }
-
-    def load_training_state(self, state: dict[str, Any]) -> None:
-        # An optimizer keeps the tensors that it is given.
-        self.strategy.load_optimizer_state(_on_host(state["optimizer"]))
-        if self.scheduler is not None and state["scheduler"] is not None:
-            self.scheduler.load_state_dict(dict(state["scheduler"]))
-        if state["scaler"]:
-            self.scaler.load_state_dict(state["scaler"])
-
-    def stop_requested(self) -> bool:
-        return self.strategy.stop_requested()
-
-    def settle(self) -> None:
-        self.strategy.settle()
-
-    def end_training(self) -> None:
-        self.strategy.end_training()
-
-    def learning_rate(self) -> float:
-        return float(self.optimizer.param_groups[0].get("lr", "nan"))
-
-    def communicators(self) -> list[Communicator]:
-        return [self.comm, *(self._strategy.communicators if self._strategy else ())]
 
     def _on_device(self, batch: Any) -> Any:
         return _batches.to_device(batch, self.device)

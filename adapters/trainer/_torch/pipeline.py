@@ -44,7 +44,7 @@ class Pipelined(Strategy):
         scores: list[tuple[Metrics, float]] = []
 
         def score(outputs: Any, rows: Any) -> tuple[Tensor, float]:
-            metrics, weight = operator.score(outputs, rows), operator.weight_of(rows)
+            metrics, weight = operator._score(outputs, rows), operator.weight_of(rows)
             scores.append((detached(metrics), weight))
             return metrics["loss"], weight
 
