@@ -62,14 +62,17 @@ def accuracy(params: Any, images: Any, labels: Any) -> float:
     return float(np.mean(np.argmax(jax.jit(predict)(params, images), axis=1) == labels))
 
 
+def bound(text: str) -> int | None:
+    return None if text == "unbounded" else int(text)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description="Train on handwritten digits, by any strategy.")
     parser.add_argument("strategy", help="allreduce, sharded, parameter_server or byteps")
-    parser.add_argument("--staleness", type=int, default=0, help="-1 sets no bound")
+    parser.add_argument("--staleness", type=bound, default=0, help="a number, or 'unbounded'")
     options = parser.parse_args()
     (images, labels), test = digits()
-    staleness = None if options.staleness == -1 else options.staleness
-    params = train(images, labels, options.strategy, staleness)
+    params = train(images, labels, options.strategy, options.staleness)
     if libddp.jax.world().rank == 0:
         print(f"test accuracy: {accuracy(params, *test):.1%}")
 

@@ -113,12 +113,12 @@ class Distributed(optax.GradientTransformationExtraArgs):  # type: ignore[misc]
         params, inner = self._programs.run("settle", state.inner, params)
         return params, state._replace(inner=inner)
 
-    def lost_workers(self, state: DistributedState, params: Any) -> list[int]:
+    def lost_workers(self, state: DistributedState, params: Any) -> tuple[int, ...]:
         """With staleness, the ranks that have died while the others trained on. Local."""
         if self._programs.is_synchronous:
-            return []
+            return ()
         ranks = self._programs.run("lost_workers", state.inner, params).tolist()
-        return [rank for rank in ranks if rank >= 0]
+        return tuple(rank for rank in ranks if rank >= 0)
 
 
 def _updater_for(optimizer: optax.GradientTransformation | None, strategy: Strategy) -> Updater:

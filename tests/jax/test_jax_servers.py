@@ -71,7 +71,7 @@ def ahead_and_alone():
         leads.append(np.asarray(params)[1] - np.asarray(params)[0])
         time.sleep(0.02 * rank)
     # Asked before settling, which rank 1 cannot get past alone.
-    assert optimizer.lost_workers(state, params) == []
+    assert optimizer.lost_workers(state, params) == ()
     params, state = optimizer.settle(state, params)
     assert list(np.asarray(params)[:3]) == [-10, -10, 0]
     if rank == 1:
@@ -86,7 +86,7 @@ def test_a_worker_keeps_the_bound_and_outlives_another(run_jax):
     with libddp.Server() as server:
         env = {"LIBDDP_SERVERS": server.address}
         [(lead, params, lost), _] = run_jax(2, ahead_and_alone, env=env, killed=[1])
-    assert lead <= 2 and (params, lost) == ([-20, -10], [1])
+    assert lead <= 2 and (params, lost) == ([-20, -10], (1,))
 
 
 def without_its_server(strategy, pid):
