@@ -136,12 +136,9 @@ class JaxOperator(Operator):
         return self._open_strategy.train_step(self, batches)
 
     def validation_step(self, batch: Any) -> Metrics:
-        # A pipeline's replica that has run out still takes part.
-        return (
-            self._open_strategy.validate(self, None)
-            if batch is None
-            else self.validate_batch(batch)
-        )
+        if batch is None:  # a pipeline's replica that has run out still takes part
+            return self._open_strategy.validate(self, None)
+        return self.validate_batch(batch)
 
     def prepare_loader(self, loader: Iterable[Any]) -> None:
         self._open_strategy.prepare_loader(loader)
