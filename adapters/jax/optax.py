@@ -9,6 +9,7 @@ import optax
 from jax.typing import ArrayLike
 
 import libddp
+from libddp._strategies import StrategyName
 
 from ._average import ClipBy, Step, Terms, as_weight, check_gradients, clipping
 from ._built_in import BuiltIn, BuiltInState, adam, adamw, partition, sgd
@@ -16,7 +17,7 @@ from ._calls import run_and_wait
 from ._held import HeldUpdater
 from ._loss_scale import LossScale
 from ._sharded import ShardedUpdater
-from ._strategy import Strategy, StrategyName, strategy_of
+from ._strategy import Strategy, strategy_of
 from ._teams import team_of
 from ._updater import Updater, applies, either
 
@@ -112,12 +113,12 @@ class Distributed(optax.GradientTransformationExtraArgs):  # type: ignore[misc]
         params, inner = self._programs.run("settle", state.inner, params)
         return params, state._replace(inner=inner)
 
-    def lost_workers(self, state: DistributedState, params: Any) -> list[int]:
+    def lost_workers(self, state: DistributedState, params: Any) -> tuple[int, ...]:
         """With staleness, the ranks that have died while the others trained on. Local."""
         if self._programs.is_synchronous:
-            return []
+            return ()
         ranks = self._programs.run("lost_workers", state.inner, params).tolist()
-        return [rank for rank in ranks if rank >= 0]
+        return tuple(rank for rank in ranks if rank >= 0)
 
 
 def _updater_for(optimizer: optax.GradientTransformation | None, strategy: Strategy) -> Updater:

@@ -3,7 +3,8 @@
 import time
 
 import pytest
-from sites import bytes_sent, eventually, listeners
+from shared_support import eventually
+from sites import bytes_sent, listeners, plain_hosts
 
 WAYS = pytest.mark.parametrize("way", ["master", "address", "store"])
 
@@ -16,12 +17,6 @@ def start_ranks(job, hosts, way, master, *options, ranks=None, **variables):
         variables["LIBDDP_ADDRESS"] = f"[{master}]:29400" if ":" in master else f"{master}:29400"
     for rank in range(len(hosts)) if ranks is None else ranks:
         job.start_rank(hosts[rank], rank, len(hosts), way, *options, **variables)
-
-
-def plain_hosts(cluster, names, prefix="10.1.0.", bits=24):
-    hosts = [cluster.add_host(name) for name in names]
-    cluster.connect("eth0", {host: [f"{prefix}{n}/{bits}"] for n, host in enumerate(hosts, 1)})
-    return hosts
 
 
 @WAYS
@@ -102,8 +97,9 @@ def test_any_start_order_with_one_warning_that_names_the_late_rank(cluster, job,
     start_ranks(job, [a, b, b], way, "10.1.0.1", ranks=[last])
     job.assert_ran_on([a, b, b])
     for process in job.processes[:2]:
-        [warning] = process.output().splitlines()
-        assert "still waiting for rank" in warning
+        # On a loaded machine, a collective may add a warning of its own.
+        assert process.output().count("still waiting") == 1
+        assert "still waiting for rank" in process.output().splitlines()[0]
 
 
 def test_a_link_that_comes_up_late(cluster, job):

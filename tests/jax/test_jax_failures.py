@@ -12,7 +12,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax_support import free_port, place
+from jax_support import place
+from shared_support import free_port
 
 import libddp
 import libddp.jax as lj
@@ -128,6 +129,7 @@ def fail_on_a_device():
 
 
 def nobody_comes():
+    lj.world().barrier()  # the timeout also covers the join
     comm = libddp.Communicator(timeout=0.5)
     if lj.world().rank == 0:
         with pytest.raises(libddp.TimeoutError, match=r"[Rr]ank 1"):

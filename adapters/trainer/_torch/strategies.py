@@ -9,10 +9,10 @@ from torch import nn
 
 import libddp.torch
 from libddp import Communicator, StateError
-from libddp.torch._team import team_of
 
 from .._metrics import Metrics
 from .._operator import MicroBatch
+from .._strategies import strategy_and_staleness
 from .batches import call_model
 
 if TYPE_CHECKING:
@@ -78,11 +78,8 @@ class DataParallel(Strategy):
 
     def __init__(self, operator: "TorchOperator") -> None:
         super().__init__(operator)
-        settings = operator.settings
-        name: Any = settings.strategy
-        if name == "sharded" and settings.sharded.stage == 2:
-            name = "sharded_gradients"
-        staleness = settings.parameter_server.bound if name == "parameter_server" else 0
+        is_on_cpu = operator.device.type == "cpu"
+        name, staleness = strategy_and_staleness(operator.settings, is_on_cpu=is_on_cpu)
         self.is_synchronous = staleness == 0
         self._sync = libddp.torch.sync_gradients(
             self.model,
@@ -137,7 +134,7 @@ class DataParallel(Strategy):
     def stop_requested(self) -> bool:
         # The handle's answer would stay true, and end a later run in this process too.
         if is_requested := self._sync.should_stop:
-            team_of(self._sync.comm).should_stop = False
+            self._sync._replica.team.should_stop = False
         return is_requested
 
     def close(self) -> None:
