@@ -13,7 +13,7 @@ export CUDA_HOME DDP_FATBIN_CACHE=$PWD/build/fatbins
 need_nvcc() {
     [[ $CUDA_HOME != "$cuda_folder"/* || -e $cuda_folder/complete ]] && return
     need_venv
-    pip_install --no-deps --upgrade --target "$cuda_folder" "${cuda_wheels[@]}"
+    install_wheels --no-deps --upgrade --target "$cuda_folder" "${cuda_wheels[@]}"
     touch "$cuda_folder/complete"
 }
 

@@ -9,7 +9,7 @@ need_previous_jax() {
     [[ -f $previous_jax/before-$newest ]] && return
     step "Installing the release of JAX before $newest"
     rm -rf "$previous_jax"
-    pip_install --quiet --no-deps --target "$previous_jax" "jax<$newest" "jaxlib<$newest"
+    install_wheels --quiet --no-deps --target "$previous_jax" "jax<$newest" "jaxlib<$newest"
     PYTHONPATH=$previous_jax python -c 'import jax.numpy, optax' ||
         fail "the release of JAX in $previous_jax does not start."
     touch "$previous_jax/before-$newest"

@@ -36,7 +36,7 @@ for requirement in project.get("dependencies", []):
 for extra in sys.argv[1:]:
     print(*project["optional-dependencies"][extra], sep="\n")
 END
-    pip_install --requirement .venv/requirements.txt
+    install_wheels --requirement .venv/requirements.txt
 }
 
 # The release before the one in .venv. It borrows that one's dependencies, gigabytes of CUDA
@@ -48,7 +48,7 @@ need_previous_torch() {
     step "Installing the release of PyTorch before $newest"
     for dependencies in --no-deps ""; do
         rm -rf "$folder"
-        pip_install --quiet $dependencies --target "$folder" "torch<$newest"
+        install_wheels --quiet $dependencies --target "$folder" "torch<$newest"
         # This also compiles the small part of it that the tests import.
         PYTHONPATH=$folder python -c \
             'import torch._inductor.compile_fx, torch.distributed.fsdp, torch.distributed.run' &&
@@ -60,7 +60,7 @@ need_previous_torch() {
 need_cmake() {
     [[ -x .venv/bin/cmake && -x .venv/bin/ninja ]] && return
     need_venv
-    pip_install 'cmake>=3.26' ninja
+    install_wheels 'cmake>=3.26' ninja
 }
 
 # From its makers' wheel, and outside .venv, where libddp would find it by itself.
@@ -70,7 +70,7 @@ current_ucx=$tools/ucx-${current_ucx_wheel#*==}/libucx
 need_current_ucx() {
     [[ -e $current_ucx/lib/libucp.so.0 ]] && return
     need_venv
-    pip_install --no-deps --upgrade --target "${current_ucx%/*}" "$current_ucx_wheel"
+    install_wheels --no-deps --upgrade --target "${current_ucx%/*}" "$current_ucx_wheel"
 }
 
 # A first install of PyTorch takes minutes, so pip stays audible, except about what it leaves alone.
@@ -78,6 +78,19 @@ need_current_ucx() {
 unset PYTHONDONTWRITEBYTECODE
 pip_install() {
     python -m pip install --no-compile "$@" | sed -u '/^Requirement already satisfied/d' >&2
+}
+
+# uv resolves and unpacks in a fraction of pip's time. It does not read pip's settings, so pip
+# stays where those say what to install or from where, and takes over if uv fails.
+install_wheels() {
+    if [[ ! $(python -m pip config list) =~ index|constraint|proxy ]]; then
+        [[ -x .venv/bin/uv ]] || pip_install --quiet --only-binary uv 'uv>=0.13' || true
+        # It links files from its cache, which must be on the same file system for that.
+        .venv/bin/uv pip install --no-config --system-certs --python .venv/bin/python \
+            --cache-dir "${UV_CACHE_DIR:-$tools/uv-cache}" "$@" >&2 && return
+        step "uv failed, so pip installs these"
+    fi
+    pip_install "$@"
 }
 
 package_fingerprint() {

@@ -17,7 +17,7 @@ need_rust() {
 need_digits() {
     [[ -e $digits_folder/complete ]] && return
     need_venv
-    pip_install --quiet --no-deps --upgrade --target "$digits_folder" scikit-learn
+    install_wheels --quiet --no-deps --upgrade --target "$digits_folder" scikit-learn
     touch "$digits_folder/complete"
 }
 
