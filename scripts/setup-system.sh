@@ -14,13 +14,22 @@ private_apt() {
         -o Debug::NoLocking=true "$@"
 }
 
+# update_lists APT: unless that was done in the last ten minutes.
+update_lists() {
+    local stamp=$tools/$1.updated
+    [[ -n $(find "$stamp" -mmin -10 2>/dev/null) ]] && return
+    "$1" update -qq
+    mkdir -p "$tools"
+    touch "$stamp"
+}
+
 # unpack_packages FAMILY PACKAGE...: with those of their dependencies that the system lacks. A
 # program looks for its parts under its own prefix, so installed packages whose names match the
 # pattern FAMILY are unpacked too.
 unpack_packages() {
     local family=$1 downloads=$tools/apt/downloads missing installed file
     shift
-    private_apt update -qq
+    update_lists private_apt
     missing=$(private_apt install --simulate --no-install-recommends "$@" |
         awk '$1 == "Inst" { print $2 }')
     installed=$(dpkg-query --show --showformat '${db:Status-Status} ${Package}\n' |
@@ -42,12 +51,7 @@ get_packages() {
             "(Debian's names are: $*), then run this again."
     step "Getting $description"
     if ((EUID == 0)); then
-        local stamp=$tools/apt-updated
-        if [[ -z $(find "$stamp" -mmin -10 2>/dev/null) ]]; then
-            apt-get update -qq
-            mkdir -p "$tools"
-            touch "$stamp"
-        fi
+        update_lists apt-get
         DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends "$@" >/dev/null
     else
         unpack_packages "$family" "$@"
