@@ -1,10 +1,12 @@
 """Examples that are not whole programs run, or for a GPU compile, inside a frame."""
 
 import re
+import shlex
+import socket
 from pathlib import Path
 
 import pytest
-from source_tree import HEADER, ROOT, output_of
+from source_tree import HEADER, ROOT, files_in, output_of
 
 import libddp
 
@@ -67,6 +69,39 @@ def test_the_gpu_pages_c_compiles(tmp_path):
             }}
             int main(void) {{}}""",
     )
+
+
+def test_the_mixed_precision_pages_c_compiles(tmp_path):
+    [block] = blocks_in("docs/mixed-precision.md", "c")
+    built(
+        tmp_path,
+        f"""void example(ddp_buckets *set, ddp_scaler *scaler, double samples,
+                         void apply_gradients(void), void give_up(const char *)) {{
+                {block}
+            }}
+            int main(void) {{}}""",
+    )
+
+
+def test_each_ddp_command_of_a_page_has_only_options_that_exist(ddp_command):
+    pages = ["README.md", *files_in("docs", ".md")]
+    text = "".join(block for page in pages for block in blocks_in(page, "sh"))
+    for command in ("run", "serve", "bench", "doctor"):
+        usage = output_of(ddp_command, command, "--help")
+        # Each option, with its value if it has one, up to the program.
+        shown = re.findall(rf"\bddp {command}((?: -[-\w]+(?: [^-\s]\S*)?)*)", text)
+        options = set(re.findall(r" (-[-\w]+)", "".join(shown)))
+        assert options and options <= set(re.findall(r" (--?[a-z][-a-z]*)", usage)), command
+
+
+def test_the_readmes_two_nodes_make_one_job(ddp_command):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    [block] = [block for block in blocks_in("README.md", "sh") if "--nnodes" in block]
+    block = block.replace("node0:29400", address).replace("train.py", "printenv RANK")
+    block = re.sub(r"^ddp(.*?)#.*", rf"{shlex.quote(ddp_command)}\1&", block, flags=re.MULTILINE)
+    ranks = output_of("sh", "-c", f"export LIBDDP_TIMEOUT=60\n{block}wait").split()
+    assert sorted(map(int, ranks)) == list(range(8))
 
 
 def run_readmes_python(blocks):
