@@ -73,12 +73,6 @@ def measure_job(shop: Workshop, hosts: Sequence[namespaces.Host], job: Job) -> f
         return servers.run_workers(shop, hosts[: job.hosts], command, **settings)["step"]
 
 
-def unlimited_hosts(cluster: namespaces.Cluster) -> list[namespaces.Host]:
-    hosts = [cluster.add_host(f"h{index}") for index in range(servers.WORKERS + MOST_SPARES)]
-    cluster.connect("eth0", {host: [f"10.1.0.{n}/24"] for n, host in enumerate(hosts, 1)})
-    return hosts
-
-
 def measure_jobs(shop: Workshop, jobs: Sequence[Job]) -> dict[Job, float]:
     found: dict[Job, float] = {}
     for link in (UNLIMITED, LIMITED):
@@ -86,7 +80,7 @@ def measure_jobs(shop: Workshop, jobs: Sequence[Job]) -> dict[Job, float]:
             if link == LIMITED:
                 hosts = servers.limited_hosts(cluster, int(link / 1e6))
             else:
-                hosts = unlimited_hosts(cluster)
+                hosts = servers.connected_hosts(cluster, servers.WORKERS + MOST_SPARES)
             found |= {job: measure_job(shop, hosts, job) for job in jobs if job.link_bits == link}
     return found
 

@@ -29,13 +29,17 @@ def speed_case(spares: int) -> str:
     return f"BytePS with {spares} spares, over allreduce"
 
 
-def limited_hosts(cluster: namespaces.Cluster, megabits: int | None) -> list[namespaces.Host]:
-    hosts = [cluster.add_host(f"h{index}") for index in range(WORKERS + SPARES)]
+def connected_hosts(cluster: namespaces.Cluster, count: int) -> list[namespaces.Host]:
+    hosts = [cluster.add_host(f"h{index}") for index in range(count)]
     cluster.connect("eth0", {host: [f"10.1.0.{n}/24"] for n, host in enumerate(hosts, 1)})
-    if megabits is not None:
-        for host in hosts:
-            host.limit("eth0", megabits)
-            host.limit_incoming("eth0", megabits)
+    return hosts
+
+
+def limited_hosts(cluster: namespaces.Cluster, megabits: int) -> list[namespaces.Host]:
+    hosts = connected_hosts(cluster, WORKERS + SPARES)
+    for host in hosts:
+        host.limit("eth0", megabits)
+        host.limit_incoming("eth0", megabits)
     return hosts
 
 

@@ -2,7 +2,10 @@
 
 from typing import TYPE_CHECKING, Any
 
-from ._group import WorkerGroup
+from libddp._extras import needing_extra
+
+with needing_extra("ray"):
+    from ._group import WorkerGroup
 
 if TYPE_CHECKING:
     from ._train_backend import BackendConfig

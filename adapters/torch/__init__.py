@@ -1,14 +1,17 @@
 """Data-parallel training for PyTorch: call `sync_gradients(model)`, and train as usual."""
 
-from ._batch_norm import SyncBatchNorm
-from ._clip import clip_grad_norm_, clip_grad_value_
-from ._grad_scaler import GradScaler
-from ._pipeline import Pipeline, count_flops, split_sequential
-from ._replica import DroppedStepWarning, Step
-from ._state import broadcast_state
-from ._sync import GradientSync, sync_gradients
-from ._tensors import copy_tensors
-from .backend import arena_hook, communicator
+from libddp._extras import needing_extra
+
+with needing_extra("torch"):
+    from ._batch_norm import SyncBatchNorm
+    from ._clip import clip_grad_norm_, clip_grad_value_
+    from ._grad_scaler import GradScaler
+    from ._pipeline import Pipeline, count_flops, split_sequential
+    from ._replica import DroppedStepWarning, Step
+    from ._state import broadcast_state
+    from ._sync import GradientSync, sync_gradients
+    from ._tensors import copy_tensors
+    from .backend import arena_hook, communicator
 
 __all__ = [
     "DroppedStepWarning",

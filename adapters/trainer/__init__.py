@@ -6,6 +6,8 @@ Each name is imported on first use, so that JAX programs and Ray drivers do not 
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from libddp._extras import needing_extra
+
 if TYPE_CHECKING:
     from ._config import Config as Config
     from ._config import ConfigError as ConfigError
@@ -65,7 +67,8 @@ __all__ = sorted(_MODULES)
 def __getattr__(name: str) -> Any:
     if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    found = getattr(importlib.import_module(f".{_MODULES[name]}", __name__), name)
+    with needing_extra("trainer,jax" if name == "JaxOperator" else "trainer"):
+        found = getattr(importlib.import_module(f".{_MODULES[name]}", __name__), name)
     globals()[name] = found
     return found
 

@@ -168,6 +168,7 @@ int command_doctor(char **arguments) {
     cli_option options[OPTION_COUNT] = {
         [TIMEOUT] = {"--timeout", 0, "SECONDS", "How long to wait for a rank or a host.", "30"}};
     nodes_declare(options);
+    static const cli_hint hints[] = {{"-n", "Write ddp run -n N ddp doctor."}, {0}};
     cli_syntax syntax = {
         .introduction =
             "Usage: ddp doctor [OPTIONS]\n\n"
@@ -177,7 +178,8 @@ int command_doctor(char **arguments) {
                    "  srun -N 4 ddp doctor\n"
                    "  ddp doctor --nnodes 2 --node-rank 0 --address node0:29400\n",
         .options = options,
-        .option_count = OPTION_COUNT};
+        .option_count = OPTION_COUNT,
+        .hints = hints};
     options_parse(&syntax, arguments);
     node_choice nodes = nodes_read(options);
     const ddp_comm_options joining = {.struct_size = sizeof joining,

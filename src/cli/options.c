@@ -40,6 +40,10 @@ static cli_option *find_option(const cli_syntax *syntax, const char *word, const
             return option;
         }
     }
+    for (const cli_hint *hint = syntax->hints; hint && hint->word; hint++) {
+        if (strlen(hint->word) == name_length && strncmp(word, hint->word, name_length) == 0)
+            usage_error("%s is not an option. %s", word, hint->advice);
+    }
     usage_error("%s is not an option.", word);
 }
 

@@ -12,12 +12,18 @@ typedef struct cli_option {
     const char *value; /* the default or null, until parsing; a flag that is given gets "" */
 } cli_option;
 
+/* For an option that users know from elsewhere. */
+typedef struct cli_hint {
+    const char *word, *advice;
+} cli_hint;
+
 typedef struct cli_syntax {
     const char *introduction;
     const char *closing;
     cli_option *options;
     int option_count;
     bool takes_operands;
+    const cli_hint *hints; /* null, or ended by one without a word */
 } cli_syntax;
 
 /* Fills in the values and returns the operands, which start at the first word that is no option.

@@ -72,6 +72,11 @@ int command_run(char **arguments) {
         [KILL_AFTER] = {"--kill-after", 0, "SECONDS", "From a signal to stop to SIGKILL.", "10"},
     };
     nodes_declare(options);
+    static const char ranks[] = "Give this host's ranks with -n.";
+    static const char hosts[] = "Start ddp run on each host, with --nnodes.";
+    static const cli_hint hints[] = {
+        {"-np", ranks},     {"--nproc-per-node", ranks}, {"--nproc_per_node", ranks},
+        {"--hosts", hosts}, {"--hostfile", hosts},       {0}};
     cli_syntax syntax = {
         .introduction =
             "Usage: ddp run -n N [OPTIONS] PROGRAM [ARGUMENTS]\n\n"
@@ -83,7 +88,8 @@ int command_run(char **arguments) {
                    "  ddp run -n 8 --nnodes 2 --node-rank 0 --address node0:29400 train.py\n",
         .options = options,
         .option_count = OPTION_COUNT,
-        .takes_operands = true};
+        .takes_operands = true,
+        .hints = hints};
     char **command = options_parse(&syntax, arguments);
     if (!options[RANKS].value) {
         usage_error("give the number of ranks before the program, as in `ddp run -n 2 train.py`.");

@@ -57,6 +57,21 @@ def test_no_framework_is_imported():
     assert ended.stdout == "{'libddp'}\n"
 
 
+@pytest.mark.parametrize(
+    ("absent", "statement", "extra"),
+    [
+        ("torch", "import libddp.torch", "torch"),
+        ("jax", "import libddp.jax", "jax"),
+        ("ray", "import libddp.ray", "ray"),
+        ("pydantic", "from libddp.trainer import Config", "trainer"),
+    ],
+)
+def test_a_missing_package_names_the_extra(absent, statement, extra):
+    program = f"import sys; sys.modules[{absent!r}] = None; {statement}"
+    ended = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert ended.stderr.endswith(f"pip install '.[{extra}]'.\n")
+
+
 def test_the_stub_matches_the_extension():
 
     stub = ast.parse((Path(libddp.__file__).parent / "_ext.pyi").read_text())

@@ -5,9 +5,12 @@
 
 #include "kernels/cpu/specialise.h"
 
+enum { STRIDE_BYTES = 2 * CACHE_LINE };
+
 /* NOLINTBEGIN(bugprone-macro-parentheses): `real` is a type */
 #define DEFINE_UPDATE_LOOP(name, real, root)                                                       \
-    SPECIALISED void name(const update_run *run, int moments, bool adds_decay) {                   \
+    SPECIALISED void name(const update_run *run, size_t begin, size_t end, int moments,            \
+                          bool adds_decay) {                                                       \
         const real *restrict gradients = run->gradient;                                            \
         real *restrict values = run->values;                                                       \
         real *restrict firsts = run->first_moment;                                                 \
@@ -18,8 +21,7 @@
         const real second_kept = (real)run->second_kept, second_new = (real)run->second_new;       \
         const real of_gradient = (real)run->of_gradient, of_first = (real)run->of_first;           \
         const real unbias = (real)run->unbias, epsilon = (real)run->epsilon;                       \
-        const size_t count = run->count;                                                           \
-        _Pragma("omp simd") for (size_t i = 0; i < count; i++) {                                   \
+        _Pragma("omp simd") for (size_t i = begin; i < end; i++) {                                 \
             real value = values[i];                                                                \
             real gradient = gradients[i] * factor;                                                 \
             if (adds_decay) gradient += decay * value;                                             \
@@ -43,12 +45,29 @@
 DEFINE_UPDATE_LOOP(update_floats, float, __builtin_sqrtf)
 DEFINE_UPDATE_LOOP(update_doubles, double, __builtin_sqrt)
 
-SPECIALISED void update_as(const update_run *run, int moments, bool adds_decay) {
-    if (run->is_float64) {
-        update_doubles(run, moments, adds_decay);
-    } else {
-        update_floats(run, moments, adds_decay);
+SPECIALISED void fetch_stride(const update_run *run, size_t offset, int moments) {
+    UNROLLED
+    for (size_t at = offset; at < offset + STRIDE_BYTES; at += CACHE_LINE) {
+        fetch_ahead(run->gradient, at);
+        claim_ahead(run->values, at);
+        if (moments >= 1) fetch_ahead(run->first_moment, at);
+        if (moments == 2) fetch_ahead(run->second_moment, at);
     }
+}
+
+SPECIALISED void update_as(const update_run *given, int moments, bool adds_decay) {
+    const update_run run = *given; /* which no store can change */
+    if (run.is_float64) {
+        update_doubles(&run, 0, run.count, moments, adds_decay);
+        return;
+    }
+    const size_t stride = STRIDE_BYTES / sizeof(float);
+    size_t done = 0;
+    for (; (run.count - done) * sizeof(float) >= STRIDE_BYTES + FETCH_DISTANCE; done += stride) {
+        fetch_stride(&run, done * sizeof(float), moments);
+        update_floats(&run, done, done + stride, moments, adds_decay);
+    }
+    update_floats(&run, done, run.count, moments, adds_decay);
 }
 
 /* No decay is no term at all, since 0 times an infinite parameter would be NaN. */

@@ -42,11 +42,13 @@ SPECIALISED size_t transform_as(transform_kind kind, const transform_task *task,
     size_t step = vector_elements(stored);
     size_t width = STATS_LANES / step;
     size_t end = task->count - task->count % STATS_LANES;
+    size_t claims_end = end - size_min(end, FETCH_DISTANCE / element_bytes(kind.out));
     vector_stats stats;
     resume_stats(&stats, lanes);
     for (size_t start = first; start < end; start += STATS_LANES) {
         fetch_ahead(in, start * element_bytes(kind.in));
-        if (kind.op != TRANSFORM_MEASURE) fetch_ahead(out, start * element_bytes(kind.out));
+        if (kind.op != TRANSFORM_MEASURE && start < claims_end)
+            claim_ahead(out, start * element_bytes(kind.out));
         UNROLLED
         for (size_t i = 0; i < width; i++) {
             record_vector(stored, &stats, i,
