@@ -133,7 +133,7 @@ static ddp_buckets *prepare_network(ddp_comm *comm) {
     check(ddp_buckets_commit(buckets));
     for (layer *l = network; l < network + LAYERS; l++) {
         ddp_region region = {.struct_size = sizeof region};
-        check(ddp_buckets_tensor(buckets, l->tensor, &region));
+        check(ddp_buckets_gradient(buckets, l->tensor, &region));
         l->gradient = region.data;
         /* Should the ranks' weights ever drift apart, a step fails and names the layer. */
         check(ddp_buckets_watch(buckets, l->tensor, l->weights, weight_count(l) * sizeof(float)));

@@ -37,7 +37,7 @@ static const char *prepare_buckets(collective_call *call) {
     require_ok(ddp_buckets_commit(buckets));
     for (size_t i = 0; i < call->tensor_count; i++) {
         ddp_region region = {.struct_size = sizeof region};
-        require_ok(ddp_buckets_tensor(buckets, (int32_t)i, &region));
+        require_ok(ddp_buckets_gradient(buckets, (int32_t)i, &region));
         call->tensors[i].data = region.data;
         call->tensors[i].count = region.count;
     }

@@ -30,7 +30,7 @@ static void require_value(float found, float expected) {
 
 static float *place_of(ddp_buckets *set, int32_t index, int is_parameter) {
     ddp_region region = {.struct_size = sizeof region};
-    require_ok((is_parameter ? ddp_buckets_parameter : ddp_buckets_tensor)(set, index, &region));
+    require_ok((is_parameter ? ddp_buckets_parameter : ddp_buckets_gradient)(set, index, &region));
     return region.data;
 }
 

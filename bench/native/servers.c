@@ -39,7 +39,7 @@ static contender enter(ddp_comm *comm, char *description, size_t values) {
 static void fill(const contender *each, int rank) {
     for (int32_t t = 0; t < TENSORS; t++) {
         ddp_region place = {.struct_size = sizeof place};
-        require_ok(ddp_buckets_tensor(each->set, t, &place));
+        require_ok(ddp_buckets_gradient(each->set, t, &place));
         float *values = place.data;
         for (size_t i = 0; i < place.count; i++) values[i] = (float)(rank + 1) * (float)(i & 255);
     }
@@ -51,7 +51,7 @@ static void check(const contender *each, int ranks, int steps_so_far) {
     for (int32_t t = 0; t < TENSORS; t++) {
         ddp_region place = {.struct_size = sizeof place};
         require_ok(
-            (has_parameters ? ddp_buckets_parameter : ddp_buckets_tensor)(each->set, t, &place));
+            (has_parameters ? ddp_buckets_parameter : ddp_buckets_gradient)(each->set, t, &place));
         const float *values = place.data;
         size_t wrong = 0;
         for (size_t i = 0; i < place.count; i++) wrong += values[i] != factor * (float)(i & 255);

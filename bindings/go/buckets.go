@@ -253,7 +253,7 @@ func (b *Buckets) lookUp(call func(*C.ddp_region) C.ddp_status) (Region, error) 
 // Tensor returns the region of a tensor.
 func (b *Buckets) Tensor(index int) (Region, error) {
 	return b.lookUp(func(r *C.ddp_region) C.ddp_status {
-		return C.ddp_buckets_tensor(b.handle, narrow(index), r)
+		return C.ddp_buckets_gradient(b.handle, narrow(index), r)
 	})
 }
 

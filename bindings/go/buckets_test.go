@@ -155,7 +155,7 @@ func TestTheScalerFollowsAnOverflowOnOneRank(t *testing.T) {
 		defer scaler.Close()
 		var scales []float64
 		for number := range 3 {
-			ok(t, b.BeginScaled(1, 1, scaler))
+			ok(t, b.BeginWithScaler(1, 1, scaler))
 			gradient[0] = float32(3 * scaler.Scale())
 			if number == 0 && c.Rank() == 1 {
 				gradient[0] = float32(math.Inf(1))

@@ -64,7 +64,7 @@ func TestAStepOnADevice(t *testing.T) {
 		scaler := must(ddp.NewScaler(4, ddp.ScalerState{GrowthInterval: 1}))
 		defer scaler.Close()
 		must(scaler.Move(ddp.Stream{}))
-		ok(t, errors.Join(b.SetStream(0), b.BeginScaled(1, 1, scaler)))
+		ok(t, errors.Join(b.SetStream(0), b.BeginWithScaler(1, 1, scaler)))
 		upload(t, c, gradient, 12, float32(32*c.Rank()))
 		ok(t, errors.Join(b.Ready(0), b.Finish(ctx)))
 		ok(t, scaler.UpdateOnDevice(must(b.DeviceStatistics()), ddp.Stream{}))

@@ -20,11 +20,11 @@ func (b *Buckets) Begin(weight, multiplier, lossScale float64) error {
 	})
 }
 
-// BeginScaled is Begin with a scaler's scale.
-func (b *Buckets) BeginScaled(weight, multiplier float64, scaler *Scaler) error {
+// BeginWithScaler is Begin with a scaler's scale.
+func (b *Buckets) BeginWithScaler(weight, multiplier float64, scaler *Scaler) error {
 	return b.alone(func() error {
 		return scaler.try(func() C.ddp_status {
-			return C.ddp_buckets_begin_scaled(b.handle, C.double(weight), C.double(multiplier),
+			return C.ddp_buckets_begin_with_scaler(b.handle, C.double(weight), C.double(multiplier),
 				scaler.handle)
 		})
 	})

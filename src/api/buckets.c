@@ -123,7 +123,7 @@ int32_t ddp_buckets_count(const ddp_buckets *buckets) {
     return buckets && buckets->is_committed ? buckets->bucket_count : -1;
 }
 
-ddp_status ddp_buckets_tensor(const ddp_buckets *buckets, int32_t index, ddp_region *region) {
+ddp_status ddp_buckets_gradient(const ddp_buckets *buckets, int32_t index, ddp_region *region) {
     ddp_status status = check_committed(buckets, __func__);
     if (status == DDP_OK) status = check_index(index, buckets->tensor_count, __func__, "tensors");
     if (status != DDP_OK) return status;
@@ -203,8 +203,8 @@ ddp_status ddp_buckets_begin(ddp_buckets *buckets, double weight, double multipl
     return begin(buckets, (step_terms){weight, multiplier, loss_scale, 0}, NULL, __func__);
 }
 
-ddp_status ddp_buckets_begin_scaled(ddp_buckets *buckets, double weight, double multiplier,
-                                    const ddp_scaler *scaler) {
+ddp_status ddp_buckets_begin_with_scaler(ddp_buckets *buckets, double weight, double multiplier,
+                                         const ddp_scaler *scaler) {
     ddp_status status = check_not_null(scaler, __func__, "scaler");
     if (status != DDP_OK) return status;
     bool stays_on_device = buckets && buckets->device && scaler_device(scaler);

@@ -43,10 +43,10 @@ static void train(ddp_comm *comm, int32_t rank) {
     OK(ddp_buckets_create(comm, &options, &buckets));
     OK(ddp_buckets_declare(buckets, &tensor, NULL));
     OK(ddp_buckets_commit(buckets));
-    OK(ddp_buckets_tensor(buckets, 0, &region));
+    OK(ddp_buckets_gradient(buckets, 0, &region));
 
     float *gradient = region.data;
-    OK(ddp_buckets_begin_scaled(buckets, 1, 1, scaler));
+    OK(ddp_buckets_begin_with_scaler(buckets, 1, 1, scaler));
     *gradient = rank ? 16.0f : 8.0f;
     OK(ddp_buckets_ready(buckets, 0));
     OK(ddp_buckets_finish(buckets, NULL));

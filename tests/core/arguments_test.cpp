@@ -34,7 +34,7 @@ TEST(Arguments, NullHandles) {
     EXPECT_TRUE(refused(ddp_work_on_complete(nullptr, nullptr, nullptr), "work"));
     EXPECT_TRUE(refused(ddp_buckets_declare(nullptr, nullptr, nullptr), "buckets is null"));
     EXPECT_TRUE(refused(ddp_buckets_commit(nullptr), "buckets is null"));
-    EXPECT_TRUE(refused(ddp_buckets_tensor(nullptr, 0, nullptr), "buckets is null"));
+    EXPECT_TRUE(refused(ddp_buckets_gradient(nullptr, 0, nullptr), "buckets is null"));
     EXPECT_TRUE(refused(ddp_buckets_bucket(nullptr, 0, nullptr), "buckets is null"));
     EXPECT_TRUE(refused(ddp_buckets_begin(nullptr, 1, 1, 1), "buckets is null"));
     EXPECT_TRUE(refused(ddp_buckets_ready(nullptr, 0), "buckets is null"));
@@ -168,7 +168,7 @@ TEST(Arguments, BucketCallsOutOfOrderOrRange) {
         EXPECT_TRUE(out_of_order(ddp_buckets_begin(set, 1, 1, 1), "ddp_buckets_commit"));
         EXPECT_TRUE(out_of_order(ddp_buckets_ready(set, 0), "ddp_buckets_commit"));
         EXPECT_TRUE(out_of_order(ddp_buckets_finish(set, nullptr), "ddp_buckets_commit"));
-        EXPECT_TRUE(out_of_order(ddp_buckets_tensor(set, 0, &region), "ddp_buckets_commit"));
+        EXPECT_TRUE(out_of_order(ddp_buckets_gradient(set, 0, &region), "ddp_buckets_commit"));
 
         REQUIRE_OK(ddp_buckets_commit(set));
         EXPECT_TRUE(out_of_order(ddp_buckets_commit(set), "already committed"));
@@ -176,7 +176,7 @@ TEST(Arguments, BucketCallsOutOfOrderOrRange) {
         EXPECT_TRUE(out_of_order(ddp_buckets_ready(set, 0), "ddp_buckets_begin"));
         EXPECT_TRUE(out_of_order(ddp_buckets_cancel(set, nullptr), "ddp_buckets_begin"));
         EXPECT_TRUE(out_of_order(ddp_buckets_result(set, &result), "ddp_buckets_finish"));
-        EXPECT_TRUE(refused(ddp_buckets_tensor(set, 1, &region), "index 1"));
+        EXPECT_TRUE(refused(ddp_buckets_gradient(set, 1, &region), "index 1"));
         EXPECT_TRUE(refused(ddp_buckets_bucket(set, -1, &region), "index -1"));
         EXPECT_TRUE(refused(ddp_buckets_begin(set, -1, 1, 1), "weight is -1"));
         EXPECT_TRUE(refused(ddp_buckets_begin(set, 1, NAN, 1), "multiplier"));

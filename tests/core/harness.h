@@ -145,7 +145,7 @@ class Set {
     }
     static ddp_region region(ddp_buckets *set, int index) {
         auto found = sized<ddp_region>();
-        REQUIRE_OK(ddp_buckets_tensor(set, index, &found));
+        REQUIRE_OK(ddp_buckets_gradient(set, index, &found));
         return found;
     }
     static ddp_step_result result(ddp_buckets *set) {

@@ -351,7 +351,7 @@ TEST(DeviceBuckets, StepsWithAScalerAndClippingNeverWaitForTheDevice) {
         set.step(1);
         lane.hold();
         for (const float gradient : {INFINITY, 4 * static_cast<float>(2 * rank + 1)}) {
-            REQUIRE_OK(ddp_buckets_begin_scaled(set, 1, 1, scaler));
+            REQUIRE_OK(ddp_buckets_begin_with_scaler(set, 1, 1, scaler));
             for (const int index : {1, 0}) set.produce(index, gradient);
             REQUIRE_OK(ddp_buckets_finish(set, nullptr));
             REQUIRE_OK(ddp_buckets_clip(set, DDP_CLIP_NORM_INFINITY, 100, nullptr));

@@ -60,7 +60,7 @@ static ddp_buckets *prepare(ddp_comm *comm) {
     check(ddp_buckets_commit(buckets));
     for (int t = 0; t < TENSORS; t++) {
         ddp_region region = {.struct_size = sizeof region};
-        check(ddp_buckets_tensor(buckets, t, &region));
+        check(ddp_buckets_gradient(buckets, t, &region));
         gradients[t] = region.data;
     }
     return buckets;

@@ -109,7 +109,7 @@ static ddp_status commit(gradient_set *self) {
     ddp_status status = lib.ddp_buckets_commit(self->buckets);
     for (size_t i = 0; status == DDP_OK && i < self->count; i++) {
         ddp_region place = {.struct_size = sizeof place};
-        status = lib.ddp_buckets_tensor(self->buckets, (int32_t)i, &place);
+        status = lib.ddp_buckets_gradient(self->buckets, (int32_t)i, &place);
         self->in_buckets[i].data = place.data;
         self->bucket_of[i] = place.bucket;
         if (status == DDP_OK && holds_parameters) status = find_parameter(self, i);

@@ -15,7 +15,7 @@
     X(ddp_buckets_peek) X(ddp_buckets_ready) X(ddp_buckets_set_stream) X(ddp_buckets_statistics) \
     X(ddp_buckets_gather_state) X(ddp_buckets_load_state) X(ddp_buckets_parameter) \
     X(ddp_buckets_lost_workers) X(ddp_buckets_settle) X(ddp_buckets_shard) X(ddp_buckets_update) \
-    X(ddp_buckets_tensor) X(ddp_comm_abort) X(ddp_comm_rank) X(ddp_comm_refuse) \
+    X(ddp_buckets_gradient) X(ddp_comm_abort) X(ddp_comm_rank) X(ddp_comm_refuse) \
     X(ddp_comm_request_stop) X(ddp_comm_size) X(ddp_dtype_size) X(ddp_group_create) \
     X(ddp_group_destroy) X(ddp_group_submit) X(ddp_last_error) X(ddp_mem_alloc) \
     X(ddp_mem_free) X(ddp_reduce_scatter) \

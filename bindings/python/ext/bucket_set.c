@@ -120,7 +120,7 @@ bool bucket_set_read_regions(bucket_set *set) {
     for (int32_t i = 0; i < tensors + set->bucket_count; i++) {
         regions[i].struct_size = sizeof *regions;
         ddp_status status = i < tensors
-                                ? lib.ddp_buckets_tensor(set->handle, i, &regions[i])
+                                ? lib.ddp_buckets_gradient(set->handle, i, &regions[i])
                                 : lib.ddp_buckets_bucket(set->handle, i - tensors, &regions[i]);
         regions[i].stream = NULL;
         if (error_check(status)) continue;

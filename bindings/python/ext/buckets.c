@@ -322,10 +322,10 @@ static bool begin_step(buckets *self, double weight, double multiplier, double l
     set_call call;
     if (!buckets_call_begin(self, EXCLUSIVE, &call)) return false;
     ddp_buckets *handle = call.set->handle;
-    return buckets_call_end(self, &call,
-                            scaler
-                                ? lib.ddp_buckets_begin_scaled(handle, weight, multiplier, scaler)
-                                : lib.ddp_buckets_begin(handle, weight, multiplier, loss_scale));
+    return buckets_call_end(
+        self, &call,
+        scaler ? lib.ddp_buckets_begin_with_scaler(handle, weight, multiplier, scaler)
+               : lib.ddp_buckets_begin(handle, weight, multiplier, loss_scale));
 }
 
 static PyObject *begin(buckets *self, PyObject *const *arguments, Py_ssize_t count,

@@ -66,13 +66,13 @@
     X(ddp_buckets_declare)                                                                         \
     X(ddp_buckets_commit)                                                                          \
     X(ddp_buckets_count)                                                                           \
-    X(ddp_buckets_tensor)                                                                          \
+    X(ddp_buckets_gradient)                                                                        \
     X(ddp_buckets_bucket)                                                                          \
     X(ddp_check_replicas)                                                                          \
     X(ddp_buckets_watch)                                                                           \
     X(ddp_buckets_next_watched)                                                                    \
     X(ddp_buckets_begin)                                                                           \
-    X(ddp_buckets_begin_scaled)                                                                    \
+    X(ddp_buckets_begin_with_scaler)                                                               \
     X(ddp_buckets_set_stream)                                                                      \
     X(ddp_buckets_ready)                                                                           \
     X(ddp_buckets_finish)                                                                          \

@@ -26,7 +26,7 @@ static void create_buckets(workload *load) {
     require_ok(ddp_buckets_commit(load->buckets));
     for (int32_t i = 0; i < load->part_count; i++) {
         load->parts[i].struct_size = sizeof(ddp_region);
-        require_ok(ddp_buckets_tensor(load->buckets, i, &load->parts[i]));
+        require_ok(ddp_buckets_gradient(load->buckets, i, &load->parts[i]));
     }
 }
 

@@ -685,7 +685,7 @@ ddp_status ddp_buckets_commit(ddp_buckets *buckets);
 int32_t ddp_buckets_count(const ddp_buckets *buckets);
 
 /* Where a tensor's gradient lies in its bucket. */
-ddp_status ddp_buckets_tensor(const ddp_buckets *buckets, int32_t index, ddp_region *region);
+ddp_status ddp_buckets_gradient(const ddp_buckets *buckets, int32_t index, ddp_region *region);
 
 /* The whole bucket of that index, with the zeros that pad its tensors. */
 ddp_status ddp_buckets_bucket(const ddp_buckets *buckets, int32_t index, ddp_region *region);
@@ -725,8 +725,8 @@ ddp_status ddp_buckets_begin(ddp_buckets *buckets, double weight, double multipl
 
 /* The same with a scaler's scale. If both the scaler and the set are on a device the scale stays
  * there, and the ranks' scales are not compared. */
-ddp_status ddp_buckets_begin_scaled(ddp_buckets *buckets, double weight, double multiplier,
-                                    const ddp_scaler *scaler);
+ddp_status ddp_buckets_begin_with_scaler(ddp_buckets *buckets, double weight, double multiplier,
+                                         const ddp_scaler *scaler);
 
 /* Says that a gradient is final, at most once in a step. The caller must not touch it again until
  * its bucket's hook runs or the step completes. */

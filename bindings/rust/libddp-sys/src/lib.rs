@@ -686,7 +686,7 @@ unsafe extern "C" {
     ) -> ddp_status;
     pub fn ddp_buckets_commit(buckets: *mut ddp_buckets) -> ddp_status;
     pub fn ddp_buckets_count(buckets: *const ddp_buckets) -> i32;
-    pub fn ddp_buckets_tensor(
+    pub fn ddp_buckets_gradient(
         buckets: *const ddp_buckets,
         index: i32,
         region: *mut ddp_region,
@@ -715,7 +715,7 @@ unsafe extern "C" {
         multiplier: f64,
         loss_scale: f64,
     ) -> ddp_status;
-    pub fn ddp_buckets_begin_scaled(
+    pub fn ddp_buckets_begin_with_scaler(
         buckets: *mut ddp_buckets,
         weight: f64,
         multiplier: f64,

@@ -122,7 +122,7 @@ impl BucketsBuilder<'_> {
         for index in 0..set.is_lent.len() {
             let mut region = sys::ddp_region::default();
             // SAFETY: the struct has its size.
-            check(unsafe { sys::ddp_buckets_tensor(set.raw, c_index(index), &mut region) })?;
+            check(unsafe { sys::ddp_buckets_gradient(set.raw, c_index(index), &mut region) })?;
             set.regions.push(region);
         }
         Ok(set)

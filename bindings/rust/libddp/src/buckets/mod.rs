@@ -211,10 +211,12 @@ impl Buckets {
     }
 
     /// Opens a step with the scaler's scale in place of `terms.loss_scale`.
-    pub fn begin_scaled(&mut self, terms: Terms, scaler: &Scaler) -> Result<()> {
+    pub fn begin_with_scaler(&mut self, terms: Terms, scaler: &Scaler) -> Result<()> {
         let Terms { weight, multiplier, .. } = terms;
         // SAFETY: both handles are alive.
-        self.open(unsafe { sys::ddp_buckets_begin_scaled(self.raw, weight, multiplier, scaler.0) })
+        self.open(unsafe {
+            sys::ddp_buckets_begin_with_scaler(self.raw, weight, multiplier, scaler.0)
+        })
     }
 
     /// Opens a step that fails with [`Mismatch`](ErrorKind::Mismatch) if the ranks have drifted

@@ -62,7 +62,7 @@ on_ranks! {
         let gradient = builder.declare::<f32>("weight", 1);
         let (mut buckets, mut scaler) = (builder.commit()?, Scaler::new(8.0)?);
         for (values, is_finite) in [([1.0, f32::INFINITY], false), ([8.0, 16.0], true)] {
-            buckets.begin_scaled(Terms::sum_of(1), &scaler)?;
+            buckets.begin_with_scaler(Terms::sum_of(1), &scaler)?;
             buckets.gradient_mut(gradient)?[0] = values[world.rank()];
             buckets.ready(gradient)?;
             assert_eq!(buckets.finish()?.is_finite, is_finite);

@@ -53,7 +53,7 @@ fn use_devices(world: Communicator) -> Result<()> {
         assert!(!scaler.move_to_device(&stream)?.is_null());
         buckets.set_stream(ptr::null_mut())?;
         view(buckets.gradient_ptr(gradient)?)[0] = 4.0 * own;
-        buckets.begin_scaled(Terms::sum_of(1), &scaler)?;
+        buckets.begin_with_scaler(Terms::sum_of(1), &scaler)?;
         buckets.ready(gradient)?;
         buckets.finish_without_result()?;
         assert_eq!(buckets.peek()?.total_weight, 2.0);
