@@ -167,7 +167,7 @@ static const struct {
     {"LIBDDP_TIMELINE", "", &any_text, offsetof(settings, timeline),
      "A folder to which each rank writes its timeline, after a failure and at its end."},
     {"LIBDDP_SPIN", "0.0005", &seconds, offsetof(settings, spin),
-     "Seconds that a waiting thread spins before it sleeps; none if ranks outnumber their CPUs."},
+     "Seconds that a waiting thread spins before it sleeps. It yields if ranks outnumber CPUs."},
     {"LIBDDP_BUCKET_BYTES", "8M", &bytes, offsetof(settings, bucket_bytes),
      "Size of a gradient bucket, in bytes or with K, M or G. Must be equal on all ranks."},
     {"LIBDDP_KERNELS", "auto", &any_text, offsetof(settings, kernels),

@@ -1,4 +1,6 @@
 // Gradient buckets: the arithmetic, the order of launch, and steps that go astray.
+#include <sched.h>
+
 #include <atomic>
 #include <csignal>
 #include <mutex>
@@ -166,6 +168,33 @@ TEST(Buckets, AWeightOfZeroLeavesOutEvenNaN) {
         REQUIRE_OK(ddp_buckets_finish(set, nullptr));
         EXPECT_TRUE(set.holds(0, 4) && set.holds(1, 4));
         EXPECT_EQ(Set::result(set).not_finite, 0);
+    });
+}
+
+// Ranks that share a CPU take other paths for small operations.
+TEST(Buckets, StatisticsDoNotDependOnTheNumberOfCpus) {
+    const auto sums_of_squares = [](int rank) {
+        Comm comm;
+        const Set set(comm, {3000}, Set::with_bucket_bytes(1 << 20));
+        std::mt19937 random(rank);
+        std::vector<double> sums;
+        for (int step = 0; step < 20; step++) {
+            REQUIRE_OK(ddp_buckets_begin(set, 1, 1, 1));
+            std::generate_n(set.data(0), 3000,
+                            [&] { return std::normal_distribution<float>()(random); });
+            REQUIRE_OK(ddp_buckets_ready(set, 0));
+            REQUIRE_OK(ddp_buckets_finish(set, nullptr));
+            sums.push_back(Set::result(set).sum_of_squares);
+        }
+        return sums;
+    };
+    cpu_set_t one;
+    CPU_ZERO(&one);
+    CPU_SET(sched_getcpu(), &one);
+    run_processes(2, [&](int rank) {
+        const std::vector<double> on_all_cpus = sums_of_squares(rank);
+        ASSERT_EQ(sched_setaffinity(0, sizeof one, &one), 0);
+        EXPECT_EQ(sums_of_squares(rank), on_all_cpus);
     });
 }
 

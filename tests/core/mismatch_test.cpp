@@ -100,25 +100,17 @@ TEST_P(Mismatch, OfVariableCountsFailsTheCommunicator) {
                                 return ddp_reduce_scatterv(on, in, array(is_odd), nullptr, out,
                                                            DDP_INT32, DDP_SUM, nullptr, nullptr);
                             });
-            expect_mismatch(comm, "gatherv", false, {"rank"}, [&](ddp_comm *on, bool is_odd) {
-                const ddp_status status = ddp_gatherv(on, in, pair[is_odd], out, usual.data(),
-                                                      nullptr, DDP_INT32, 0, nullptr, nullptr);
-                EXPECT_TRUE(rank != 0 || status != DDP_OK);
-                return status;
+            expect_mismatch(comm, "gatherv", true, {"rank"}, [&](ddp_comm *on, bool is_odd) {
+                return ddp_gatherv(on, in, pair[is_odd], out, usual.data(), nullptr, DDP_INT32, 0,
+                                   nullptr, nullptr);
             });
-            expect_mismatch(comm, "scatterv", false, {"rank"}, [&](ddp_comm *on, bool is_odd) {
-                const ddp_status status =
-                    ddp_scatterv(on, in, usual.data(), nullptr, out, pair[is_odd], DDP_INT32, 0,
-                                 nullptr, nullptr);
-                EXPECT_TRUE(!is_odd || status != DDP_OK);
-                return status;
+            expect_mismatch(comm, "scatterv", true, {"rank"}, [&](ddp_comm *on, bool is_odd) {
+                return ddp_scatterv(on, in, usual.data(), nullptr, out, pair[is_odd], DDP_INT32, 0,
+                                    nullptr, nullptr);
             });
-            expect_mismatch(comm, "alltoallv", false, {"rank"}, [&](ddp_comm *on, bool is_odd) {
-                const ddp_status status =
-                    ddp_alltoallv(on, in, usual.data(), nullptr, out, array(is_odd), nullptr,
-                                  DDP_INT32, nullptr, nullptr);
-                EXPECT_TRUE(!is_odd || status != DDP_OK);
-                return status;
+            expect_mismatch(comm, "alltoallv", true, {"rank"}, [&](ddp_comm *on, bool is_odd) {
+                return ddp_alltoallv(on, in, usual.data(), nullptr, out, array(is_odd), nullptr,
+                                     DDP_INT32, nullptr, nullptr);
             });
         }
         // The totals agree, so only a comparison of each block can tell.
