@@ -124,7 +124,7 @@ def parse_options() -> argparse.Namespace:
     add("--steps", type=positive, default=40, help="of training" + default)
     add("--json", type=Path, default=ROOT / "build/results/bench.json", help=JSON_HELP + default)
     add("--merge", type=Path, nargs="+", default=[], metavar="JSON", help="add other runs' results")
-    add("--docs", action="store_true", help="write the results into docs/performance.md")
+    add("--docs", action="store_true", help="write the results into the pages of docs/")
     add("--prepare", action="store_true", help="only install the peers and build the programs")
     add("--build", type=Path, help="use this CMake build of libddp as it is")
     add(
@@ -243,7 +243,8 @@ def main(options: argparse.Namespace) -> int:
     report.write_text(kept.markdown())
     plots.write(kept, lambda name: report.with_name(f"{report.stem}-{name}.svg"))
     if options.docs:
-        manual.write(kept, ROOT / "docs" / "performance.md")
+        for page in sorted((ROOT / "docs").glob("*.md")):
+            manual.write(kept, page)
     progress(f"All results so far are in {report}, with the JSON and the plots beside it.")
     faults = [fault for section in found.sections.values() for fault in section.faults]
     for fault in faults:

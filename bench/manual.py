@@ -1,4 +1,4 @@
-"""Writes results into the marked blocks of a page, and leaves the rest of it alone."""
+"""Writes results into the marked blocks of the manual, and leaves the rest of it alone."""
 
 import re
 from pathlib import Path
@@ -19,14 +19,19 @@ def without_heading(markdown: str) -> str:
     return re.sub(r"\A## .*\n\n", "", markdown)
 
 
-def write(results: Results, page: Path) -> None:
-    """A block whose part has no results stays as it is."""
-    text = page.read_text()
-    (folder := page.parent / "plots").mkdir(exist_ok=True)
-    blocks = {
+def plot_blocks(results: Results, folder: Path) -> dict[str, str]:
+    folder.mkdir(exist_ok=True)
+    return {
         f"plot-{name}": f"![{CAPTIONS[name]}](plots/{name}.svg)"
         for name in plots.write(results, lambda name: folder / f"{name}.svg")
     }
+
+
+def write(results: Results, page: Path) -> None:
+    """A block whose part has no results stays as it is."""
+    text = page.read_text()
+    has_plots = any(name.startswith("plot-") for name in BLOCK.findall(text))
+    blocks = plot_blocks(results, page.parent / "plots") if has_plots else {}
     for part, section in results.sections.items():
         paragraphs = [without_heading(section.markdown), targets_table(section.targets)]
         blocks[part] = "\n\n".join(filter(None, paragraphs))

@@ -118,9 +118,10 @@ def test_the_manual_gets_the_parts_that_were_measured(tmp_path):
     assert page.read_text() == block.format("scratch", "new \\1\n") + others
 
 
-def test_the_manual_has_a_block_for_each_comparison():
-    page = Path(command.__file__).parents[1] / "docs" / "performance.md"
-    assert set(command.WITH_PEERS) <= set(manual.BLOCK.findall(page.read_text()))
+def test_the_manual_has_one_block_for_each_part():
+    pages = (Path(command.__file__).parents[1] / "docs").glob("*.md")
+    blocks = [name for page in pages for name in manual.BLOCK.findall(page.read_text())]
+    assert sorted(name for name in blocks if name in command.PARTS) == sorted(command.PARTS)
 
 
 def test_a_peer_that_does_not_install_is_absent_with_the_reason(tmp_path, monkeypatch):

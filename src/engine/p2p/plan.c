@@ -197,9 +197,10 @@ void plan_log(const plan *self, const collective *call, uint64_t number, const t
     }
     log_write(DDP_LOG_DEBUG,
               "rank %d: %s #%" PRIu64 " of %" PRIu64 " %s values on %d hosts uses the algorithm "
-              "\"%s\", %s (%s).",
+              "\"%s\"%s, %s (%s).",
               ranks->rank, collective_shape_of(call)->name, number, call->signature.count,
               dtype_name(call->signature.dtype), ranks->hosts.host_count, names[self->method],
+              self->pack_bytes ? " unless all blocks fit the opening" : "",
               rules.choice == ALGORITHM_AUTO ? reason : "the nearest to LIBDDP_ALGORITHM",
               estimates);
 }
