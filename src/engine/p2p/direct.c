@@ -1,16 +1,23 @@
-/* Gather, scatter and all-to-all. In task d a rank sends to the rank d ahead of it, and receives
- * from the one d behind, so that no rank is everyone's first. */
+/* Gather, scatter and all-to-all. In each task a rank sends to the rank d ahead of it, and receives
+ * from the one d behind, so that no rank is everyone's first. Its own block comes last, and is
+ * copied in parts while the others travel. */
 #include "engine/p2p/channel.h"
 
+#define COPIED_PER_TURN (128 * KIB)
+
+static int distance_of(const channel *self, const task *each) {
+    return ((int)each->index + 1) % self->team->size;
+}
+
 static int receiver_in(const channel *self, const task *each) {
-    int to = (self->team->rank + (int)each->index) % self->team->size;
+    int to = (self->team->rank + distance_of(self, each)) % self->team->size;
     return collective_sends(self->call, self->team->rank) && collective_receives(self->call, to)
                ? to
                : -1;
 }
 
 static int sender_in(const channel *self, const task *each) {
-    int from = (self->team->rank + self->team->size - (int)each->index) % self->team->size;
+    int from = (self->team->rank + self->team->size - distance_of(self, each)) % self->team->size;
     return collective_sends(self->call, from) && collective_receives(self->call, self->team->rank)
                ? from
                : -1;
@@ -30,8 +37,9 @@ static void start_blocks(channel *self, task *started) {
     span taken = from < 0 ? (span){0} : collective_incoming(call, from);
     const char *in = given.bytes ? (const char *)call->in + given.offset : NULL;
     char *out = taken.bytes ? (char *)call->out + taken.offset : NULL;
-    if (started->index == 0) {
-        reducer_copy(&self->reducer, out, in, size_min(given.bytes, taken.bytes));
+    if (distance_of(self, started) == 0) {
+        size_t bytes = in == out ? 0 : size_min(given.bytes, taken.bytes);
+        started->piece = (piece){.bytes = bytes, .in = in, .out = out};
         return;
     }
     uint64_t tag = tag_of(self, TAG_SPREAD, 0);
@@ -40,7 +48,17 @@ static void start_blocks(channel *self, task *started) {
         line_send(self->line, &started->sent, to, tag, (letter){.data = in, .bytes = given.bytes});
 }
 
-const task_functions direct_tasks = {.describe = describe, .start = start_blocks};
+static bool copy_own_part(channel *self, task *running) {
+    piece *rest = &running->piece;
+    size_t bytes = size_min(rest->bytes, COPIED_PER_TURN);
+    if (bytes == 0) return false;
+    reducer_copy(&self->reducer, rest->out, rest->in, bytes);
+    *rest = (piece){.bytes = rest->bytes - bytes, .in = rest->in + bytes, .out = rest->out + bytes};
+    return true;
+}
+
+const task_functions direct_tasks = {
+    .describe = describe, .start = start_blocks, .proceed = copy_own_part};
 
 /* Once the opening has shown that some counts differ, the sizes travel in place of the blocks. */
 static void start_sizes(channel *self, task *started) {
