@@ -4,7 +4,7 @@ find_package(Threads REQUIRED)
 add_library(ddp_core STATIC
   base/dtype.c base/hash.c base/log.c base/machine.c base/pool.c base/settings.c base/status.c
   base/text.c base/thread.c base/wheel.c
-  link/knock.c link/team.c
+  link/far.c link/knock.c link/team.c link/waker.c
   link/shm/arena.c link/shm/arena_file.c link/shm/doorbell.c link/shm/neighbours.c link/shm/pages.c
   link/shm/shm_link.c
   link/post/inquiry.c link/post/lines.c link/post/office.c link/post/receiving.c
@@ -32,6 +32,7 @@ add_subdirectory(train)
 add_subdirectory(kernels)
 add_subdirectory(kernels/cuda)
 add_subdirectory(control)
+add_subdirectory(link/tcp)
 add_subdirectory(link/ucx)
 
 add_library(ddp_api OBJECT

@@ -29,7 +29,7 @@ ddp_status ddp_get_info(ddp_info *info) {
                            .version = VERSION_TEXT,
                            .kernels = kernels_name(kernels),
                            .available_kernels = kernels_available(),
-                           .transports = has_ucx ? "shm ucx" : "shm"};
+                           .transports = has_ucx ? "shm tcp ucx" : "shm tcp"};
     return write_struct(info, &ours, sizeof ours, __func__, "info");
 }
 

@@ -76,6 +76,20 @@ static bool parse_algorithm(const char *text, void *field) {
     return false;
 }
 
+const char *transport_name(transport_choice choice) {
+    static const char *const names[] = {"auto", "tcp", "ucx"};
+    return names[choice];
+}
+
+static bool parse_transport(const char *text, void *field) {
+    for (transport_choice choice = TRANSPORT_AUTO; choice <= TRANSPORT_UCX; choice++) {
+        if (strcmp(text, transport_name(choice)) != 0) continue;
+        *(transport_choice *)field = choice;
+        return true;
+    }
+    return false;
+}
+
 static bool parse_ports(const char *text, void *field) {
     *(port_range *)field = (port_range){0};
     if (!*text) return true;
@@ -138,6 +152,7 @@ static const setting_type optional_bytes = {
     parse_optional_bytes, "a whole number above 0, with K or M if you like, such as 64K"};
 static const setting_type log_level = {parse_log_level, "off, warning or debug"};
 static const setting_type algorithm = {parse_algorithm, "auto, latency or bandwidth"};
+static const setting_type transport = {parse_transport, "auto, tcp or ucx"};
 static const setting_type ports = {parse_ports, "a range of ports, such as 40000-40999"};
 static const setting_type host_ranks = {parse_host_ranks, "a whole number from 1 to 1024"};
 static const setting_type shared_servers = {parse_shared_servers, "auto, or a number of ranks"};
@@ -182,12 +197,15 @@ static const struct {
      "Keeps a restarted job's ranks apart from those that went before. ddp run sets it."},
     {"LIBDDP_TOKEN", "", &secret, offsetof(settings, token),
      "A secret that every rank must prove that it has in order to join. ddp run sets it."},
+    {"LIBDDP_TRANSPORT", "auto", &transport, offsetof(settings, transport),
+     "Between hosts: tcp, ucx, or auto, which is ucx if all have it and InfiniBand or RoCE."},
     {"LIBDDP_INTERFACE", "", &any_text, offsetof(settings, interface),
      "The network interface between hosts, such as eth0, in place of one that is found to work."},
     {"LIBDDP_PORTS", "", &ports, offsetof(settings, ports),
      "A range such as 40000-40999 for every TCP port that libddp or UCX chooses to listen on."},
     {"LIBDDP_HOST_RANKS", "1024", &host_ranks, offsetof(settings, host_ranks),
-     "At most this many ranks of a machine count as one host. 1 sends everything through UCX."},
+     "At most this many ranks of a machine count as one host. 1 sends everything over the "
+     "network."},
     {"LIBDDP_ALGORITHM", "auto", &algorithm, offsetof(settings, algorithm),
      "Between hosts: auto, or latency or bandwidth wherever it applies. Equal on all ranks."},
     {"LIBDDP_SERVERS", "", &any_text, offsetof(settings, servers),

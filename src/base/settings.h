@@ -19,6 +19,10 @@ typedef enum algorithm_choice {
 
 const char *algorithm_name(algorithm_choice choice);
 
+typedef enum transport_choice { TRANSPORT_AUTO, TRANSPORT_TCP, TRANSPORT_UCX } transport_choice;
+
+const char *transport_name(transport_choice choice);
+
 enum { SHARED_SERVERS_AUTO = -1 };
 
 /* Where one algorithm takes over from another. */
@@ -44,6 +48,7 @@ typedef struct settings {
     const char *generation;
     const char *token;
     const char *library;
+    transport_choice transport;
     const char *interface;
     port_range ports;
     int32_t host_ranks;

@@ -13,9 +13,8 @@
 #include "comm/progress.h"
 #include "engine/p2p/p2p_engine.h"
 #include "engine/shm/shm_engine.h"
-#include "link/knock.h"
+#include "link/far.h"
 #include "link/shm/shm_link.h"
-#include "link/ucx/ucx_link.h"
 
 static void *run_progress_thread(void *argument) {
     progress_serve(argument);
@@ -41,32 +40,6 @@ static ddp_status start_threads(context *self) {
     return DDP_OK;
 }
 
-/* The links, until the office has them. */
-typedef struct {
-    context *owner;
-    transport *near, *far;
-    char address[NETWORK_ADDRESS_CAPACITY];
-} links;
-
-static ddp_status open_network(void *user, const network_choice *network, const void **address,
-                               size_t *bytes) {
-    links *opened = user;
-    ddp_status status =
-        ucx_link_create(&opened->owner->settings, network, opened->owner->arena, &opened->far);
-    if (status != DDP_OK) return status;
-    const void *of_link = ucx_link_address(opened->far, bytes);
-    doorstep door = doorstep_find(network, ucx_link_port(opened->far));
-    if (*bytes + sizeof door > sizeof opened->address) {
-        return status_fail(DDP_ERROR_UNSUPPORTED,
-                           "UCX's address is too long. Name fewer devices in UCX_NET_DEVICES.");
-    }
-    memcpy(opened->address, of_link, *bytes);
-    memcpy(opened->address + *bytes, &door, sizeof door);
-    *address = opened->address;
-    *bytes += sizeof door;
-    return DDP_OK;
-}
-
 static bool has_neighbour_ended(void *user, int rank) {
     return atomic_load(&neighbours_header(user, rank)->has_stopped) ||
            neighbours_has_exited(user, rank);
@@ -74,21 +47,21 @@ static bool has_neighbour_ended(void *user, int rank) {
 
 static ddp_status reach_other_ranks(context *self, const ddp_comm_options *options,
                                     const kernel_set *kernels) {
-    links opened = {.owner = self};
-    const network_opener opener = {open_network, &opened};
+    transport *near = NULL;
+    far_link far = {.config = &self->settings, .arena = self->arena};
+    const network_opener opener = far_link_opener(&far);
     ddp_status status =
         job_join(options, &self->settings, arena_fd(self->arena), &opener, &self->job);
     if (status == DDP_OK) status = neighbours_create(self->arena, &self->job, &self->neighbours);
-    if (status == DDP_OK && opened.far) status = ucx_link_set_job(opened.far, &self->job);
+    if (status == DDP_OK) status = far_link_set_job(&far, &self->job);
     if (status == DDP_OK)
-        status = shm_link_create(&self->job, self->arena, self->neighbours, &opened.near);
+        status = shm_link_create(&self->job, self->arena, self->neighbours, &near);
     if (status == DDP_OK) {
         self->bell = neighbours_bell(self->neighbours, self->job.rank);
-        status =
-            post_create(&self->job, opened.near, opened.far, self->bell, kernels, &self->office);
+        status = post_create(&self->job, near, far.link, self->bell, kernels, &self->office);
     }
-    if (status != DDP_OK && opened.near) opened.near->functions->destroy(opened.near);
-    if (status != DDP_OK && opened.far) opened.far->functions->destroy(opened.far);
+    if (status != DDP_OK && near) near->functions->destroy(near);
+    if (status != DDP_OK && far.link) far.link->functions->destroy(far.link);
     return status;
 }
 

@@ -28,8 +28,8 @@ typedef struct job {
 
 /* Where joining found that this rank can reach the other hosts. */
 typedef struct network_choice {
-    char interfaces[128]; /* such as "eth0", or several with commas between */
-    bool is_ipv6;         /* the same on all ranks */
+    char interfaces[128];   /* such as "eth0", or several with commas between */
+    bool is_ipv6, uses_ucx; /* the same on all ranks */
 } network_choice;
 
 /* Called at most once, and only in a job that spans hosts. A failure, with the thread's message,
@@ -38,6 +38,7 @@ typedef struct network_opener {
     ddp_status (*open)(void *user, const network_choice *network, const void **address,
                        size_t *bytes);
     void *user;
+    bool has_rdma; /* and the UCX to use it */
 } network_opener;
 
 /* Collective. `options` and its store are full-sized copies whose fields are not yet checked. The

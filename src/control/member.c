@@ -302,7 +302,8 @@ ddp_status exchange_as_member(const exchange *task) {
     bool is_with_root = self.news.offer.route_count == 0;
     status = lobby_open(&self.room, is_with_root ? 0 : self.us->size, task->plan->config->token,
                         *task->ticket);
-    if (status == DDP_OK) status = network_complete_offer(task->plan->config, &self.news.offer);
+    if (status == DDP_OK)
+        status = network_complete_offer(task->plan->config, task->opener, &self.news.offer);
     if (status == DDP_OK && is_with_root) status = arrive(&self, 0);
     if (status == DDP_OK) {
         do {

@@ -8,13 +8,17 @@
 #include "base/status.h"
 #include "base/text.h"
 
-/* Adds to a list with commas, unless the name is there or does not fit. */
-static void add_name(char *list, size_t capacity, const char *name) {
+/* In a list with commas. */
+static bool is_listed(const char *list, const char *name) {
     size_t length = strlen(name);
     for (const char *at = strstr(list, name); at; at = strstr(at + 1, name)) {
-        if ((at == list || at[-1] == ',') && (!at[length] || at[length] == ',')) return;
+        if ((at == list || at[-1] == ',') && (!at[length] || at[length] == ',')) return true;
     }
-    if (strlen(list) + 1 + length >= capacity) return;
+    return false;
+}
+
+static void add_name(char *list, size_t capacity, const char *name) {
+    if (is_listed(list, name) || strlen(list) + 1 + strlen(name) >= capacity) return;
     text_append(list, capacity, *list ? ",%s" : "%s", name);
 }
 
@@ -36,7 +40,10 @@ static int families_with(const own_addresses *own, ip_address ip) {
     return ip_family(ip) | (interface ? own_addresses_families(own, interface) : 0);
 }
 
-ddp_status network_complete_offer(const settings *config, network_offer *offer) {
+ddp_status network_complete_offer(const settings *config, const network_opener *opener,
+                                  network_offer *offer) {
+    offer->transport = config->transport;
+    offer->has_rdma = opener && opener->has_rdma;
     bool is_named = *config->interface != '\0';
     offer->families = FAMILY_ANY;
     if (!is_named && offer->route_count == 0) return DDP_OK;
@@ -104,16 +111,37 @@ static ddp_status decide_between_machines(const settings *config, const own_addr
     return DDP_OK;
 }
 
+/* What any rank has set counts for all. */
+static ddp_status choose_transport(const network_offer *offers, int size, bool *uses_ucx) {
+    int chooser = -1;
+    *uses_ucx = true;
+    for (int rank = 0; rank < size; rank++) {
+        *uses_ucx &= offers[rank].has_rdma;
+        if (offers[rank].transport == TRANSPORT_AUTO) continue;
+        if (chooser < 0) chooser = rank;
+        if (offers[rank].transport == offers[chooser].transport) continue;
+        return status_fail(DDP_ERROR_MISMATCH,
+                           "LIBDDP_TRANSPORT is %s on rank %d, and %s on rank %d. Give it one "
+                           "value on all ranks.",
+                           transport_name(offers[chooser].transport), chooser,
+                           transport_name(offers[rank].transport), rank);
+    }
+    if (chooser >= 0) *uses_ucx = offers[chooser].transport == TRANSPORT_UCX;
+    return DDP_OK;
+}
+
 ddp_status network_decide(const settings *config, const network_offer *offers, int size,
                           network_order *order) {
     *order = (network_order){.is_one_machine = true};
+    ddp_status status = choose_transport(offers, size, &order->root.uses_ucx);
+    if (status != DDP_OK) return status;
     for (int rank = 0; rank < size; rank++) order->is_one_machine &= !offers[rank].route_count;
     if (order->is_one_machine) {
-        order->root = (network_choice){.interfaces = "lo"};
+        add_name(order->root.interfaces, sizeof order->root.interfaces, "lo");
         return DDP_OK;
     }
     own_addresses own;
-    ddp_status status = own_addresses_read(&own);
+    status = own_addresses_read(&own);
     if (status == DDP_OK) status = decide_between_machines(config, &own, offers, size, order);
     free(own.at);
     return status;
@@ -170,4 +198,16 @@ ddp_status network_open(const settings *config, const network_offer *offer,
     memcpy(self->address, address, bytes);
     self->address_bytes = bytes;
     return DDP_OK;
+}
+
+bool network_includes(const network_choice *network, const own_address *address) {
+    return is_listed(network->interfaces, address->interface) && !ip_is_link_local(address->ip) &&
+           ip_family(address->ip) == (network->is_ipv6 ? FAMILY_IPV6 : FAMILY_IPV4);
+}
+
+ddp_status network_fail_for_address(const job *joined, int rank) {
+    return status_fail(DDP_ERROR_MISMATCH,
+                       "Rank %d (%s) gave a network address that rank %d cannot read. Use one "
+                       "version of libddp on all hosts.",
+                       rank, joined->members[rank].host, joined->rank);
 }

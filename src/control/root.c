@@ -188,7 +188,7 @@ static void linger(root *self) {
 }
 
 static ddp_status run(root *self) {
-    ddp_status own = network_complete_offer(self->plan->config, self->offers);
+    ddp_status own = network_complete_offer(self->plan->config, self->task->opener, self->offers);
     if (own != DDP_OK) root_fail_at(self, &self->plan->self, own);
     while (self->status == DDP_OK) {
         own = serve(self);

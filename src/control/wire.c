@@ -271,6 +271,8 @@ void wire_write_arrival(wire_message *message, const arrival *news) {
     put_int32(message, news->porter);
     put_int32(message, news->host_ranks);
     put_int32(message, news->offer.families);
+    put_int32(message, (int32_t)news->offer.transport);
+    put_int32(message, news->offer.has_rdma);
     put_int32(message, news->offer.route_count);
     for (int i = 0; i < news->offer.route_count; i++) {
         put_ip(message, news->offer.routes[i].theirs);
@@ -283,6 +285,8 @@ bool wire_read_arrival(const wire_message *message, arrival *news) {
     *news = (arrival){.porter = take_bounded(&from, 0, LIMIT_RANKS - 1)};
     news->host_ranks = take_bounded(&from, 1, LIMIT_HOST_RANKS);
     news->offer.families = take_bounded(&from, 1, FAMILY_ANY);
+    news->offer.transport = (transport_choice)take_bounded(&from, TRANSPORT_AUTO, TRANSPORT_UCX);
+    news->offer.has_rdma = take_int32(&from) != 0;
     news->offer.route_count = take_bounded(&from, 0, NETWORK_MOST_ROUTES);
     for (int i = 0; i < news->offer.route_count; i++) {
         news->offer.routes[i].theirs = take_ip(&from);
@@ -297,6 +301,7 @@ void wire_write_network(wire_message *message, const network_order *order, bool 
     put_ip(message, order->shared);
     put_text(message, order->root.interfaces);
     put_int32(message, order->root.is_ipv6);
+    put_int32(message, order->root.uses_ucx);
     put_int32(message, relays);
 }
 
@@ -306,6 +311,7 @@ bool wire_read_network(const wire_message *message, network_order *order, bool *
     order->shared = take_ip(&from);
     take_text(&from, order->root.interfaces, sizeof order->root.interfaces);
     order->root.is_ipv6 = take_int32(&from) != 0;
+    order->root.uses_ucx = take_int32(&from) != 0;
     *relays = take_int32(&from) != 0;
     return from.good;
 }

@@ -6,6 +6,8 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "control/network.h"
+
 static bool is_taken(ip_address ip, int port) {
     endpoint at = endpoint_make(ip, port);
     int fd = socket(at.address.ss_family, SOCK_STREAM | SOCK_CLOEXEC, 0);
@@ -20,12 +22,8 @@ doorstep doorstep_find(const network_choice *network, int port) {
     doorstep found = {0};
     own_addresses own = {0};
     if (port == 0 || own_addresses_read(&own) != DDP_OK) return found;
-    size_t length = strcspn(network->interfaces, ",");
     for (const own_address *each = own.at; !found.port && each < own.at + own.count; each++) {
-        if (strlen(each->interface) == length &&
-            strncmp(each->interface, network->interfaces, length) == 0 &&
-            ip_family(each->ip) == (network->is_ipv6 ? FAMILY_IPV6 : FAMILY_IPV4) &&
-            !ip_is_link_local(each->ip) && is_taken(each->ip, port)) {
+        if (network_includes(network, each) && is_taken(each->ip, port)) {
             found = (doorstep){each->ip, (uint32_t)port};
         }
     }

@@ -43,6 +43,10 @@ typedef enum link_loss {
 /* They run only within progress, probe and cut, and do not call the link. */
 typedef struct link_events {
     void (*on_packet)(void *user, int peer, const packet *arrived); /* valid during the call */
+    /* A link may ask where the body of a packet should go, before it has all of it. It asks again
+     * before each write. With NULL it keeps the body itself; after an earlier place, NULL means
+     * that the body is no longer wanted. on_packet follows in any case. */
+    void *(*find_place)(void *user, int peer, const packet *coming);
     void (*on_done)(void *user, void *token, bool has_succeeded);
     /* Once for a peer, after its last packet and after on_done for all that was taken for it.
      * `why` completes a sentence that starts with the rank, such as "has exited or was killed". */
@@ -71,6 +75,9 @@ typedef struct link_functions {
     /* The checks that are too slow for progress, for a peer that is awaited, or -1 for none. Runs
      * a few times a second. */
     void (*probe)(transport *self, int peer);
+    /* Optional. For a rank that is about to end: false while the network could still lose a packet
+     * that is done. */
+    bool (*has_all_arrived)(transport *self);
     /* Gives the peer up for good. Its on_done and on_lost have run when this returns. */
     void (*cut)(transport *self, int peer, const char *why);
 

@@ -88,12 +88,24 @@ static void dispatch(post_office *self, correspondent *other, const envelope *ou
     }
 }
 
+static envelope envelope_of(const packet *arrived) {
+    envelope outside = {0};
+    if (arrived->head_bytes >= sizeof outside) memcpy(&outside, arrived->head, sizeof outside);
+    return outside;
+}
+
+static void *find_place(void *user, int peer, const packet *coming) {
+    post_office *self = user;
+    correspondent *other = office_contact(self, peer);
+    const envelope outside = envelope_of(coming);
+    return other->trouble ? NULL : receiving_find_place(self, other, &outside, coming);
+}
+
 static void on_packet(void *user, int peer, const packet *arrived) {
     post_office *self = user;
     correspondent *other = office_contact(self, peer);
     if (other->trouble) return;
-    envelope outside = {0};
-    if (arrived->head_bytes >= sizeof outside) memcpy(&outside, arrived->head, sizeof outside);
+    const envelope outside = envelope_of(arrived);
     other->has_written = true;
     other->owes_answer = false;
     other->silence = 0;
@@ -119,7 +131,7 @@ static void on_lost(void *user, int peer, link_loss how, const char *why) {
     LIST_EACH(node, &self->open_lines) requests_fail_with(LIST_OWNER(node, line, in_lines), peer);
 }
 
-static const link_events events = {on_packet, on_done, on_lost};
+static const link_events events = {on_packet, find_place, on_done, on_lost};
 
 static void cut_troubled(post_office *self) {
     self->has_trouble = false;
@@ -201,6 +213,10 @@ ddp_status post_create(const job *joined, transport *near, transport *far, doorb
     return DDP_OK;
 }
 
+static bool has_all_arrived(transport *link) {
+    return !link || !link->functions->has_all_arrived || link->functions->has_all_arrived(link);
+}
+
 static void say_last_word(post_office *self, envelope_kind kind) {
     for (int peer = 0; peer < self->job->size; peer++) {
         const correspondent *other = &self->correspondents[peer];
@@ -209,7 +225,7 @@ static void say_last_word(post_office *self, envelope_kind kind) {
     }
     double give_up_at = clock_now() + SECONDS_TO_FLUSH;
     for (sending_flush(self); clock_now() < give_up_at; office_progress(self)) {
-        if (list_is_empty(&self->busy) && self->in_link == 0) return;
+        if (list_is_empty(&self->busy) && self->in_link == 0 && has_all_arrived(self->far)) return;
         usleep(100);
     }
 }

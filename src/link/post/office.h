@@ -111,9 +111,10 @@ typedef struct correspondent {
 
     int in_link;
     bool has_written, is_written_to, has_said_goodbye, is_exiting, is_lost, has_crashed;
-    bool owes_answer;    /* to an inquiry for no request */
-    const char *trouble; /* a reason to cut it off, once the link may be called again */
-    char *why_lost;      /* NULL if there was no memory for it */
+    bool is_letter_landing; /* its receive is among those that are fetching */
+    bool owes_answer;       /* to an inquiry for no request */
+    const char *trouble;    /* a reason to cut it off, once the link may be called again */
+    char *why_lost;         /* NULL if there was no memory for it */
     uint64_t awaited_in, inquired_in; /* the last sweeps that found it awaited, and asked it */
 
     bool is_watched, is_fate_told;
@@ -217,6 +218,8 @@ void receiving_hear_message(post_office *office, correspondent *other, const env
                             const packet *arrived);
 void receiving_hear_part(post_office *office, correspondent *other, const envelope *outside,
                          const packet *arrived);
+void *receiving_find_place(post_office *office, correspondent *other, const envelope *outside,
+                           const packet *coming);
 void receiving_pull(post_office *office, correspondent *other);
 void receiving_end_pull(post_office *office, request *self);
 void receiving_drop_unexpected(line *closing);

@@ -46,30 +46,41 @@ static void turn_down(post_office *office, correspondent *other, const envelope 
     }
 }
 
+static void await_body(post_office *office, correspondent *other, request *self,
+                       const envelope *outside) {
+    self->bytes = outside->bytes;
+    self->outside.key = outside->key;
+    list_move(&other->fetching, &self->node);
+    request_moved(office, self);
+}
+
 static void accept_offer(post_office *office, correspondent *other, request *self, message offer) {
-    self->bytes = offer.outside->bytes;
-    self->outside.key = offer.outside->key;
+    await_body(office, other, self, offer.outside);
     bool has_ticket = offer.body_bytes > 0 && self->bytes > 0;
     link_ticket *ticket = has_ticket ? pool_take(&office->pool, sizeof *ticket) : NULL;
     self->owned = ticket;
-    list_move(ticket ? &other->pulls : &other->fetching, &self->node);
-    request_moved(office, self);
     if (!ticket) {
         answer(office, other->peer, ENVELOPE_ACCEPT, self->outside.key);
         return;
     }
+    list_move(&other->pulls, &self->node);
     ticket->length = offer.body_bytes;
     memcpy(ticket->bytes, offer.body, offer.body_bytes);
     sending_wake(office, other);
 }
 
-static void deliver(post_office *office, correspondent *other, request *self, message found) {
+static bool has_room(const request *self, const envelope *outside) {
+    return self->filled ? outside->bytes <= self->bytes : outside->bytes == self->bytes;
+}
+
+/* Tells the receive which message it gets. False if that is malformed. */
+static bool match(post_office *office, correspondent *other, request *self, message found) {
     const envelope *outside = found.outside;
     const team *ranks = self->line->team;
     if (outside->rank < 0 || outside->rank >= ranks->size ||
         ranks->job_ranks[outside->rank] != other->peer) {
         office_give_up(office, other, malformed);
-        return;
+        return false;
     }
     self->rank = outside->rank;
     self->peer = other->peer;
@@ -81,9 +92,15 @@ static void deliver(post_office *office, correspondent *other, request *self, me
         filled->note_bytes = size_min(found.note_bytes, filled->note_capacity);
         if (filled->note_bytes) memcpy(filled->note, found.note, filled->note_bytes);
     }
-    if (filled ? outside->bytes > self->bytes : outside->bytes != self->bytes) {
+    return true;
+}
+
+static void deliver(post_office *office, correspondent *other, request *self, message found) {
+    const envelope *outside = found.outside;
+    if (!match(office, other, self, found)) return;
+    if (!has_room(self, outside)) {
         turn_down(office, other, outside);
-        request_end(office, self, !filled);
+        request_end(office, self, !self->filled);
     } else if (outside->kind == ENVELOPE_LETTER) {
         if (found.body_bytes)
             kernels_copy(office->kernels, self->data, found.body, found.body_bytes);
@@ -104,6 +121,40 @@ static request *first_fitting(list *queue, const envelope *outside) {
     return NULL;
 }
 
+/* Until it matches, a receive's key is its place in the order of posting. */
+static request *oldest_fitting(post_office *office, correspondent *other, const envelope *outside) {
+    request *named = first_fitting(&other->posted, outside);
+    request *any = first_fitting(&office->wildcards, outside);
+    return named && (!any || named->outside.key < any->outside.key) ? named : any;
+}
+
+static message message_in(const envelope *outside, const packet *arrived) {
+    return (message){outside, (const char *)arrived->head + sizeof *outside, arrived->body,
+                     arrived->head_bytes - sizeof *outside, arrived->body_bytes};
+}
+
+/* A letter whose receive is posted goes on as if it had been offered, with its body as one part. */
+static void start_landing(post_office *office, correspondent *other, message coming) {
+    const envelope *outside = coming.outside;
+    request *self = oldest_fitting(office, other, outside);
+    if (!self || coming.body_bytes != outside->bytes || !has_room(self, outside) ||
+        !match(office, other, self, coming)) {
+        return;
+    }
+    await_body(office, other, self, outside);
+    other->is_letter_landing = true;
+}
+
+void *receiving_find_place(post_office *office, correspondent *other, const envelope *outside,
+                           const packet *coming) {
+    if (outside->kind == ENVELOPE_LETTER && !other->is_letter_landing)
+        start_landing(office, other, message_in(outside, coming));
+    if (outside->kind != ENVELOPE_PART && !other->is_letter_landing) return NULL;
+    request *self = request_find(&other->fetching, outside->key);
+    return self && coming->body_bytes <= self->bytes - self->moved ? self->data + self->moved
+                                                                   : NULL;
+}
+
 static void keep(post_office *office, correspondent *other, message found) {
     arrival *kept = pool_take(&office->pool, sizeof *kept + found.note_bytes + found.body_bytes);
     if (!kept) {
@@ -119,17 +170,19 @@ static void keep(post_office *office, correspondent *other, message found) {
 
 void receiving_hear_message(post_office *office, correspondent *other, const envelope *outside,
                             const packet *arrived) {
-    const message found = {outside, (const char *)arrived->head + sizeof *outside, arrived->body,
-                           arrived->head_bytes - sizeof *outside, arrived->body_bytes};
+    if (other->is_letter_landing) {
+        other->is_letter_landing = false;
+        consume_letter(office, other, outside->bytes);
+        receiving_hear_part(office, other, outside, arrived);
+        return;
+    }
+    const message found = message_in(outside, arrived);
     if (outside->kind == ENVELOPE_LETTER ? found.body_bytes != outside->bytes
                                          : found.body_bytes > LINK_TICKET_BYTES) {
         office_give_up(office, other, malformed);
         return;
     }
-    /* Until it matches, a receive's key is its place in the order of posting. */
-    request *named = first_fitting(&other->posted, outside);
-    request *any = first_fitting(&office->wildcards, outside);
-    request *oldest = named && (!any || named->outside.key < any->outside.key) ? named : any;
+    request *oldest = oldest_fitting(office, other, outside);
     if (oldest) {
         deliver(office, other, oldest, found);
         return;
@@ -152,7 +205,7 @@ void receiving_hear_part(post_office *office, correspondent *other, const envelo
         office_give_up(office, other, malformed);
         return;
     }
-    if (arrived->body_bytes)
+    if (arrived->body_bytes && arrived->body != self->data + self->moved)
         kernels_copy(office->kernels, self->data + self->moved, arrived->body, arrived->body_bytes);
     self->moved += arrived->body_bytes;
     request_moved(office, self);

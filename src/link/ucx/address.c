@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "base/status.h"
+#include "control/network.h"
 
 ucx_card ucx_card_of(const job_member *member) {
     ucx_card card;
@@ -15,10 +16,7 @@ static ddp_status check_member(const job *joined, int rank, const ucx_card *own)
     const job_member *member = &joined->members[rank];
     if (!member->address || member->address_bytes <= sizeof *own ||
         ucx_card_of(member).format != own->format) {
-        return status_fail(DDP_ERROR_MISMATCH,
-                           "Rank %d (%s) gave a network address that rank %d cannot read. Use one "
-                           "version of libddp on all hosts.",
-                           rank, member->host, joined->rank);
+        return network_fail_for_address(joined, rank);
     }
     ucx_card card = ucx_card_of(member);
     if (card.segment_bytes != own->segment_bytes) {

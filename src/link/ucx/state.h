@@ -11,8 +11,8 @@
 #include "link/ucx/descriptors.h"
 #include "link/ucx/hail.h"
 #include "link/ucx/inbox.h"
-#include "link/ucx/waker.h"
 #include "link/ucx/worker.h"
+#include "link/waker.h"
 
 typedef struct ucx_link ucx_link;
 typedef struct ucx_transfer ucx_transfer;
@@ -80,7 +80,7 @@ struct ucx_link {
     const job *job;
     arena *arena;
     ucx_registration *registrations;
-    ucx_waker waker;
+    waker waker;
     ucx_sockets sockets;
     ucx_card card;
     size_t address_bytes;

@@ -52,7 +52,7 @@ static bool progress(transport *base) {
 static bool arm(transport *base) {
     ucx_link *self = (ucx_link *)base;
     if (!self->is_settled || ucx.ucp_worker_arm(self->node.worker) == UCX_ERROR_BUSY) return false;
-    ucx_waker_arm(&self->waker);
+    waker_arm(&self->waker);
     return true;
 }
 
@@ -68,7 +68,7 @@ static void probe(transport *base, int rank) {
         ucx_peers_age(self, gap < MOST_PROBE_GAP ? gap : MOST_PROBE_GAP);
         ucx_peers_check_shortage(self);
         ucx_registrations_sweep(self);
-        if (ucx_log_is_pending()) ucx_waker_flush_log(&self->waker);
+        if (ucx_log_is_pending()) waker_run_errand(&self->waker);
     }
     if (self->in_need) progress(base);
 }
@@ -110,7 +110,7 @@ static void destroy(transport *base) {
     if (arena_is_inherited(self->arena)) return;
     self->is_closing = true;
     if (self->used) leave(self);
-    ucx_waker_stop(&self->waker);
+    waker_stop(&self->waker);
     ucx_registrations_sweep(self);
     ucx_sockets_set_watcher(&self->sockets, -1);
     ucx_node_close(&self->node);
@@ -159,6 +159,9 @@ static ddp_status write_address(ucx_link *self, const ucx_trial *trial) {
                        facts.address_bytes);
 }
 
+/* UCX complains of every peer that leaves, and on_lost says what matters. */
+static void flush_log(void) { ucx_log_flush(DDP_LOG_DEBUG); }
+
 static ddp_status listen_to_worker(ucx_link *self) {
     ucx_handler_params handler = {.mask = UCX_HANDLER_ID | UCX_HANDLER_FLAGS |
                                           UCX_HANDLER_CALLBACK | UCX_HANDLER_USER,
@@ -173,7 +176,7 @@ static ddp_status listen_to_worker(ucx_link *self) {
     ucx_sockets_set_watcher(&self->sockets, event_fd);
     ucx_sockets_find_listeners(&self->sockets, self->node.port);
     ucx_sockets_find_watched(&self->sockets);
-    return ucx_waker_start(&self->waker, event_fd, &arena_get_header(self->arena)->bell);
+    return waker_start(&self->waker, event_fd, &arena_get_header(self->arena)->bell, flush_log);
 }
 
 static ddp_status create(const settings *config, const network_choice *network, arena *own,
@@ -252,3 +255,5 @@ bool ucx_is_installed(const settings *config) {
     char path[PATH_MAX];
     return ucx_find(config->ucx_library, UCX_LIBRARY_NAME, path);
 }
+
+bool ucx_has_rdma_port(void) { return ucx_finds_rdma_port(RDMA_FOLDER); }

@@ -22,4 +22,7 @@ ddp_status ucx_link_set_job(transport *self, const job *joined);
 /* Whether a UCX is installed that create would try. Runs none of its code. */
 bool ucx_is_installed(const settings *config);
 
+/* Whether the kernel has an active port for InfiniBand or RoCE. */
+bool ucx_has_rdma_port(void);
+
 #endif

@@ -57,6 +57,12 @@ static void list_rdma_devices(const char *folder, char devices[DEVICES_CAPACITY]
     globfree(&found);
 }
 
+bool ucx_finds_rdma_port(const char *rdma_folder) {
+    char devices[DEVICES_CAPACITY];
+    list_rdma_devices(rdma_folder, devices);
+    return *devices;
+}
+
 /* UCP tells which transports it chose only in text, with a line for each such as
  * "# resource 0 : md 0 dev 0 flags -- tcp/lo". */
 static void survey(ucx_node *self) {

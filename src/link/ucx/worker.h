@@ -24,4 +24,6 @@ void ucx_node_close(ucx_node *self);
 /* Fails with UCX's status and what it has logged. */
 ddp_status ucx_fail(ucx_status status, const char *what);
 
+bool ucx_finds_rdma_port(const char *rdma_folder);
+
 #endif
