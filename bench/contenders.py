@@ -97,7 +97,7 @@ def probe(shop: Workshop, layout: Layout) -> Iterator[Contender]:
         return
     command = [*layout.launcher(shop), build(shop, "contender_probe.c")]
     variables = {"PROBE_ADDRESS": layout.network.first_address} if layout.network else {}
-    for setup in ("socket", "two-sockets") if layout.network else ("in-place", "staged"):
+    for setup in ("socket",) if layout.network else ("in-place", "staged"):
         yield Contender("probe", setup, command, variables, only_allreduce=True)
 
 

@@ -1,13 +1,11 @@
 /* The limit: the least that two ranks must do for an allreduce, with no checks, deadlines or
  * sleeping. Variants: "in-place" on shared memory, private buffers "staged" through a shared ring,
- * or a "socket" to the address in PROBE_ADDRESS. The last, "two-sockets", is the limit of libddp's
- * way of using TCP: a connection for each direction, with epoll and a packet buffer as in UCX. */
+ * or a "socket" to the address in PROBE_ADDRESS. */
 #include <arpa/inet.h>
 #include <errno.h>
 #include <netinet/tcp.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/epoll.h>
 #include <unistd.h>
 
 #include "bfloat16.h"
@@ -19,10 +17,9 @@ enum { SLOTS = 2, SLOT_BYTES = 128 << 10, LINE_BYTES = 64, AHEAD_BYTES = 2048 };
 static enum { IN_PLACE, STAGED, SOCKET } way;
 static char *shared;
 static size_t shared_bytes;
-static int outgoing = -1, incoming = -1, poller = -1;
+static int connection = -1;
 
-static int connect_ranks(void) {
-    int connection = -1;
+static void connect_ranks(void) {
     const char *host = getenv("PROBE_ADDRESS");
     struct sockaddr_in address = {.sin_family = AF_INET}, all[2];
     struct sockaddr *generic = (struct sockaddr *)&address;
@@ -43,24 +40,14 @@ static int connect_ranks(void) {
     }
     if (connection < 0) team_fail("cannot connect");
     setsockopt(connection, IPPROTO_TCP, TCP_NODELAY, &yes, sizeof yes);
-    return connection;
-}
-
-static void open_second_socket(void) {
-    *(team.rank == 0 ? &incoming : &outgoing) = connect_ranks();
-    poller = epoll_create1(0);
-    if (epoll_ctl(poller, EPOLL_CTL_ADD, incoming, &(struct epoll_event){.events = EPOLLIN}) != 0)
-        team_fail("cannot poll the socket");
 }
 
 void contender_open(const char *variant) {
     if (team.ranks != 2) team_fail("the probes are for two ranks");
     way = strcmp(variant, "staged") == 0 ? STAGED : IN_PLACE;
-    if (strstr(variant, "socket")) {
-        way = SOCKET;
-        outgoing = incoming = connect_ranks();
-    }
-    if (strcmp(variant, "two-sockets") == 0) open_second_socket();
+    if (strcmp(variant, "socket") != 0) return;
+    way = SOCKET;
+    connect_ranks();
 }
 
 const char *contender_prepare(collective_call *call) {
@@ -131,15 +118,6 @@ static size_t moved(ssize_t result) {
     return result < 0 ? 0 : (size_t)result;
 }
 
-static size_t receive(char *target, size_t most) {
-    static char packet[SLOT_BYTES];
-    if (poller < 0) return moved(recv(incoming, target, most, MSG_DONTWAIT));
-    if (epoll_wait(poller, &(struct epoll_event){0}, 1, 0) != 1) return 0;
-    size_t bytes = moved(recv(incoming, packet, most, MSG_DONTWAIT));
-    memcpy(target, packet, bytes);
-    return bytes;
-}
-
 /* Each sends its whole buffer, and adds into the part that it has sent. */
 static void reduce_by_socket(char *data, size_t bytes, bool bfloat16) {
     char *inbox = slot_of(team.rank, 0);
@@ -147,10 +125,10 @@ static void reduce_by_socket(char *data, size_t bytes, bool bfloat16) {
     while (added < bytes) {
         if (sent < bytes) {
             size_t most = least(bytes - sent, SLOT_BYTES);
-            sent += moved(send(outgoing, data + sent, most, MSG_DONTWAIT | MSG_NOSIGNAL));
+            sent += moved(send(connection, data + sent, most, MSG_DONTWAIT | MSG_NOSIGNAL));
         }
         size_t part = least(bytes - added, SLOT_BYTES);
-        if (got < part) got += receive(inbox + got, part - got);
+        if (got < part) got += moved(recv(connection, inbox + got, part - got, MSG_DONTWAIT));
         if (got == part && sent >= added + part) {
             add_into(data + added, inbox, part, bfloat16);
             added += part;
@@ -171,8 +149,5 @@ void contender_release(collective_call *call) {
 }
 
 void contender_close(void) {
-    if (way == SOCKET) close(outgoing);
-    if (poller < 0) return;
-    close(incoming);
-    close(poller);
+    if (way == SOCKET) close(connection);
 }

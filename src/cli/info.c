@@ -42,9 +42,9 @@ int command_info(char **arguments) {
         printf("kernels     %s (available: %s)\n", info.kernels, info.available_kernels);
         printf("transports  %s\n", info.transports);
         puts(info.capabilities & DDP_CAPABILITY_UCX
-                 ? "UCX         found, so a job may span hosts"
-                 : "UCX         not found, so jobs stay on one host: install libucx0, or set "
-                   "LIBDDP_UCX_LIBRARY");
+                 ? "UCX         found"
+                 : "UCX         not found. Only InfiniBand and RoCE need it: install libucx0, or "
+                   "set LIBDDP_UCX_LIBRARY");
         print_devices();
     } else {
         snprintf(problem, sizeof problem, "%s", ddp_last_error());

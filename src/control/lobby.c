@@ -40,7 +40,7 @@ int lobby_listen(lobby *room, const endpoint *at) {
 int lobby_listen_in_range(lobby *room, ip_address ip, port_range ports) {
     static const ip_address any_ipv4 = {{[10] = 0xFF, [11] = 0xFF}};
     int result = -EADDRINUSE;
-    /* From the top, since UCX takes its ports from the bottom. */
+    /* From the top, since the link between hosts takes its ports from the bottom. */
     for (int port = ports.last; port >= ports.first && result == -EADDRINUSE; port--) {
         endpoint at = endpoint_make(ip, port);
         result = lobby_listen(room, &at);

@@ -60,7 +60,7 @@ static void derive_ports(meeting *plan, int master_port) {
     int count = range.last - range.first + 1;
     int start = (int)((plan->self.job >> 16) % (uint64_t)count);
     for (int i = 0; i < count && plan->port_count < MEETING_MOST_PORTS; i++) {
-        /* Wide steps, since UCX fills a range from one end. */
+        /* Wide steps, since the link between hosts fills a range from one end. */
         int step = count / MEETING_MOST_PORTS;
         int offset = step < 2 ? i : i % MEETING_MOST_PORTS * step + i / MEETING_MOST_PORTS;
         int port = range.first + (start + offset) % count;

@@ -20,7 +20,7 @@ static void *run(void *argument) {
         } else {
             eventfd_t nudges;
             eventfd_read(self->nudge_fd, &nudges);
-            if (self->errand) self->errand();
+            if (atomic_exchange(&self->has_errand, false)) self->errand();
         }
     }
     return NULL;
@@ -55,7 +55,10 @@ void waker_arm(waker *self) {
     watch(self, EPOLL_CTL_MOD, self->watched_fd, EPOLLIN | EPOLLONESHOT);
 }
 
-void waker_run_errand(waker *self) { eventfd_write(self->nudge_fd, 1); }
+void waker_run_errand(waker *self) {
+    atomic_store(&self->has_errand, true);
+    eventfd_write(self->nudge_fd, 1);
+}
 
 void waker_stop(waker *self) {
     if (!self->bell) return;

@@ -13,11 +13,10 @@ typedef struct waker {
     doorbell *bell; /* NULL unless the thread runs */
     void (*errand)(void);
     int watched_fd, poll_fd, nudge_fd;
-    atomic_bool is_stopping;
+    atomic_bool has_errand, is_stopping;
     pthread_t thread;
 } waker;
 
-/* The errand may be NULL. */
 ddp_status waker_start(waker *self, int watched_fd, doorbell *bell, void (*errand)(void));
 
 /* The bell rings once, when the descriptor is readable. */

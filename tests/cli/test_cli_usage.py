@@ -84,7 +84,7 @@ def test_info_lists_kernels_and_settings(jobs):
 def test_info_says_whether_ucx_is_there(jobs):
     assert re.search(r"^UCX +found", jobs.run("info").stdout, re.MULTILINE)
     without = jobs.run("info", env={"LIBDDP_UCX_LIBRARY": "/no/libucp.so.0"})
-    assert re.search(r"^UCX +not found.*install", without.stdout, re.MULTILINE)
+    assert re.search(r"^UCX +not found.*InfiniBand.*install", without.stdout, re.MULTILINE)
 
 
 def test_info_says_why_there_is_no_gpu_and_that_the_kernels_are_built(jobs):

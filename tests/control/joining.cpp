@@ -73,7 +73,7 @@ Outcome try_join(const ddp_comm_options &options, int tag) {
 
     job joined{};
     Outcome outcome;
-    const network_opener opener{give_content_as_address, &content};
+    const network_opener opener{give_content_as_address, &content, false};
     outcome.status = job_join(&options, &config, memory, &opener, &joined);
     EXPECT_TRUE(holds_record_lock(memory));
     if (outcome.status != DDP_OK) {

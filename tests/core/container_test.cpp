@@ -42,7 +42,7 @@ void reduce_without_dev_shm(size_t count) {
     }
 }
 
-// Ranks 0 and 1 share memory, and reach rank 2 through UCX.
+// Ranks 0 and 1 share memory, and reach rank 2 over loopback.
 void run_on_two_hosts(const std::function<void(int)> &body, const ProcessOptions &options = {}) {
     const auto run_rank = [&](int rank) {
         setenv("LIBDDP_HOST_RANKS", "2", 1);

@@ -1,4 +1,4 @@
-// Runs a test body on simulated hosts, between which traffic goes through UCX on loopback.
+// Runs a test body on simulated hosts, between which traffic goes over loopback.
 //
 // A layout has a letter for each rank, which names its host: "aaa" is one host, "abc" is three, and
 // "abab" is two whose ranks alternate. "_latency" or "_bandwidth" may follow, to force an

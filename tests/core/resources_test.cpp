@@ -202,17 +202,18 @@ TEST_P(Traffic, BetweenTwoHostsIsWithinFivePercentOfTheMinimum) {
     });
 }
 
-TEST(Needs, WithoutUcxOneHostWorksAndSeveralSayWhatToInstall) {
-    for (const int host_ranks : {3, 2}) {
-        run_processes(3, [&](int) {
-            simulate_hosts(host_ranks);
+TEST(Needs, WithoutUcxSeveralHostsWorkUnlessItIsAskedFor) {
+    for (const bool is_asked_for : {false, true}) {
+        run_processes(3, [&](int rank) {
+            simulate_hosts(2);
+            setenv("LIBDDP_TRANSPORT", is_asked_for && rank == 1 ? "ucx" : "auto", 1);
             auto info = sized<ddp_info>();
             REQUIRE_OK(ddp_get_info(&info));
             EXPECT_TRUE(info.capabilities & DDP_CAPABILITY_UCX);
             setenv("LIBDDP_UCX_LIBRARY", "/nowhere/libucp.so.0", 1);
             REQUIRE_OK(ddp_get_info(&info));
             EXPECT_FALSE(info.capabilities & DDP_CAPABILITY_UCX);
-            if (host_ranks == 3) return run_every_kind(create(), 1000, 1);
+            if (!is_asked_for) return run_every_kind(create(), 1000, 1);
             ddp_comm *comm = nullptr;
             EXPECT_TRUE(fails_with(ddp_comm_create(nullptr, &comm), DDP_ERROR_SETTING,
                                    {"UCX", "/nowhere/libucp.so.0", "nstall"}));
@@ -223,11 +224,23 @@ TEST(Needs, WithoutUcxOneHostWorksAndSeveralSayWhatToInstall) {
 TEST(Needs, OneRankWithoutUcxIsNamedToTheOthers) {
     run_processes(3, [](int rank) {
         simulate_hosts(2);
+        setenv("LIBDDP_TRANSPORT", "ucx", 1);
         if (rank == 2) setenv("LIBDDP_UCX_LIBRARY", "/nowhere/libucp.so.0", 1);
         ddp_comm *comm = nullptr;
         EXPECT_NE(ddp_comm_create(nullptr, &comm), DDP_OK);
         EXPECT_PRED2(contains, ddp_last_error(), "UCX");
         if (rank != 2) EXPECT_PRED2(contains, ddp_last_error(), "ank 2");
+    });
+}
+
+TEST(Needs, RanksThatAskForDifferentTransportsAreRefusedAtCreate) {
+    run_processes(3, [](int rank) {
+        simulate_hosts(1);
+        const char *const asked[] = {"auto", "tcp", "ucx"};
+        setenv("LIBDDP_TRANSPORT", asked[rank], 1);
+        ddp_comm *comm = nullptr;
+        EXPECT_TRUE(fails_with(ddp_comm_create(nullptr, &comm), DDP_ERROR_MISMATCH,
+                               {"LIBDDP_TRANSPORT is tcp on rank 1, and ucx on rank 2"}));
     });
 }
 

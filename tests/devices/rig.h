@@ -61,7 +61,7 @@ class Lane {
 using Floats = std::vector<float>;
 
 // "nccl" and "staged" have two ranks, "alone" has one, "three" has three on NCCL, and "hosts" is as
-// "nccl" with UCX between the ranks.
+// "nccl" with the network between the ranks.
 int ranks_of(const std::string &way);
 
 using RankBody = std::function<void(OwnedComm &comm, Lane &lane, int rank)>;

@@ -10,7 +10,7 @@ ddp_add_test(campaign_test LIBRARIES layout_support SOURCES
 # The library's own objects, linked so that their calls to libc pass through failing_calls.c. Where
 # that lets UCX hook libc, ThreadSanitizer crashes.
 if(NOT DDP_SANITIZE MATCHES thread)
-  ddp_add_test(create_test LIBRARIES ddp_core SANITIZED "*/Alone:*/OneHost"
+  ddp_add_test(create_test LIBRARIES ddp_core SANITIZED "*/Alone:*/OneHost:*/TwoHosts"
     SOURCES create_test.cpp failing_calls.c $<TARGET_OBJECTS:ddp_api>)
   set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS failing_calls.c)
   file(STRINGS failing_calls.c wrappers REGEX "^WRAP[A-Z_]*\\(")

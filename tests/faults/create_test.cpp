@@ -15,13 +15,14 @@ namespace {
 struct Job {
     const char *name;
     int size;
-    const char *host_ranks;
+    const char *host_ranks, *transport = "auto";
 };
 
 class Create : public testing::TestWithParam<Job> {};
 INSTANTIATE_TEST_SUITE_P(Jobs, Create,
                          testing::Values(Job{"Alone", 1, "1"}, Job{"OneHost", 2, "2"},
-                                         Job{"TwoHosts", 2, "1"}),
+                                         Job{"TwoHosts", 2, "1", "tcp"},
+                                         Job{"TwoHostsOverUcx", 2, "1", "ucx"}),
                          [](const auto &job) { return job.param.name; });
 
 // A create that succeeds gives a communicator that works, or that fails with a reason.
@@ -44,6 +45,7 @@ void fail_each_call(const Job &job, int victim) {
     const Shared<std::atomic<bool>> has_victim_ended;
     const auto body = [&](int rank) {
         setenv("LIBDDP_HOST_RANKS", job.host_ranks, 1);
+        setenv("LIBDDP_TRANSPORT", job.transport, 1);
         setenv("LIBDDP_INTERFACE", "lo", 1);
         setenv("LIBDDP_LOG", "off", 1);
         const ddp_comm_options options = options_ended_by(*has_victim_ended);

@@ -88,26 +88,34 @@ TEST_P(Fork, ChildrenDoNotKeepAKilledParentLookingAlive) {
 
 #ifndef __SANITIZE_THREAD__ // which lets no child of several threads start another
 // UCX's thread is not in the child, and its event set is still the parent's.
-TEST(ForkedChild, MayStartAJobOfItsOwnButNotOverItsParentsUcx) {
-    run_layout("ab", [](OwnedComm &comm, int rank) {
-        const std::string job = getenv("LIBDDP_JOB");
-        for (const int host_ranks : {2, 1}) {
-            const pid_t child = fork();
-            if (child == 0) {
-                setenv("LIBDDP_JOB", (job + "-" + std::to_string(host_ranks)).c_str(), 1);
-                setenv("LIBDDP_TIMEOUT", "10", 1);
-                simulate_hosts(host_ranks);
-                ddp_comm *own = nullptr;
-                const ddp_status status = ddp_comm_create(nullptr, &own);
-                if (host_ranks == 2) EXPECT_EQ(status == DDP_OK ? barrier(own) : status, DDP_OK);
-                if (host_ranks == 1)
-                    EXPECT_TRUE(fails_with(status, DDP_ERROR_FORKED, {"UCX", "spawn"}));
-                _exit(0);
+void start_jobs_in_children(int rank, const std::string &transport) {
+    simulate_hosts(1);
+    setenv("LIBDDP_TRANSPORT", transport.c_str(), 1);
+    const OwnedComm comm = create();
+    const std::string job = getenv("LIBDDP_JOB");
+    for (const int host_ranks : {2, 1}) {
+        const pid_t child = fork();
+        if (child == 0) {
+            setenv("LIBDDP_JOB", (job + "-" + std::to_string(host_ranks)).c_str(), 1);
+            setenv("LIBDDP_TIMEOUT", "10", 1);
+            simulate_hosts(host_ranks);
+            ddp_comm *own = nullptr;
+            const ddp_status status = ddp_comm_create(nullptr, &own);
+            if (host_ranks == 1 && transport == "ucx") {
+                EXPECT_TRUE(fails_with(status, DDP_ERROR_FORKED, {"UCX", "spawn"}));
+            } else {
+                EXPECT_EQ(status == DDP_OK ? barrier(own) : status, DDP_OK);
             }
-            EXPECT_EQ(status_of(child), 0) << rank;
-            expect_usable(comm);
+            _exit(0);
         }
-    });
+        EXPECT_EQ(status_of(child), 0) << rank;
+        expect_usable(comm);
+    }
+}
+
+TEST(ForkedChild, MayStartAJobOfItsOwnButNotOverItsParentsUcx) {
+    for (const char *transport : {"tcp", "ucx"})
+        run_processes(2, [&](int rank) { start_jobs_in_children(rank, transport); });
 }
 #endif
 

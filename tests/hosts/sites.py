@@ -25,7 +25,7 @@ def obstacle():
 
 
 class PretendedHost:
-    """Stands in for a namespace. LIBDDP_HOST_RANKS makes its ranks use UCX, over loopback."""
+    """Stands in for a namespace. LIBDDP_HOST_RANKS makes its ranks talk over loopback."""
 
     prefix = ()
     name = socket.gethostname()

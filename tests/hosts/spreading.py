@@ -13,7 +13,7 @@ from sites import obstacle, plain_hosts
 def spread(hosts):
     """`hosts` has a letter for each rank, as in "aab". Gives what each calls first, and `env`.
 
-    Without namespaces the hosts are pretended, and their ranks use UCX over loopback.
+    Without namespaces the hosts are pretended, and their ranks talk over loopback.
     """
     if len(set(hosts)) == 1:
         yield functools.partial(enter, None), {}

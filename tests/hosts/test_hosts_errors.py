@@ -72,13 +72,16 @@ def test_ranks_that_never_start_are_listed(lan, job):
     job.assert_all_fail("TimeoutError", "ranks 1, 3-4 of 5 never came")
 
 
-def test_without_ucx_on_one_host_every_rank_says_what_to_install(lan, job):
-    job.start_rank(lan.hosts[0], 0, 2, LIBDDP_ADDRESS=lan.address)
+def test_without_ucx_on_one_host_every_rank_that_wants_it_says_what_to_install(lan, job):
+    job.start_rank(lan.hosts[0], 0, 2, LIBDDP_ADDRESS=lan.address, LIBDDP_TRANSPORT="ucx")
     job.start_rank(lan.hosts[1], 1, 2, LIBDDP_ADDRESS=lan.address, LIBDDP_UCX_LIBRARY="/no/ucp.so")
     job.assert_all_fail("SettingError", "install libucx0", "/no/ucp.so")
 
 
-def test_without_ucx_one_host_still_works(lan, job):
-    a = lan.hosts[0]
-    job.start(a, [job.ddp, "run", "-n", 2, *job.program()], 2, LIBDDP_UCX_LIBRARY="/no/ucp.so")
-    job.assert_ran_on([a, a])
+@pytest.mark.parametrize(
+    "variables", [{"LIBDDP_UCX_LIBRARY": "/no/ucp.so"}, {"LIBDDP_TRANSPORT": "ucx"}], ids=str
+)
+def test_hosts_work_without_ucx_and_over_it(lan, job, variables):
+    for rank, host in enumerate(lan.hosts[:2]):
+        job.start_rank(host, rank, 2, LIBDDP_ADDRESS=lan.address, **variables)
+    job.assert_ran_on(lan.hosts[:2])

@@ -35,12 +35,12 @@ def one_host_variables(launcher, rank):
             "by_hand": {"MASTER_ADDR": "localhost"},
             "address": {"LIBDDP_ADDRESS": "localhost:29400"},
             "store": {},
-            "ucx": {"MASTER_ADDR": "localhost", "LIBDDP_HOST_RANKS": 1},
+            "hosts": {"MASTER_ADDR": "localhost", "LIBDDP_HOST_RANKS": 1},
         }[launcher]
     )
 
 
-@pytest.mark.parametrize("launcher", ["torchrun", "srun", "by_hand", "address", "store", "ucx"])
+@pytest.mark.parametrize("launcher", ["torchrun", "srun", "by_hand", "address", "store", "hosts"])
 def test_a_job_on_one_host_listens_on_no_outside_address(cluster, job, launcher):
     a = cluster.add_host("a")
     cluster.connect("eth0", {a: ["10.1.0.1/24", "fd00::1/64"]})
@@ -54,7 +54,7 @@ def test_a_job_on_one_host_listens_on_no_outside_address(cluster, job, launcher)
     job.release()
     assert job.codes() == [0, 0] and not any("error" in report for report in job.reports())
     assert {address for address, _ in seen} <= {"127.0.0.1", "[::1]"}
-    assert bool(seen) == (launcher in ("address", "ucx"))
+    assert bool(seen) == (launcher in ("address", "hosts"))
 
 
 @pytest.mark.parametrize("token", ["", "secret"])

@@ -1,6 +1,7 @@
 ddp_add_test(link_test LIBRARIES ddp_core
-  SANITIZED "Damage.*:UcxLink.*:*/shm:*/tcp:*Exposes*:*Packets*"
-  SOURCES conformance_test.cpp damage_test.cpp end.cpp rig.c ucx_test.cpp)
+  SANITIZED "Damage.*:TcpLink.*:UcxLink.*:*/shm:*tcp:*/ucx:*Exposes*:*Packets*"
+  SOURCES conformance_test.cpp damage_test.cpp end.cpp opening_test.cpp rig.c tcp_test.cpp
+    ucx_test.cpp)
 
 ddp_add_test(ucx_loading_test LIBRARIES layout_support SOURCES ucx_loading_test.cpp)
 # For its stand-in for access().

@@ -1,11 +1,13 @@
 // What link.h promises, for every link.
 #include <unistd.h>
 
+#include <atomic>
 #include <csignal>
 #include <cstring>
 #include <random>
 
 #include "link/end.h"
+#include "support/census.h"
 
 namespace {
 
@@ -23,7 +25,8 @@ class Link : public testing::TestWithParam<rig_kind> {
         run_processes(size, run_rank, options);
     }
 };
-INSTANTIATE_TEST_SUITE_P(Links, Link, testing::Values(RIG_SHM, RIG_TCP, RIG_RDMA), name_of_kind);
+INSTANTIATE_TEST_SUITE_P(Links, Link, testing::Values(RIG_SHM, RIG_TCP, RIG_UCX, RIG_RDMA),
+                         name_of_kind);
 
 // The extremes first, then seeded sizes.
 Packet numbered(const End &end, int from, int to, size_t number) {
@@ -104,6 +107,33 @@ TEST_P(Link, WhatIsDoneOutlivesItsSenderAndComesBeforeTheLoss) {
             expect_numbered(end, 0, 1, count);
         });
     }
+}
+
+// The receiver reads nothing until its late answer has met the sender's closed socket.
+TEST_P(Link, WhatIsDoneOutlivesItsSenderAlsoIfThePeerWasNotReading) {
+    const Latch have_greeted(2), has_stopped;
+    const Shared<std::atomic<int>> done;
+    const Latch is_leaving;
+    run(2, [&](End &end, int rank) {
+        end.greet(1 - rank);
+        end.meet(have_greeted);
+        if (rank == 0) {
+            has_stopped.wait();
+            for (size_t i = 0; end.try_send(1, {"small", noise(i, 3000)}) == LINK_DONE;) i++;
+            end.fill(1);
+            *done = end.succeeded;
+            is_leaving.count_down();
+            _exit(0);
+        }
+        has_stopped.count_down();
+        is_leaving.wait();
+        sleep_seconds(0.05);
+        end.try_send(0, {"answer", ""});
+        sleep_seconds(0.01);
+        end.await_loss(0);
+        EXPECT_GT(*done, 0);
+        EXPECT_GE(static_cast<int>(end.received[0].size()), *done);
+    });
 }
 
 TEST_P(Link, TellsADestroyedLinkFromAKilledRankAndGoesOnWithTheOthers) {
@@ -238,7 +268,7 @@ TEST_P(Link, ExposesOnlyItsOwnMemoryAndAPeerPullsAnyPartOfThat) {
         // Over TCP, packets are the faster way.
         const bool is_exposed =
             call.expose(end.link(), block + 3, content.size(), &ticket, &exposure);
-        EXPECT_EQ(is_exposed, GetParam() != RIG_TCP);
+        EXPECT_EQ(is_exposed, GetParam() == RIG_SHM || GetParam() == RIG_RDMA);
         if (is_exposed && rank == 0) {
             content.copy(block + 3, content.size());
             end.send(1, packet_of(ticket));

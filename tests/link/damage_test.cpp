@@ -69,7 +69,7 @@ TEST(Damage, ToATicket) {
         if (!exposure) std::memset(ticket.bytes, 0x7F, ticket.length);
         end.send(0, packet_of(ticket));
     };
-    for (const rig_kind kind : {RIG_SHM, RIG_TCP, RIG_RDMA}) {
+    for (const rig_kind kind : {RIG_SHM, RIG_TCP, RIG_UCX, RIG_RDMA}) {
         for (const Change change : {Change{3, 0}, Change{LINK_TICKET_BYTES + 1, 0},
                                     Change{0, size_t{1} << 40}, Change{0, SIZE_MAX - 50}}) {
             SCOPED_TRACE(testing::Message()
@@ -114,18 +114,18 @@ TEST(Damage, ToAnEnvelope) {
         [](ucx_envelope &sent) { sent.number += UCX_MOST_EARLY + 1; },
         [](ucx_envelope &sent) { sent = {2, 1, UCX_HELLO, sent.sender, sent.token}; }};
     for (const auto &change : changes) {
-        expect_given_up(RIG_TCP, "malformed", [&](End &end) {
+        expect_given_up(RIG_UCX, "malformed", [&](End &end) {
             forge_envelopes(change);
             end.send(0, {"head", "body"});
         });
     }
-    expect_given_up(RIG_TCP, "malformed",
+    expect_given_up(RIG_UCX, "malformed",
                     [](End &end) { end.send(0, {"head", noise(0, end.packet_limit() + 1)}); });
 }
 
 TEST(Damage, PacketsFromNoRankOfTheJobAreIgnoredAndEarlyOnesWaitTheirTurn) {
     run_processes(2, [](int rank) {
-        End end(RIG_TCP);
+        End end(RIG_UCX);
         if (rank == 0) {
             end.await_loss(1);
             EXPECT_EQ(end.received.size(), 1U);

@@ -24,7 +24,7 @@ End::End(rig_kind kind, const char *rdma_folder) {
         destroy();
         throw std::runtime_error(message);
     }
-    static const link_events events = {on_packet, on_done, on_lost};
+    static const link_events events = {on_packet, find_place, on_done, on_lost};
     link()->events = &events;
     link()->user = this;
 }
@@ -122,6 +122,12 @@ void End::on_packet(void *user, int peer, const packet *arrived) {
          {static_cast<const char *>(arrived->body), arrived->body_bytes}});
 }
 
+void *End::find_place(void *user, int, const packet *coming) {
+    End &self = *static_cast<End *>(user);
+    EXPECT_TRUE(self.expects_events_);
+    return self.place_for ? self.place_for(*coming) : nullptr;
+}
+
 void End::on_done(void *user, void *token, bool has_succeeded) {
     End &self = *static_cast<End *>(user);
     EXPECT_TRUE(self.expects_events_);
@@ -151,6 +157,6 @@ link_ticket ticket_in(const Packet &sent) {
 }
 
 std::string name_of_kind(const testing::TestParamInfo<rig_kind> &kind) {
-    const char *const names[] = {"shm", "tcp", "rdma"};
+    const char *const names[] = {"shm", "tcp", "ucx", "rdma"};
     return names[kind.param];
 }

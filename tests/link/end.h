@@ -59,6 +59,7 @@ class End {
     void meet(const Latch &all);
     bool has_all_back() const { return taken_.empty(); }
 
+    std::function<void *(const packet &coming)> place_for;
     std::map<int, std::vector<Packet>> received;
     std::map<int, Loss> lost;
     int succeeded = 0, failed = 0; // sends and pulls that are over
@@ -71,6 +72,7 @@ class End {
 
     link_result account(link_result result);
     static void on_packet(void *user, int peer, const packet *arrived);
+    static void *find_place(void *user, int peer, const packet *coming);
     static void on_done(void *user, void *token, bool has_succeeded);
     static void on_lost(void *user, int peer, link_loss how, const char *why);
 

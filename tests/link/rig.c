@@ -5,6 +5,8 @@
 #include "base/clock.h"
 #include "base/log.h"
 #include "link/shm/shm_link.h"
+#include "link/tcp/card.h"
+#include "link/tcp/tcp_link.h"
 #include "link/ucx/trial.h"
 
 struct rig {
@@ -16,12 +18,20 @@ struct rig {
     transport *link;
 };
 
-static ddp_status open_network(void *user, const network_choice *network, const void **address,
-                               size_t *bytes) {
+static ddp_status open_ucx(void *user, const network_choice *network, const void **address,
+                           size_t *bytes) {
     rig *self = user;
     ddp_status status =
         ucx_link_create_for_trial(&self->config, network, self->arena, &self->trial, &self->link);
     if (status == DDP_OK) *address = ucx_link_address(self->link, bytes);
+    return status;
+}
+
+static ddp_status open_sockets(void *user, const network_choice *network, const void **address,
+                               size_t *bytes) {
+    rig *self = user;
+    ddp_status status = tcp_link_create(&self->config, network, self->arena, &self->link);
+    if (status == DDP_OK) *address = tcp_link_address(self->link, bytes);
     return status;
 }
 
@@ -33,7 +43,7 @@ ddp_status rig_open(rig_kind kind, const char *rdma_folder, rig **opened) {
     rig *self = *opened = calloc(1, sizeof *self);
     self->trial = (ucx_trial){.rdma_folder = rdma_folder, .pretends_rdma = kind == RIG_RDMA};
     const ddp_comm_options options = {.struct_size = sizeof options};
-    const network_opener opener = {open_network, self};
+    const network_opener opener = {.open = kind == RIG_TCP ? open_sockets : open_ucx, .user = self};
     ddp_status status = settings_read(&self->config);
     log_set_level(self->config.log_level);
     if (status == DDP_OK) status = arena_create(&self->arena);
@@ -42,6 +52,7 @@ ddp_status rig_open(rig_kind kind, const char *rdma_folder, rig **opened) {
     }
     if (status == DDP_OK) status = neighbours_create(self->arena, &self->job, &self->neighbours);
     if (status != DDP_OK) return status;
+    if (kind == RIG_TCP) return tcp_link_set_job(self->link, &self->job);
     if (kind != RIG_SHM) return ucx_link_set_job(self->link, &self->job);
     return shm_link_create(&self->job, self->arena, self->neighbours, &self->link);
 }
@@ -84,4 +95,10 @@ void rig_announce_tube(rig *self, int peer, uint64_t offset) {
     arena_header *theirs = neighbours_header(self->neighbours, peer);
     atomic_store(&theirs->tubes[self->job.rank], offset);
     atomic_fetch_add(&theirs->tube_count, 1);
+}
+
+int rig_port(const rig *self, int rank) { return tcp_card_of(&self->job.members[rank]).port; }
+
+const void *rig_key(const rig *self, int rank) {
+    return (const char *)self->job.members[rank].address + offsetof(tcp_card, key);
 }

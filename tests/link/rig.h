@@ -9,6 +9,7 @@ typedef struct rig rig;
 typedef enum rig_kind {
     RIG_SHM,
     RIG_TCP,
+    RIG_UCX, /* over TCP */
     RIG_RDMA /* the code for InfiniBand and RoCE, over UCX's emulation on TCP */
 } rig_kind;
 
@@ -28,5 +29,9 @@ bool rig_sleep(rig *self, double seconds);
 /* Where a shared-memory link has written its packets for a peer, and where that peer is told. */
 char *rig_tube(rig *self, int peer);
 void rig_announce_tube(rig *self, int peer, uint64_t offset);
+
+/* Where a rank's link listens, and the key that it asks of callers. Only for RIG_TCP. */
+int rig_port(const rig *self, int rank);
+const void *rig_key(const rig *self, int rank);
 
 #endif

@@ -31,6 +31,7 @@ namespace {
 void run_on_two_hosts(const std::function<void(int rank)> &body) {
     run_processes(2, [&](int rank) {
         simulate_hosts(1);
+        setenv("LIBDDP_TRANSPORT", "ucx", 1);
         body(rank);
     });
 }
@@ -86,20 +87,23 @@ std::string output_of(const std::function<void()> &action) {
     return read_file("/proc/self/fd/" + std::to_string(file));
 }
 
-TEST(UcxFinding, OneHostNeverLoadsIt) {
-    run_processes(2, [](int) {
+TEST(UcxFinding, OnlyAJobThatUsesItLoadsIt) {
+    run_processes(3, [](int) {
+        simulate_hosts(2);
+        unsetenv("LIBDDP_TRANSPORT");
         EXPECT_TRUE(has_ucx());
         run_every_kind(create(), 1000, 1);
         EXPECT_FALSE(contains(read_file("/proc/self/maps"), "/libuc"));
     });
 }
 
-TEST(UcxFinding, WithoutItOneHostWorksAndSeveralSayWhatToInstall) {
+TEST(UcxFinding, WithoutItAJobThatAsksForItSaysWhatToInstall) {
     run_processes(2, [](int) {
         hides_installed_ucx = true;
         EXPECT_FALSE(has_ucx());
         run_every_kind(create(), 1000, 1);
         simulate_hosts(1);
+        setenv("LIBDDP_TRANSPORT", "ucx", 1);
         EXPECT_TRUE(create_fails(DDP_ERROR_UNSUPPORTED, {"no UCX", "libucx0", "pip install"}));
     });
 }

@@ -30,7 +30,7 @@ struct Calls<function> {
 TEST(UcxLink, ConnectsOnlyToTheRanksThatItTalksToAndOnlyOnce) {
     const Latch have_talked(4);
     run_processes(4, [&](int rank) {
-        End end(RIG_TCP);
+        End end(RIG_UCX);
         const Calls<&ucx_functions::ucp_ep_create> endpoints;
         for (int i = 0; i < 5 && rank < 2; i++) end.greet(1 - rank);
         end.meet(have_talked);
@@ -81,62 +81,11 @@ TEST(UcxLink, FallsBackToTcpIfUcxDoesNotServeTheKernelsDevices) {
     run_processes(2, [&](int rank) {
         ASSERT_EQ(ucx_load(""), DDP_OK);
         const Calls<&ucx_functions::ucp_init_version> starts;
-        End end(RIG_TCP, folder.c_str());
+        End end(RIG_UCX, folder.c_str());
         EXPECT_GE(starts.count(), 2);
         end.greet(1 - rank);
     });
     std::filesystem::remove_all(folder);
-}
-
-enum Leaving { EXITS, DESTROYS, CUTS };
-
-// The ranks take turns, each one round of progress, and one leaves in place of its last turn.
-// Returns whether that was before the connection had opened.
-bool leave_while_opening(int turns, int leaver, Leaving how, bool do_both_call) {
-    const std::vector<Latch> have_had(turns + 1);
-    const Latch have_joined(2), has_opened, has_ended;
-    run_processes(2, [&](int rank) {
-        End end(RIG_TCP);
-        have_joined.count_down();
-        have_joined.wait();
-        have_had[0].count_down();
-        for (int turn = rank; turn < turns; turn += 2) {
-            have_had[turn].wait();
-            if (rank == 0 || do_both_call) end.try_send(1 - rank, {"first", ""});
-            end.progress();
-            if (!end.received.empty()) has_opened.count_down();
-            have_had[turn + 1].count_down();
-        }
-        have_had[turns].wait();
-        if (rank != leaver) {
-            has_ended.wait();
-            end.try_send(leaver, {"first", ""});
-            EXPECT_TRUE(end.await_loss(leaver).how != LOSS_ORDERLY || how != EXITS);
-            return;
-        }
-        if (how == DESTROYS) end.destroy();
-        if (how == CUTS) end.cut(1 - rank, "was given up");
-        has_ended.count_down();
-        if (how == EXITS) _exit(0);
-        for (int i = 0; how == CUTS && i < 5; i++) rig_sleep(end.parts(), 0.001);
-    });
-    return !has_opened.is_open();
-}
-
-class UcxOpening : public testing::TestWithParam<Leaving> {};
-INSTANTIATE_TEST_SUITE_P(Ways, UcxOpening, testing::Values(EXITS, DESTROYS, CUTS));
-
-TEST_P(UcxOpening, ARankMayLeaveAtAnyStep) {
-    for (const bool do_both_call : {false, true}) {
-        bool is_early = true;
-        for (int turns = 1; is_early && !HasFailure(); turns++) {
-            SCOPED_TRACE(testing::Message() << turns << " turns, both call: " << do_both_call);
-            ASSERT_LT(turns, 100);
-            for (const int leaver : {0, 1}) {
-                is_early = leave_while_opening(turns, leaver, GetParam(), do_both_call);
-            }
-        }
-    }
 }
 
 } // namespace

@@ -5,7 +5,7 @@ import pytest
 
 import libddp
 
-# Ranks, and how many of them share a host. Hosts talk through UCX on loopback.
+# Ranks, and how many of them share a host. Hosts talk over loopback.
 LAYOUTS = [(1, 1), (3, 3), (3, 1), (3, 2), (4, 2)]
 UNTOUCHED = 99
 UFUNCS = {

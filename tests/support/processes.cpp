@@ -132,6 +132,7 @@ void run_processes(int size, const std::function<void(int)> &body, const Process
         remove_launcher_variables();
         if (options.launcher) set_launcher_variables(rank, size, job);
         setenv("LIBDDP_TIMEOUT", "60", 1);
+        if (const char *name = getenv("DDP_TEST_TRANSPORT")) setenv("LIBDDP_TRANSPORT", name, 1);
         run_rank(rank, reports.back(), body);
     }
 

@@ -15,7 +15,8 @@ struct ProcessOptions {
 };
 
 // Forks the ranks from a process that must have one thread. Inherited launcher and LIBDDP_*
-// variables are removed. Any EXPECT, ASSERT, exception, crash or sanitizer report fails the test.
+// variables are removed, and DDP_TEST_TRANSPORT becomes LIBDDP_TRANSPORT. Any EXPECT, ASSERT,
+// exception, crash or sanitizer report fails the test.
 void run_processes(int size, const std::function<void(int rank)> &body,
                    const ProcessOptions &options = {});
 

@@ -92,7 +92,7 @@ struct tcp_link {
     pool pool;
 
     int listeners[TCP_MOST_ADDRESSES], listener_count;
-    bool is_deaf; /* for want of a descriptor */
+    bool is_deaf, has_warned; /* for want of a descriptor */
     tcp_guest *guests;
     int guest_capacity;
     uint64_t arrivals;
@@ -128,6 +128,7 @@ void tcp_close(const tcp_link *link, int *fd); /* accepts -1, and leaves it */
 ddp_status tcp_listeners_open(tcp_link *link, port_range ports);
 void tcp_listeners_accept(tcp_link *link, int index);
 void tcp_listeners_resume(tcp_link *link);
+void tcp_warn_of_deafness(void); /* the errand of the waker */
 void tcp_listeners_close(tcp_link *link);
 
 /* greeting.c */

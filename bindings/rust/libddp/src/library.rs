@@ -52,7 +52,7 @@ pub(crate) fn check_version() -> Result<()> {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Info {
-    /// Whether UCX is installed, so that a job may span hosts.
+    /// Whether UCX is installed, which InfiniBand and RoCE need.
     pub has_ucx: bool,
     /// Whether the library was built with its CUDA kernels.
     pub has_cuda_kernels: bool,
