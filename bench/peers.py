@@ -78,7 +78,9 @@ def deepspeed_libraries(shop: Workshop) -> list[str]:
 
     def unpack(folder: Path) -> None:
         package = f"deepspeed=={VERSIONS['deepspeed']}"
-        pip("--no-deps", "--target", folder, package, variables={"DS_ACCELERATOR": "cpu"})
+        # Without an architecture it asks the nvcc of CUDA_HOME, which may not be installed.
+        variables = {"DS_ACCELERATOR": "cpu", "TORCH_CUDA_ARCH_LIST": "8.0"}
+        pip("--no-deps", "--target", folder, package, variables=variables)
 
     def build(folder: Path) -> None:
         source = shop.install(name, unpack) / "deepspeed" / "ops" / "csrc" / "cpu" / "comm"

@@ -29,7 +29,6 @@ COLUMNS = {
     "probe in-place": "probe",
     "probe staged": "staged probe",
     "probe socket": "socket probe",
-    "probe two-sockets": "two-socket probe",
     **TITLES,
 }
 

@@ -2,6 +2,7 @@
 
 import sys
 
+import pytest
 from shared_support import eventually
 
 

@@ -119,7 +119,8 @@ TEST_P(Link, WhatIsDoneOutlivesItsSenderAlsoIfThePeerWasNotReading) {
         end.meet(have_greeted);
         if (rank == 0) {
             has_stopped.wait();
-            for (size_t i = 0; end.try_send(1, {"small", noise(i, 3000)}) == LINK_DONE;) i++;
+            end.send(1, {"small", ""});
+            end.await([&] { return end.has_all_back(); });
             end.fill(1);
             *done = end.succeeded;
             is_leaving.count_down();
