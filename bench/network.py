@@ -14,6 +14,9 @@ from bench.workshop import Command, Workshop, run
 FIRST_ADDRESS = "10.1.0.1"
 COUNTED_SIZES = (MIB, 25 * MIB)
 COUNTED_CALLS = 10
+# libddp avoids BBR by itself. This gives the peers the same advantage.
+CONGESTION = "/proc/sys/net/ipv4/tcp_congestion_control"
+NO_BBR = f"if grep -q bbr {CONGESTION}; then echo reno >{CONGESTION}; fi"
 
 
 @dataclass(frozen=True)
@@ -69,6 +72,8 @@ def two_hosts(loopback: bool) -> Iterator[Network]:
     with namespaces.Cluster() as cluster:
         first, second = cluster.add_host("a"), cluster.add_host("b")
         cluster.connect("eth0", {first: [f"{FIRST_ADDRESS}/24"], second: ["10.1.0.2/24"]})
+        for host in (first, second):
+            host.run(NO_BBR)
         yield Network("between network namespaces", "eth0", (first, second))
 
 

@@ -203,6 +203,8 @@ static const struct {
      "The network interface between hosts, such as eth0, in place of one that is found to work."},
     {"LIBDDP_PORTS", "", &ports, offsetof(settings, ports),
      "A range such as 40000-40999 for every TCP port that libddp or UCX chooses to listen on."},
+    {"LIBDDP_BBR", "off", &on_or_off, offsetof(settings, keeps_bbr),
+     "on keeps BBR where it is the system's congestion control. off takes CUBIC or Reno there."},
     {"LIBDDP_HOST_RANKS", "1024", &host_ranks, offsetof(settings, host_ranks),
      "At most this many ranks of a machine count as one host. 1 sends everything over the "
      "network."},

@@ -51,6 +51,7 @@ typedef struct settings {
     transport_choice transport;
     const char *interface;
     port_range ports;
+    bool keeps_bbr;
     int32_t host_ranks;
     const char *servers;
     int32_t shared_servers;

@@ -11,6 +11,7 @@
 #include "comm/exit.h"
 #include "comm/history.h"
 #include "comm/progress.h"
+#include "control/socket.h"
 #include "engine/p2p/p2p_engine.h"
 #include "engine/shm/shm_engine.h"
 #include "link/far.h"
@@ -71,6 +72,7 @@ static ddp_status set_up(context *self, const ddp_comm_options *options) {
     if (status != DDP_OK) return status;
     log_set_level(chosen->log_level);
     settings_warn_of_unknown();
+    sockets_keep_bbr(chosen->keeps_bbr);
     self->victim_card = victim_card_read(chosen);
     if (options->timeout_seconds > 0) chosen->timeout = options->timeout_seconds;
     if (options->token && *options->token) chosen->token = options->token;

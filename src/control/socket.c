@@ -5,6 +5,7 @@
 #include <netinet/in.h>
 #include <netinet/tcp.h>
 #include <pthread.h>
+#include <stdatomic.h>
 #include <stddef.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -79,6 +80,23 @@ static int close_after_error(int fd) {
     return -error;
 }
 
+static atomic_bool keeps_bbr;
+
+void sockets_keep_bbr(bool keeps) { atomic_store(&keeps_bbr, keeps); }
+
+/* BBR spaces packets out to the rate that it has seen, which halves the speed of bursts. Every user
+ * may choose Reno. */
+static void replace_bbr(int fd) {
+    char name[16] = "";
+    socklen_t length = sizeof name - 1;
+    if (atomic_load(&keeps_bbr) || getsockopt(fd, IPPROTO_TCP, TCP_CONGESTION, name, &length) ||
+        strncmp(name, "bbr", 3) != 0) {
+        return;
+    }
+    if (setsockopt(fd, IPPROTO_TCP, TCP_CONGESTION, "cubic", 5) != 0)
+        setsockopt(fd, IPPROTO_TCP, TCP_CONGESTION, "reno", 4);
+}
+
 static int open_socket(int family) {
     if (!begin_opening()) return -ENOMEM;
     int fd = end_opening(socket(family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
@@ -86,6 +104,7 @@ static int open_socket(int family) {
     int on = 1;
     int off = 0;
     setsockopt(fd, IPPROTO_TCP, TCP_NODELAY, &on, sizeof on); /* accepted sockets inherit it */
+    replace_bbr(fd);
     if (family == AF_INET6) setsockopt(fd, IPPROTO_IPV6, IPV6_V6ONLY, &off, sizeof off);
     /* Connections of the previous join may still be in TIME_WAIT on this port. */
     return setsockopt(fd, SOL_SOCKET, SO_REUSEADDR, &on, sizeof on) ? close_after_error(fd) : fd;

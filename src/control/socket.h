@@ -23,6 +23,9 @@ typedef struct fd_list {
 /* The abstract Unix socket that a number names. It has no file, so a killed rank leaves none. */
 endpoint endpoint_local(uint64_t name);
 
+/* For the whole process: whether new TCP sockets use BBR where that is the system's choice. */
+void sockets_keep_bbr(bool keeps);
+
 int socket_listen(const endpoint *at);
 int socket_accept(int listener);
 

@@ -59,6 +59,14 @@ static engine_step fail_here(channel *self, ddp_status status, failure *cause) {
     return STEP_FAILED;
 }
 
+static engine_step run_tasks(channel *self, failure *cause) {
+    engine_step step = tasks_advance(self, cause);
+    if (step != STEP_DONE || self->window.functions != &count_check_tasks) return step;
+    failure_begin(cause, DDP_ERROR_MISMATCH, -1, self->call, self->number);
+    failure_append(cause, "a rank expects another count than it is sent. Give both ends the same.");
+    return await_news(self, cause, SECONDS_FOR_NEWS_OF_COUNTS);
+}
+
 static engine_step conclude_opening(channel *self, failure *cause) {
     if (find_mismatch(self, cause)) return STEP_FAILED;
     const testimony *all = &self->opening.own;
@@ -81,24 +89,15 @@ static engine_step conclude_opening(channel *self, failure *cause) {
     ddp_status status = tasks_start(self, all->balance == 0 ? tasks : &count_check_tasks);
     if (status != DDP_OK) return fail_here(self, status, cause);
     self->phase = PHASE_TASKS;
-    return STEP_MOVED;
-}
-
-static engine_step conclude_tasks(channel *self, failure *cause) {
-    if (self->window.functions != &count_check_tasks) return STEP_DONE;
-    failure_begin(cause, DDP_ERROR_MISMATCH, -1, self->call, self->number);
-    failure_append(cause, "a rank expects another count than it is sent. Give both ends the same.");
-    return await_news(self, cause, SECONDS_FOR_NEWS_OF_COUNTS);
+    engine_step step = run_tasks(self, cause); /* at once, so that what comes next has its place */
+    return step == STEP_BLOCKED ? STEP_MOVED : step;
 }
 
 static engine_step run_phase(channel *self, failure *cause) {
     if (self->phase == PHASE_AWAITING_NEWS) {
         return p2p_find_failure(self, cause) ? STEP_FAILED : STEP_BLOCKED;
     }
-    if (self->phase == PHASE_TASKS) {
-        engine_step step = tasks_advance(self, cause);
-        return step == STEP_DONE ? conclude_tasks(self, cause) : step;
-    }
+    if (self->phase == PHASE_TASKS) return run_tasks(self, cause);
     if (self->phase == PHASE_NEW) {
         ddp_status status = opening_start(self);
         if (status != DDP_OK) return fail_here(self, status, cause);

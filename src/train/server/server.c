@@ -247,6 +247,7 @@ static ddp_status set_up(ddp_server *self, const char *token) {
     if (status == DDP_OK) status = kernels_select(config.kernels, &self->table.kernels);
     if (status != DDP_OK) return status;
     log_set_level(config.log_level);
+    sockets_keep_bbr(config.keeps_bbr);
     self->heartbeat = config.heartbeat;
     self->token = strdup(token);
     if (!self->token || (self->events = epoll_create1(EPOLL_CLOEXEC)) < 0 ||
