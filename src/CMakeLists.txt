@@ -15,7 +15,7 @@ add_library(ddp_core STATIC
   engine/p2p/compression.c
   engine/p2p/direct.c engine/p2p/opening.c engine/p2p/operation.c engine/p2p/p2p_engine.c
   engine/p2p/pipeline.c engine/p2p/plan.c engine/p2p/schedule.c engine/p2p/tasks.c
-  engine/p2p/testimony.c
+  engine/p2p/packs.c engine/p2p/testimony.c
   engine/nccl/library.c engine/nccl/nccl_comm.c engine/nccl/operations.c
   comm/device/attachment.c comm/device/calls.c comm/device/connect.c comm/device/flight.c
   comm/device/launch.c comm/device/leg.c comm/device/memory.c comm/device/pinned.c

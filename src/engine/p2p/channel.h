@@ -1,7 +1,10 @@
 /* What the files of the engine for several hosts have in common.
  *
  * Every operation starts with the opening, which depends on the team alone. It compares the calls
- * and carries the data of small ones. Larger ones go on with tasks. */
+ * and carries the data of small ones. Larger ones go on with tasks.
+ *
+ * The tasks of a pair have a head start: they send while the opening is on its way, which is one
+ * exchange there. They receive, and write their output, only once it has ended. */
 #ifndef DDP_ENGINE_P2P_CHANNEL_H
 #define DDP_ENGINE_P2P_CHANNEL_H
 
@@ -77,6 +80,8 @@ typedef struct opening {
     receipt receipt;
     testimony own, theirs;
     const char *held; /* in a combine: the sum so far */
+    char *packs;      /* those that are known so far */
+    size_t packs_bytes;
     exchange *steps;
 } opening;
 
@@ -92,12 +97,25 @@ typedef struct task_functions {
 
 extern const task_functions pipeline_tasks, direct_tasks, count_check_tasks;
 
+typedef struct held_receive {
+    batch *follower;
+    int from;
+    uint64_t tag;
+    char *data;
+    size_t bytes;
+} held_receive;
+
+/* A pair's pipeline has four tasks at a time, each with two receives at most. */
+enum { MOST_HELD_RECEIVES = 8 };
+
 /* Tasks start and retire in order, which is the same on all ranks. So the oldest of all is always
  * running everywhere, and no window is too small. */
 typedef struct task_window {
     const task_functions *functions;
     uint64_t retired, started, width;
     bool has_next, is_exhausted; /* the next is described, but has no scratch yet; none is left */
+    bool is_ahead;               /* of the end of the opening */
+    int held_count;
     size_t next_scratch_bytes;
     size_t scratch_taken, scratch_freed;
     unsigned moves;
@@ -124,6 +142,7 @@ struct channel {
     workbench *bench;
     opening opening;
     task_window window;
+    held_receive held[MOST_HELD_RECEIVES];
     failure suspicion; /* the cause to give if no other rank tells a better one by news_due */
     double news_due;
 };
@@ -147,10 +166,18 @@ exchange *schedule_make(const team *ranks, int *count);
 ddp_status opening_start(channel *self);
 engine_step opening_advance(channel *self, failure *cause);
 void opening_deliver(channel *self);
-bool opening_deliver_packs(channel *self); /* as pack_deliver */
+
+/* packs.c */
+ddp_status packs_start(channel *self);
+char *packs_inbox(const channel *self, rank_range ranks, size_t *room);
+bool packs_take(channel *self, const exchange *step, size_t bytes); /* false if malformed */
+bool packs_deliver(channel *self);                                  /* as pack_deliver */
 
 /* tasks.c */
-ddp_status tasks_start(channel *self, const task_functions *functions);
+ddp_status tasks_start(channel *self, const task_functions *functions, bool is_ahead);
+void tasks_end_head_start(channel *self);
+void tasks_receive(channel *self, batch *follower, int from, uint64_t tag, char *data,
+                   size_t bytes);
 engine_step tasks_advance(channel *self, failure *cause);
 
 typedef enum { TAG_OPENING, TAG_COLLECT, TAG_FORWARD, TAG_SPREAD } tag_stage;

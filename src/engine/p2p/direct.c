@@ -5,6 +5,9 @@
 
 #define COPIED_PER_TURN (128 * KIB)
 
+/* To another host this much of a block goes at once, while the receiver is asked for the rest. */
+#define FIRST_PART (256 * KIB)
+
 static int distance_of(const channel *self, const task *each) {
     return ((int)each->index + 1) % self->team->size;
 }
@@ -28,7 +31,31 @@ static bool describe(channel *self, task *next, size_t *scratch_bytes) {
     return next->index < (uint64_t)self->team->size;
 }
 
-/* The opening has shown that the counts agree, so an empty block needs no message. */
+static size_t first_part_of(const channel *self, int peer, size_t bytes) {
+    const int32_t *host_of = self->team->hosts.host_of;
+    return host_of[peer] == host_of[self->team->rank] ? bytes : size_min(bytes, FIRST_PART);
+}
+
+static void take_block(channel *self, task *started, int from, char *out, size_t bytes) {
+    size_t first = first_part_of(self, from, bytes);
+    tasks_receive(self, &started->spread, from, tag_of(self, TAG_SPREAD, 0), out, first);
+    if (first == bytes) return;
+    tasks_receive(self, &started->spread, from, tag_of(self, TAG_SPREAD, 1), out + first,
+                  bytes - first);
+}
+
+/* The offer of the rest goes ahead, so that the answer is back when the first part has gone. */
+static void give_block(channel *self, task *started, int to, const char *in, size_t bytes) {
+    size_t first = first_part_of(self, to, bytes);
+    if (first < bytes) {
+        line_send(self->line, &started->sent, to, tag_of(self, TAG_SPREAD, 1),
+                  (letter){.data = in + first, .bytes = bytes - first});
+    }
+    line_send(self->line, &started->sent, to, tag_of(self, TAG_SPREAD, 0),
+              (letter){.data = in, .bytes = first});
+}
+
+/* The opening shows whether the counts agree, so an empty block needs no message. */
 static void start_blocks(channel *self, task *started) {
     const collective *call = self->call;
     int to = receiver_in(self, started);
@@ -42,16 +69,14 @@ static void start_blocks(channel *self, task *started) {
         started->piece = (piece){.bytes = bytes, .in = in, .out = out};
         return;
     }
-    uint64_t tag = tag_of(self, TAG_SPREAD, 0);
-    if (out) line_receive(self->line, &started->spread, from, tag, out, taken.bytes, NULL);
-    if (in)
-        line_send(self->line, &started->sent, to, tag, (letter){.data = in, .bytes = given.bytes});
+    if (out) take_block(self, started, from, out, taken.bytes);
+    if (in) give_block(self, started, to, in, given.bytes);
 }
 
 static bool copy_own_part(channel *self, task *running) {
     piece *rest = &running->piece;
     size_t bytes = size_min(rest->bytes, COPIED_PER_TURN);
-    if (bytes == 0) return false;
+    if (bytes == 0 || self->window.is_ahead) return false;
     reducer_copy(&self->reducer, rest->out, rest->in, bytes);
     *rest = (piece){.bytes = rest->bytes - bytes, .in = rest->in + bytes, .out = rest->out + bytes};
     return true;

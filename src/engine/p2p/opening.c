@@ -1,21 +1,13 @@
 /* Runs the steps of the opening, which is also the algorithm for small messages.
  *
- * A gather keeps the inputs in the scratch, in the order of the hosts, and the packs of a varied
- * call lie likewise. A combine receives into the first half of the scratch, and keeps its sum in
- * the output or else in the second half. */
+ * A gather keeps the inputs in the scratch, in the order of the hosts. A combine receives into the
+ * first half of the scratch, and keeps its sum in the output or else in the second half. */
 #include "engine/p2p/channel.h"
-#include "engine/pack.h"
 
 _Static_assert(sizeof(testimony) <= POST_NOTE_BYTES, "a testimony fits a note");
 
 static size_t input_bytes(const channel *self) {
-    if (self->plan.pack_bytes) return self->plan.pack_bytes;
     return collective_in_bytes(self->call, self->team->size);
-}
-
-static packer packer_of(const channel *self) {
-    size_t room = self->plan.pack_bytes;
-    return (packer){self->call, self->team->rank, self->team->size, room, room};
 }
 
 /* Where the input of the rank at a position starts, in a gather. */
@@ -25,34 +17,27 @@ static size_t gathered_offset(const channel *self, int position) {
     return position > self->team->hosts.position[call->signature.root] ? input_bytes(self) : 0;
 }
 
+/* The part of a rank's input that travels, in a gather between a pair. */
+static span wanted_by_other(const channel *self, int rank) {
+    const collective *call = self->call;
+    bool is_wanted = collective_sends(call, rank) && collective_receives(call, 1 - rank);
+    return is_wanted ? collective_outgoing(call, 1 - rank) : (span){0};
+}
+
 /* The place in the scratch of the data that goes with a range of ranks. */
 static span payload_of(const channel *self, rank_range ranks) {
     if (self->plan.method == METHOD_COMBINE) return (span){0, input_bytes(self)};
-    if (self->plan.method != METHOD_GATHER && !self->plan.pack_bytes) return (span){0};
+    if (self->plan.method != METHOD_GATHER) return (span){0};
     size_t offset = gathered_offset(self, ranks.begin);
-    return (span){offset, gathered_offset(self, ranks.end) - offset};
-}
-
-/* How much of a payload that is in its place travels: the last pack leaves the rest of its room. */
-static size_t bytes_in_use(const channel *self, span payload) {
-    if (!self->plan.pack_bytes || payload.bytes == 0) return payload.bytes;
-    const packer packing = packer_of(self);
-    size_t before_last = payload.bytes - self->plan.pack_bytes;
-    return before_last + pack_length(&packing, self->bench->scratch + payload.offset + before_last);
+    if (!plan_is_for_pair(self->team))
+        return (span){offset, gathered_offset(self, ranks.end) - offset};
+    span part = wanted_by_other(self, ranks.begin);
+    return (span){offset + part.offset, part.bytes};
 }
 
 static span own_payload(const channel *self) {
     int position = self->team->hosts.position[self->team->rank];
     return payload_of(self, (rank_range){position, position + 1});
-}
-
-static void place_own_pack(channel *self) {
-    const packer packing = packer_of(self);
-    span own = own_payload(self);
-    self->opening.own.lacks_pack = pack_measure(&packing) == 0;
-    self->opening.has_placed_own = true;
-    if (own.bytes > 0 && !self->opening.own.lacks_pack)
-        pack_write(&packing, &self->reducer, self->bench->scratch + own.offset);
 }
 
 static char *place_of_sum(const channel *self) {
@@ -88,10 +73,10 @@ ddp_status opening_start(channel *self) {
     state->held = call->in;
     testimony_init(&state->own, call, ranks);
 
+    if (self->plan.pack_bytes) return packs_start(self);
     ddp_status status = DDP_OK;
-    if (self->plan.method == METHOD_GATHER || self->plan.pack_bytes) {
+    if (self->plan.method == METHOD_GATHER) {
         status = workbench_borrow(self, gathered_offset(self, ranks->size));
-        if (status == DDP_OK && self->plan.pack_bytes) place_own_pack(self);
     } else if (self->plan.method == METHOD_COMBINE) {
         status = workbench_borrow(self, 2 * size_round_up(input_bytes(self), CACHE_LINE));
         if (status == DDP_OK && call->fused) {
@@ -109,6 +94,8 @@ static char *scratch_at(const channel *self, span place) {
 
 /* In a gather, this rank's input joins the others only once it has to travel with them. */
 static const char *gathered(channel *self, rank_range ranks) {
+    if (plan_is_for_pair(self->team))
+        return (const char *)self->call->in + wanted_by_other(self, self->team->rank).offset;
     if (!self->opening.has_placed_own) {
         if (ranks.end - ranks.begin == 1) return self->call->in;
         span own = own_payload(self);
@@ -118,22 +105,30 @@ static const char *gathered(channel *self, rank_range ranks) {
     return scratch_at(self, payload_of(self, ranks));
 }
 
-static void post(channel *self, const exchange *step) {
+static void expect(channel *self, const exchange *step) {
     opening *state = &self->opening;
-    uint64_t tag = tag_of(self, TAG_OPENING, 0);
-    if (step->takes) {
-        span room = payload_of(self, step->taken);
-        state->receipt = (receipt){.note = &state->theirs, .note_capacity = sizeof state->theirs};
-        line_receive(self->line, &state->traffic, step->peer, tag, scratch_at(self, room),
-                     room.bytes, &state->receipt);
-    }
-    if (!step->gives) return;
-    span payload = testimony_is_sound(&state->own) ? payload_of(self, step->given) : (span){0};
-    letter sent = {NULL, bytes_in_use(self, payload), &state->own, testimony_bytes(&state->own)};
-    if (payload.bytes) {
+    span place = payload_of(self, step->taken);
+    char *room = scratch_at(self, place);
+    if (self->plan.pack_bytes && !state->own.lacks_pack)
+        room = packs_inbox(self, step->taken, &place.bytes);
+    state->receipt = (receipt){.note = &state->theirs, .note_capacity = sizeof state->theirs};
+    line_receive(self->line, &state->traffic, step->peer, tag_of(self, TAG_OPENING, 0), room,
+                 place.bytes, &state->receipt);
+}
+
+/* Once a rank knows that the data cannot be used, only its testimony travels. */
+static void give(channel *self, const exchange *step) {
+    opening *state = &self->opening;
+    letter sent = {.note = &state->own, .note_bytes = testimony_bytes(&state->own)};
+    if (testimony_is_sound(&state->own))
+        sent.bytes =
+            self->plan.pack_bytes ? state->packs_bytes : payload_of(self, step->given).bytes;
+    if (sent.bytes && self->plan.pack_bytes) {
+        sent.data = state->packs;
+    } else if (sent.bytes) {
         sent.data = self->plan.method == METHOD_COMBINE ? state->held : gathered(self, step->given);
     }
-    line_send(self->line, &state->traffic, step->peer, tag, sent);
+    line_send(self->line, &state->traffic, step->peer, tag_of(self, TAG_OPENING, 0), sent);
 }
 
 /* Both ranks of an exchange put the lower ranks first, and so get the same bits. */
@@ -166,10 +161,9 @@ static bool take(channel *self, const exchange *step) {
         testimony_merge(&state->own, &state->theirs);
     }
     if (!testimony_is_sound(&state->own)) return true;
-    if (!signature_equals(&state->own.usual.signature, &self->call->signature) ||
-        state->receipt.bytes != bytes_in_use(self, payload_of(self, step->taken))) {
-        return false;
-    }
+    if (!signature_equals(&state->own.usual.signature, &self->call->signature)) return false;
+    if (self->plan.pack_bytes) return packs_take(self, step, state->receipt.bytes);
+    if (state->receipt.bytes != payload_of(self, step->taken).bytes) return false;
     if (self->plan.method == METHOD_COMBINE) combine(self, step);
     return true;
 }
@@ -182,7 +176,8 @@ engine_step opening_advance(channel *self, failure *cause) {
     while (state->next < state->count) {
         const exchange *step = &state->steps[state->next];
         if (!state->is_posted) {
-            post(self, step);
+            if (step->gives) give(self, step);
+            if (step->takes) expect(self, step);
             state->is_posted = true;
             result = STEP_MOVED;
         }
@@ -236,14 +231,4 @@ void opening_deliver(channel *self) {
         self->reducer.sources[rank] = input + offset;
     }
     reducer_assemble(&self->reducer, self->call, ranks->rank, ranks->size);
-}
-
-bool opening_deliver_packs(channel *self) {
-    const team *ranks = self->team;
-    for (int rank = 0; rank < ranks->size; rank++) {
-        self->reducer.sources[rank] =
-            self->bench->scratch + gathered_offset(self, ranks->hosts.position[rank]);
-    }
-    const packer packing = packer_of(self);
-    return pack_deliver(&packing, &self->reducer);
 }

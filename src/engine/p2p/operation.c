@@ -12,6 +12,7 @@ void p2p_start(channel *self, collective *call, uint64_t number) {
     self->call = call;
     self->number = number;
     self->phase = PHASE_NEW;
+    self->window.is_ahead = false;
     line_start_operation(self->line, number);
     self->plan = plan_make(call, self->team, self->engine->rules);
     plan_log(&self->plan, call, number, self->team, self->engine->rules);
@@ -67,6 +68,25 @@ static engine_step run_tasks(channel *self, failure *cause) {
     return await_news(self, cause, SECONDS_FOR_NEWS_OF_COUNTS);
 }
 
+static const task_functions *tasks_of_plan(const channel *self) {
+    return self->plan.method == METHOD_DIRECT ? &direct_tasks : &pipeline_tasks;
+}
+
+/* Only if tasks will follow. A fused call or a device's may still be withdrawn by the other rank.
+ */
+static bool may_start_ahead(const channel *self) {
+    const collective *call = self->call;
+    return self->plan.method >= METHOD_PIPELINE && plan_is_for_pair(self->team) &&
+           (!self->plan.pack_bytes || self->opening.own.lacks_pack) && !call->fused &&
+           !(call->signature.flags & SIGNATURE_DEVICE);
+}
+
+static engine_step start_ahead(channel *self, failure *cause) {
+    ddp_status status = tasks_start(self, tasks_of_plan(self), true);
+    if (status != DDP_OK) return fail_here(self, status, cause);
+    return tasks_advance(self, cause) == STEP_FAILED ? STEP_FAILED : STEP_MOVED;
+}
+
 static engine_step conclude_opening(channel *self, failure *cause) {
     if (find_mismatch(self, cause)) return STEP_FAILED;
     const testimony *all = &self->opening.own;
@@ -79,15 +99,18 @@ static engine_step conclude_opening(channel *self, failure *cause) {
         return STEP_DONE;
     }
     if (self->plan.pack_bytes && !all->lacks_pack && all->balance == 0) {
-        if (opening_deliver_packs(self)) return STEP_DONE;
+        if (packs_deliver(self)) return STEP_DONE;
         return fail_here(self, status_fail(DDP_ERROR_MISMATCH, "it was sent a malformed block."),
                          cause);
     }
-    workbench_return(self);
-    const task_functions *tasks =
-        self->plan.method == METHOD_DIRECT ? &direct_tasks : &pipeline_tasks;
-    ddp_status status = tasks_start(self, all->balance == 0 ? tasks : &count_check_tasks);
-    if (status != DDP_OK) return fail_here(self, status, cause);
+    if (self->window.is_ahead && all->balance == 0) {
+        tasks_end_head_start(self);
+    } else {
+        (self->window.is_ahead ? p2p_abandon : workbench_return)(self);
+        ddp_status status =
+            tasks_start(self, all->balance == 0 ? tasks_of_plan(self) : &count_check_tasks, false);
+        if (status != DDP_OK) return fail_here(self, status, cause);
+    }
     self->phase = PHASE_TASKS;
     engine_step step = run_tasks(self, cause); /* at once, so that what comes next has its place */
     return step == STEP_BLOCKED ? STEP_MOVED : step;
@@ -98,13 +121,17 @@ static engine_step run_phase(channel *self, failure *cause) {
         return p2p_find_failure(self, cause) ? STEP_FAILED : STEP_BLOCKED;
     }
     if (self->phase == PHASE_TASKS) return run_tasks(self, cause);
-    if (self->phase == PHASE_NEW) {
+    bool is_new = self->phase == PHASE_NEW;
+    if (is_new) {
         ddp_status status = opening_start(self);
         if (status != DDP_OK) return fail_here(self, status, cause);
         self->phase = PHASE_OPENING;
     }
     engine_step step = opening_advance(self, cause);
-    return step == STEP_DONE ? conclude_opening(self, cause) : step;
+    if (step == STEP_DONE) return conclude_opening(self, cause);
+    bool starts_ahead =
+        is_new && step == STEP_MOVED && self->phase == PHASE_OPENING && may_start_ahead(self);
+    return starts_ahead ? start_ahead(self, cause) : step;
 }
 
 engine_step p2p_advance(channel *self, traffic *moved, failure *cause) {

@@ -11,7 +11,7 @@
 #include "engine/p2p/compression.h"
 #include "engine/p2p/route.h"
 
-enum { STAGE_COLLECTING, STAGE_FORWARDING, STAGE_SPREADING, STAGE_SENDING };
+enum { STAGE_COLLECTING, STAGE_FORWARDING, STAGE_SPREADING, STAGE_COPYING, STAGE_SENDING };
 
 static int own_host(const channel *self) { return self->plan.hosts->host_of[self->team->rank]; }
 static int own_host_size(const channel *self) {
@@ -175,8 +175,8 @@ static void give(channel *self, task *running, int to, tag_stage stage, const ch
 
 static void expect(channel *self, task *running, batch *follower, int from, tag_stage stage,
                    char *data) {
-    line_receive(self->line, follower, from, tag_of(self, stage, running->index), data,
-                 bytes_for(self, running, from), NULL);
+    tasks_receive(self, follower, from, tag_of(self, stage, running->index), data,
+                  bytes_for(self, running, from));
 }
 
 /* The rank from which this one gets the result, or -1. */
@@ -353,7 +353,6 @@ static void spread(channel *self, task *running) {
     } else if (is_owner(self, part) && !part->out) {
         give(self, running, part->target, TAG_SPREAD, own_slot(self, running));
     }
-    if (is_source) reducer_copy(&self->reducer, part->out, part->in, part->bytes);
 }
 
 static void forward(channel *self, task *running) {
@@ -377,6 +376,11 @@ static bool proceed(channel *self, task *running) {
     }
     if (running->stage == STAGE_SPREADING && batch_has_succeeded(&running->spread)) {
         spread(self, running);
+        running->stage = STAGE_COPYING;
+    }
+    if (running->stage == STAGE_COPYING && !self->window.is_ahead) {
+        if (part->source == self->team->rank)
+            reducer_copy(&self->reducer, part->out, part->in, part->bytes);
         running->stage = STAGE_SENDING;
     }
     return running->stage != stage_before;

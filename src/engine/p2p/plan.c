@@ -112,7 +112,9 @@ static void estimate_openings(plan *self, const collective *call, const team *ra
     size_t all = shape->root_sends ? own : own * (size_t)ranks->size;
     if (all <= most) {
         self->seconds[METHOD_GATHER] =
-            gather_seconds(shape, &ranks->hosts, (double)own, (double)all);
+            plan_is_for_pair(ranks)
+                ? opening_seconds(&ranks->hosts, (double)call->bytes, 0, 0)
+                : gather_seconds(shape, &ranks->hosts, (double)own, (double)all);
     }
     if (may_combine(call)) {
         double far_bytes = far_steps(ranks->hosts.host_count) * (double)own;

@@ -36,6 +36,11 @@ typedef struct plan {
     double seconds[METHOD_COUNT]; /* estimates; 0 for a method that cannot serve the call */
 } plan;
 
+/* Two ranks on two hosts: nothing is passed on, so each sends only what the other needs. */
+static inline bool plan_is_for_pair(const team *ranks) {
+    return ranks->size == 2 && ranks->hosts.host_count == 2;
+}
+
 plan plan_make(const collective *call, const team *ranks, plan_rules rules);
 
 /* Says which method was chosen, and why, in the debug log. */

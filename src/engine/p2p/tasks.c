@@ -5,7 +5,7 @@ static task *task_at(const channel *self, uint64_t index) {
     return &self->bench->tasks[index % self->window.width];
 }
 
-ddp_status tasks_start(channel *self, const task_functions *functions) {
+ddp_status tasks_start(channel *self, const task_functions *functions, bool is_ahead) {
     size_t width = 32;
     size_t scratch_bytes = 0;
     if (functions == &pipeline_tasks) {
@@ -17,8 +17,27 @@ ddp_status tasks_start(channel *self, const task_functions *functions) {
         if (collective_shape_of(self->call)->reduces)
             scratch_bytes = size_min(wanted, PLAN_MOST_SCRATCH);
     }
-    self->window = (task_window){.functions = functions, .width = width};
+    self->window = (task_window){.functions = functions, .width = width, .is_ahead = is_ahead};
     return workbench_borrow(self, scratch_bytes);
+}
+
+void tasks_receive(channel *self, batch *follower, int from, uint64_t tag, char *data,
+                   size_t bytes) {
+    if (!self->window.is_ahead) {
+        line_receive(self->line, follower, from, tag, data, bytes, NULL);
+        return;
+    }
+    self->held[self->window.held_count++] = (held_receive){follower, from, tag, data, bytes};
+    atomic_fetch_add(&follower->pending, 1);
+}
+
+void tasks_end_head_start(channel *self) {
+    self->window.is_ahead = false;
+    for (const held_receive *each = self->held; each < self->held + self->window.held_count;
+         each++) {
+        tasks_receive(self, each->follower, each->from, each->tag, each->data, each->bytes);
+        atomic_fetch_sub(&each->follower->pending, 1);
+    }
 }
 
 /* False if it has to wait for older tasks. No task's scratch wraps. */
@@ -86,7 +105,8 @@ engine_step tasks_advance(channel *self, failure *cause) {
         bool has_proceeded = run->proceed && run->proceed(self, each);
         has_moved |= has_proceeded;
         moves += state.moves;
-        if (index != window->retired || !state.is_through || has_proceeded) continue;
+        if (index != window->retired || !state.is_through || has_proceeded || window->is_ahead)
+            continue;
         if (run->find_fault && run->find_fault(self, each, cause)) return STEP_FAILED;
         window->scratch_freed = each->scratch_end;
         has_moved = true;
