@@ -95,7 +95,8 @@ static ddp_status set_up(context *self, const ddp_comm_options *options) {
     status = shm_engine_create(self->arena, self->neighbours, kernels,
                                chosen->thresholds.inline_bytes, &self->shm_engine);
     if (status == DDP_OK) {
-        const plan_rules rules = {chosen->algorithm, chosen->thresholds};
+        const plan_rules rules = {chosen->algorithm, chosen->thresholds,
+                                  post_largest_letter(self->office)};
         status = p2p_engine_create(self->office, self->arena, kernels, rules, &self->p2p_engine);
     }
     if (status != DDP_OK) return status;

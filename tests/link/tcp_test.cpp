@@ -172,7 +172,7 @@ TEST(TcpLink, PacketsAreWholeWhereverTheStreamIsCut) {
 
 TEST(TcpLink, AFrameOutOfBoundsEndsTheRank) {
     for (const tcp_frame frame : {tcp_frame{0, 1}, tcp_frame{LINK_HEAD_BYTES + 1, 0},
-                                  tcp_frame{~0U, 0}, tcp_frame{1, (256 << 10) + 1}}) {
+                                  tcp_frame{~0U, 0}, tcp_frame{1, (1 << 20) + 1}}) {
         run_on_rank_0([&](End &end) {
             Caller rank(end);
             rank.pose_as_rank_1();

@@ -5,9 +5,6 @@
 
 #define COPIED_PER_TURN (128 * KIB)
 
-/* To another host this much of a block goes at once, while the receiver is asked for the rest. */
-#define FIRST_PART (256 * KIB)
-
 static int distance_of(const channel *self, const task *each) {
     return ((int)each->index + 1) % self->team->size;
 }
@@ -31,9 +28,12 @@ static bool describe(channel *self, task *next, size_t *scratch_bytes) {
     return next->index < (uint64_t)self->team->size;
 }
 
+/* To another host this much of a block goes at once, while the receiver is asked for the rest. */
 static size_t first_part_of(const channel *self, int peer, size_t bytes) {
     const int32_t *host_of = self->team->hosts.host_of;
-    return host_of[peer] == host_of[self->team->rank] ? bytes : size_min(bytes, FIRST_PART);
+    return host_of[peer] == host_of[self->team->rank]
+               ? bytes
+               : size_min(bytes, self->engine->rules.largest_letter);
 }
 
 static void take_block(channel *self, task *started, int from, char *out, size_t bytes) {

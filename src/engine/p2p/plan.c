@@ -24,7 +24,7 @@
 #define SMALLEST_PACK 512
 #define MOST_PACKED (64 * KIB)
 
-#define LARGEST_CHUNK (256 * KIB)
+#define LARGEST_CHUNK (512 * KIB)
 #define SMALLEST_CHUNK (32 * KIB)
 
 static bool is_16_bit_float(ddp_dtype dtype) {
@@ -93,10 +93,11 @@ static int groups_for(int hosts, plan_rules rules) {
 }
 
 /* Small enough that each rank owns one, and that its parts from all ranks fit the scratch. */
-static size_t chunk_bytes_for(const plan *self, size_t total, size_t set_largest) {
+static size_t chunk_bytes_for(const plan *self, size_t total, plan_rules rules) {
     const topology *hosts = self->hosts;
-    size_t largest = set_largest ? size_max(set_largest / CACHE_LINE * CACHE_LINE, SMALLEST_CHUNK)
-                                 : LARGEST_CHUNK;
+    size_t largest = rules.thresholds.piece_bytes;
+    if (!largest) largest = size_min(rules.largest_letter, LARGEST_CHUNK);
+    largest = size_max(largest / CACHE_LINE * CACHE_LINE, SMALLEST_CHUNK);
     size_t share = size_divide_up(total, (size_t)hosts->host_count * (size_t)hosts->most);
     size_t wanted = size_min(size_max(size_round_up(share, CACHE_LINE), SMALLEST_CHUNK), largest);
     size_t parts = size_divide_up((size_t)hosts->host_count, (size_t)self->groups) +
@@ -165,7 +166,7 @@ plan plan_make(const collective *call, const team *ranks, plan_rules rules) {
         self.hosts = needs_all_values(&call->signature) ? &ranks->flat : &ranks->hosts;
         self.groups =
             needs_all_values(&call->signature) ? 1 : groups_for(self.hosts->host_count, rules);
-        self.chunk_bytes = chunk_bytes_for(&self, total, rules.thresholds.piece_bytes);
+        self.chunk_bytes = chunk_bytes_for(&self, total, rules);
         if (!collective_is_varied(call)) {
             self.chunk_bytes = size_min(self.chunk_bytes, size_round_up(call->bytes, CACHE_LINE));
         }

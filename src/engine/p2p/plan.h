@@ -23,6 +23,7 @@ typedef enum method {
 typedef struct plan_rules {
     algorithm_choice choice;
     thresholds thresholds;
+    size_t largest_letter; /* as post_largest_letter */
 } plan_rules;
 
 typedef struct plan {

@@ -175,6 +175,10 @@ bool post_arm(post_office *self) {
     return may_sleep;
 }
 
+size_t post_largest_letter(const post_office *self) {
+    return self->far ? self->far->packet_limit : self->near->packet_limit;
+}
+
 network_traffic post_traffic(post_office *self) {
     office_lock(self);
     network_traffic counted = self->traffic;
@@ -198,7 +202,7 @@ ddp_status post_create(const job *joined, transport *near, transport *far, doorb
     self->bell = bell;
     self->kernels = kernels;
     self->correspondents = all;
-    self->window = size_max(size_min(8 * MIB / (size_t)joined->size, 2 * MIB), 16 * KIB);
+    self->window = size_max(size_min(8 * MIB / (size_t)joined->size, 4 * MIB), 16 * KIB);
     list_init(&self->contacted);
     list_init(&self->busy);
     list_init(&self->wildcards);

@@ -108,6 +108,9 @@ void post_announce_exit(post_office *self);
 /* Before a sleep on the bell: false if there is more to do first. */
 bool post_arm(post_office *self);
 
+/* To another host, a larger message waits until its receiver is ready. Equal on all ranks. */
+size_t post_largest_letter(const post_office *self);
+
 network_traffic post_traffic(post_office *self);
 
 /* All ranks of the team give the same id, which is never used twice. The team must stay until

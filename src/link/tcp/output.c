@@ -10,7 +10,7 @@
 #include "link/tcp/state.h"
 
 /* What a peer may have waiting. More would only leave the cache before it is sent. */
-#define MOST_WAITING_BYTES (4 * TCP_PACKET_LIMIT)
+#define MOST_WAITING_BYTES (2 * TCP_PACKET_LIMIT)
 enum { MOST_WAITING_PACKETS = 64 };
 
 /* A body up to this is copied behind its head, since one part is sent faster than two. */

@@ -17,7 +17,7 @@
 #include "link/tcp/card.h"
 #include "link/waker.h"
 
-#define TCP_PACKET_LIMIT (256 * KIB)
+#define TCP_PACKET_LIMIT MIB
 
 /* A packet that fits is read with one system call, and copied. A larger one goes to its place. */
 #define TCP_INBOX_BYTES (18 * KIB)
