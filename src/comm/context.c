@@ -95,8 +95,7 @@ static ddp_status set_up(context *self, const ddp_comm_options *options) {
     status = shm_engine_create(self->arena, self->neighbours, kernels,
                                chosen->thresholds.inline_bytes, &self->shm_engine);
     if (status == DDP_OK) {
-        const plan_rules rules = {chosen->algorithm, chosen->thresholds,
-                                  post_largest_letter(self->office)};
+        const plan_rules rules = {.choice = chosen->algorithm, .thresholds = chosen->thresholds};
         status = p2p_engine_create(self->office, self->arena, kernels, rules, &self->p2p_engine);
     }
     if (status != DDP_OK) return status;

@@ -129,6 +129,7 @@ ddp_status p2p_engine_create(post_office *office, arena *own, const kernel_set *
     if (!self) return status_fail_errno(ENOMEM, "Cannot create an engine");
     *self = (p2p_engine){
         .base = {&functions}, .office = office, .arena = own, .kernels = kernels, .rules = rules};
+    self->rules.largest_letter = post_largest_letter(office);
     pthread_mutex_init(&self->lock, NULL);
     *created = &self->base;
     return DDP_OK;

@@ -23,7 +23,7 @@ typedef enum method {
 typedef struct plan_rules {
     algorithm_choice choice;
     thresholds thresholds;
-    size_t largest_letter; /* as post_largest_letter */
+    size_t largest_letter; /* the engine takes it from its office */
 } plan_rules;
 
 typedef struct plan {

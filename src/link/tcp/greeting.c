@@ -49,8 +49,8 @@ static void adopt(tcp_peer *self, tcp_stranger *proven) {
     tcp_close(self->link, &self->called.fd);
     tcp_close(self->link, &self->rival_fd);
     tcp_peer_enter(self, TCP_PEER_OPEN);
-    if (!tcp_watch(self->link, EPOLL_CTL_MOD, self->fd, TCP_PEER, self->rank, EPOLLIN))
-        tcp_peer_end(self, LOSS_UNKNOWN, tcp_no_memory);
+    self->watched = EPOLLERR; /* it is in the epoll already, perhaps as a guest */
+    tcp_peer_watch(self, EPOLLIN);
 }
 
 /* ---- Calling ---- */

@@ -139,13 +139,6 @@ static void report_sent(tcp_peer *peer) {
     }
 }
 
-static void set_watched(tcp_peer *peer, bool is_watched) {
-    if (peer->output.is_watched == is_watched) return;
-    peer->output.is_watched = is_watched;
-    tcp_watch(peer->link, EPOLL_CTL_MOD, peer->fd, TCP_PEER, peer->rank,
-              is_watched ? EPOLLIN | EPOLLOUT : EPOLLIN);
-}
-
 void tcp_write(tcp_peer *peer) {
     tcp_output *self = &peer->output;
     if (peer->state != TCP_PEER_OPEN || self->is_broken) return;
@@ -155,7 +148,7 @@ void tcp_write(tcp_peer *peer) {
         list_move(&self->unsent, &next->node);
     }
     report_sent(peer);
-    if (self->count == 0) set_watched(peer, false);
+    if (self->count == 0 && peer->watched) tcp_peer_watch(peer, EPOLLIN);
 }
 
 void tcp_watch_output(tcp_peer *peer) {
@@ -163,7 +156,7 @@ void tcp_watch_output(tcp_peer *peer) {
     if (peer->state != TCP_PEER_OPEN) return;
     if (list_is_empty(&self->unwritten))
         set_low_mark(peer, 2 * (int)(self->written - first_of(&self->unsent)->end) + 1);
-    set_watched(peer, true);
+    tcp_peer_watch(peer, EPOLLIN | EPOLLOUT);
 }
 
 void tcp_give_back_output(tcp_peer *peer, bool has_events) {

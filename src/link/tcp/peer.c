@@ -39,6 +39,14 @@ void tcp_peer_end(tcp_peer *self, link_loss how, const char *why) {
     doorbell_ring(self->link->waker.bell); /* the thread that reports it may be asleep */
 }
 
+void tcp_peer_watch(tcp_peer *self, uint32_t events) {
+    if (events == self->watched) return;
+    int operation = !events ? EPOLL_CTL_DEL : self->watched ? EPOLL_CTL_MOD : EPOLL_CTL_ADD;
+    self->watched = events;
+    if (!tcp_watch(self->link, operation, self->fd, TCP_PEER, self->rank, events))
+        tcp_peer_end(self, LOSS_UNKNOWN, tcp_no_memory);
+}
+
 /* Closing alone would leave it in the epoll while a new child still has its copy. */
 void tcp_close(const tcp_link *link, int *fd) {
     if (*fd < 0) return;

@@ -56,7 +56,7 @@ typedef struct tcp_output {
     int count;
     size_t bytes;
     uint64_t written; /* ever */
-    bool is_broken, is_watched, has_low_mark;
+    bool is_broken, has_low_mark;
 } tcp_output;
 
 typedef struct tcp_peer {
@@ -64,6 +64,7 @@ typedef struct tcp_peer {
     int rank;
     tcp_peer_state state;
     int fd;
+    uint32_t watched; /* the events for which that is in the epoll, or 0 */
     list in_used, in_open, in_writing, in_ending;
 
     tcp_stranger called;
@@ -100,8 +101,8 @@ struct tcp_link {
     tcp_peer *peers; /* by rank */
     list used, open, writing, ending;
     int open_count, opening_count;
-    unsigned turns_to_poll;
-    bool has_moved;
+    unsigned turns_to_poll, turns_awake;
+    bool has_moved, has_unwatched;
     char inbox[TCP_INBOX_BYTES];
 };
 
@@ -118,6 +119,7 @@ static inline bool tcp_watch(const tcp_link *link, int operation, int fd, tcp_so
 extern const char tcp_no_memory[], tcp_has_left[];
 tcp_peer *tcp_peer_at(tcp_link *link, int rank);
 void tcp_peer_enter(tcp_peer *self, tcp_peer_state state);
+void tcp_peer_watch(tcp_peer *self, uint32_t events); /* while it is open */
 /* Nothing more is delivered. `why` must last until progress has reported it. */
 void tcp_peer_end(tcp_peer *self, link_loss how, const char *why);
 void tcp_peer_close(tcp_peer *self);

@@ -12,14 +12,26 @@
 enum {
     EVENTS_PER_TURN = 32,
     SPARE_GUESTS = 32,
-    /* So few sockets are read without asking epoll first, which is then only for new callers. */
-    MOST_READ_BLINDLY = 2,
+    /* So few sockets are read without asking epoll, which is then only for new callers. While no
+     * thread sleeps they even leave it: telling it of a packet is a twentieth of a small call. */
+    MOST_READ_BLINDLY = 4,
     TURNS_BETWEEN_POLLS = 64,
+    TURNS_BEFORE_UNWATCHING = 256,
 };
+
+static bool reads_blindly(const tcp_link *self) { return self->open_count <= MOST_READ_BLINDLY; }
+
+static void set_unwatched(tcp_link *self, bool is_unwatched) {
+    if (!is_unwatched && !self->has_unwatched) return;
+    self->has_unwatched = is_unwatched;
+    LIST_EACH(node, &self->open) {
+        tcp_peer_watch(LIST_OWNER(node, tcp_peer, in_open), is_unwatched ? 0 : EPOLLIN);
+    }
+}
 
 static void serve_peer(tcp_peer *peer, uint32_t events) {
     if (peer->state == TCP_PEER_OPEN) {
-        if (events != EPOLLOUT) tcp_read(peer);
+        if (events != EPOLLOUT && !reads_blindly(peer->link)) tcp_read(peer);
     } else if (peer->state < TCP_PEER_OPEN) {
         tcp_continue_call(peer);
     }
@@ -41,10 +53,11 @@ static void poll_all(tcp_link *self) {
 static bool progress(transport *base) {
     tcp_link *self = (tcp_link *)base;
     self->has_moved = false;
-    if (self->open_count > MOST_READ_BLINDLY || self->opening_count > 0 ||
-        self->turns_to_poll-- == 0) {
+    if (!reads_blindly(self)) set_unwatched(self, false);
+    if (!reads_blindly(self) || self->opening_count > 0 || self->turns_to_poll-- == 0)
         poll_all(self);
-    } else {
+    if (reads_blindly(self)) {
+        if (++self->turns_awake == TURNS_BEFORE_UNWATCHING) set_unwatched(self, true);
         LIST_EACH(node, &self->open) tcp_read(LIST_OWNER(node, tcp_peer, in_open));
     }
     LIST_EACH(node, &self->writing) tcp_write(LIST_OWNER(node, tcp_peer, in_writing));
@@ -54,9 +67,10 @@ static bool progress(transport *base) {
 
 static bool arm(transport *base) {
     tcp_link *self = (tcp_link *)base;
-    if (!list_is_empty(&self->ending)) return false;
+    set_unwatched(self, false);
     LIST_EACH(node, &self->writing) tcp_watch_output(LIST_OWNER(node, tcp_peer, in_writing));
-    self->turns_to_poll = 0;
+    if (!list_is_empty(&self->ending)) return false;
+    self->turns_to_poll = self->turns_awake = 0;
     waker_arm(&self->waker);
     return true;
 }
@@ -70,8 +84,9 @@ static void probe(transport *base, int rank) {
         tcp_listeners_resume(self);
         if (self->opening_count > 0) {
             double now = clock_now();
-            LIST_EACH(node, &self->used)
-            tcp_check_slow_call(LIST_OWNER(node, tcp_peer, in_used), now);
+            LIST_EACH(node, &self->used) {
+                tcp_check_slow_call(LIST_OWNER(node, tcp_peer, in_used), now);
+            }
         }
     }
     self->turns_to_poll = 0;
