@@ -9,6 +9,7 @@
 extern "C" {
 #include "base/limits.h"
 #include "base/log.h"
+#include "control/network.h"
 #include "control/root.h"
 }
 
@@ -71,9 +72,32 @@ TEST(Hosts, NoneHasMoreRanksThanTheLimit) {
     EXPECT_EQ(counts, (std::map<int, int>{{0, 1024}, {1, 1024}, {2048, 512}, {2049, 512}}));
 
     wire_message message;
-    arrival news{0, LIMIT_HOST_RANKS + 1, {FAMILY_ANY, 0, {}, {}}};
+    arrival news{0, LIMIT_HOST_RANKS + 1, {FAMILY_ANY, 0, {}, {}, TRANSPORT_AUTO, false}};
     wire_write_arrival(&message, &news);
     EXPECT_FALSE(wire_read_arrival(&message, &news));
+}
+
+TEST(Hosts, UseUcxIfAllHaveRdmaOrOneAsksForIt) {
+    struct Case {
+        bool has_rdma[2];
+        transport_choice asked;
+        bool uses_ucx;
+    };
+    const settings config{};
+    for (const Case each :
+         {Case{{true, true}, TRANSPORT_AUTO, true}, Case{{true, false}, TRANSPORT_AUTO, false},
+          Case{{false, true}, TRANSPORT_AUTO, false}, Case{{true, true}, TRANSPORT_TCP, false},
+          Case{{false, false}, TRANSPORT_UCX, true}}) {
+        wire_message message;
+        arrival news{0, 1, {FAMILY_ANY, 0, {}, {}, each.asked, each.has_rdma[1]}};
+        wire_write_arrival(&message, &news);
+        ASSERT_TRUE(wire_read_arrival(&message, &news));
+        const network_offer offers[] = {{FAMILY_ANY, 0, {}, {}, TRANSPORT_AUTO, each.has_rdma[0]},
+                                        news.offer};
+        network_order order;
+        ASSERT_EQ(network_decide(&config, offers, 2, &order), DDP_OK);
+        EXPECT_EQ(order.root.uses_ucx, each.uses_ucx);
+    }
 }
 
 TEST(Hosts, ADeathOnAnotherMachineIsNamed) {

@@ -81,9 +81,27 @@ TEST_P(Mismatch, OfAnyArgumentShowsBothSidesOnEveryRank) {
     });
 }
 
+// The sizes agree, so data that is sent ahead would fit. The other ranks wait long enough to get
+// it.
+TEST_P(Mismatch, LeavesEveryOutputAsItWas) {
+    run([](OwnedComm &comm, int) {
+        std::fill(input().begin(), input().end(), 1);
+        const Bytes before = output();
+        for (const auto call : {ddp_allgather, ddp_alltoall}) {
+            expect_mismatch(comm, "dtype", true, {"int32"}, [&](ddp_comm *on, bool is_odd) {
+                if (is_odd) sleep_seconds(0.01);
+                return call(on, input().data(), output().data(), 200000,
+                            is_odd ? DDP_INT32 : DDP_FLOAT32, nullptr, nullptr);
+            });
+            EXPECT_TRUE(output() == before);
+        }
+    });
+}
+
 TEST_P(Mismatch, OfVariableCountsFailsTheCommunicator) {
     run([](OwnedComm &comm, int rank) {
-        const size_t counts[][2] = {{10, 9}, {0, 1}, {7, 0}, {300000, 5}, {5, 300000}};
+        const size_t counts[][2] = {{10, 9},     {0, 1},      {7, 0},
+                                    {300000, 5}, {5, 300000}, {300000, 299999}};
         const void *in = input().data();
         void *out = output().data();
         for (const auto &pair : counts) {

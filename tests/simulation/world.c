@@ -59,7 +59,7 @@ world *world_create(const int *host_of, int size, const char *algorithm, uint64_
     }
     settings defaults;
     must(settings_read(&defaults) == DDP_OK);
-    plan_rules rules = {ALGORITHM_AUTO, defaults.thresholds};
+    plan_rules rules = {.choice = ALGORITHM_AUTO, .thresholds = defaults.thresholds};
     if (strcmp(algorithm, "relays") == 0) {
         algorithm = "bandwidth";
         rules.thresholds.direct_hosts = 1;
