@@ -11,6 +11,11 @@
 
 enum { LINK_HEAD_BYTES = 768, LINK_TICKET_BYTES = 496 };
 
+#define LINK_NO_MEMORY                                                                             \
+    "cannot be reached, as this rank has no memory left. Free some, or raise the limit (ulimit "   \
+    "-v, "                                                                                         \
+    "or the container's)."
+
 typedef struct transport transport;
 
 /* Two parts, so that neither end has to copy them together. Either may have any alignment. */

@@ -65,5 +65,6 @@ void waker_stop(waker *self) {
     atomic_store(&self->is_stopping, true);
     eventfd_write(self->nudge_fd, 1);
     pthread_join(self->thread, NULL);
+    if (atomic_load(&self->has_errand)) self->errand();
     close_descriptors(self);
 }

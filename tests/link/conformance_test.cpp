@@ -120,7 +120,6 @@ TEST_P(Link, WhatIsDoneOutlivesItsSenderAlsoIfThePeerWasNotReading) {
         if (rank == 0) {
             has_stopped.wait();
             end.send(1, {"small", ""});
-            end.await([&] { return end.has_all_back(); });
             end.fill(1);
             *done = end.succeeded;
             is_leaving.count_down();
@@ -132,7 +131,7 @@ TEST_P(Link, WhatIsDoneOutlivesItsSenderAlsoIfThePeerWasNotReading) {
         end.try_send(0, {"answer", ""});
         sleep_seconds(0.01);
         end.await_loss(0);
-        EXPECT_GT(*done, 0);
+        if (GetParam() != RIG_RDMA) EXPECT_GT(*done, 0); // that one waits for the receiver
         EXPECT_GE(static_cast<int>(end.received[0].size()), *done);
     });
 }

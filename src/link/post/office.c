@@ -7,6 +7,7 @@
 #include <unistd.h>
 
 #include "base/clock.h"
+#include "base/log.h"
 #include "base/numbers.h"
 #include "base/status.h"
 
@@ -37,6 +38,17 @@ correspondent *office_contact(post_office *self, int peer) {
 void office_give_up(post_office *self, correspondent *other, const char *why) {
     if (!other->trouble) other->trouble = why;
     self->has_trouble = true;
+}
+
+void office_give_up_for_memory(post_office *self, correspondent *other) {
+    office_give_up(self, other, LINK_NO_MEMORY);
+    self->has_lacked_memory = true;
+}
+
+/* The error may come from the rank that was given up, which does not know why. */
+void office_warn_of_shortage(post_office *self) {
+    if (!atomic_exchange(&self->has_lacked_memory, false)) return;
+    log_write(DDP_LOG_WARNING, "Another rank " LINK_NO_MEMORY);
 }
 
 static void dispatch(post_office *self, correspondent *other, const envelope *outside,
@@ -247,6 +259,7 @@ void post_announce_exit(post_office *self) {
 
 void post_destroy(post_office *self) {
     say_last_word(self, ENVELOPE_GOODBYE);
+    office_warn_of_shortage(self);
     watch_end(self);
     for (int peer = 0; peer < self->job->size; peer++) {
         correspondent *other = &self->correspondents[peer];

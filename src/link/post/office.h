@@ -172,6 +172,7 @@ struct post_office {
     int next_sender; /* where a receive from any rank starts to look */
     int in_link;
     bool has_moved, has_trouble;
+    atomic_bool has_lacked_memory;
     network_traffic traffic;
 
     watch_terms watch;
@@ -194,6 +195,8 @@ void office_unlock(post_office *self); /* and ring the bell, if anything has mov
 void office_progress(post_office *self);
 correspondent *office_contact(post_office *self, int peer);
 void office_give_up(post_office *self, correspondent *other, const char *why);
+void office_give_up_for_memory(post_office *self, correspondent *other);
+void office_warn_of_shortage(post_office *self); /* without the lock */
 
 /* requests.c */
 request *request_begin(line *on, batch *follower, request_role role, int rank);

@@ -158,7 +158,7 @@ void *receiving_find_place(post_office *office, correspondent *other, const enve
 static void keep(post_office *office, correspondent *other, message found) {
     arrival *kept = pool_take(&office->pool, sizeof *kept + found.note_bytes + found.body_bytes);
     if (!kept) {
-        office_give_up(office, other, "sent a message for which this rank has no memory left");
+        office_give_up_for_memory(office, other);
         return;
     }
     *kept = (arrival){

@@ -20,7 +20,7 @@ request *notice_queue(post_office *office, int peer, envelope outside, const voi
     if (!self || (bytes && !copy)) {
         pool_give(&office->pool, self);
         pool_give(&office->pool, copy);
-        office_give_up(office, other, "cannot be answered: this rank has run out of memory");
+        office_give_up_for_memory(office, other);
         return NULL;
     }
     if (bytes) memcpy(copy, body, bytes);

@@ -270,6 +270,7 @@ void post_watch(post_office *self, const char *activity) {
         office_progress(self);
     }
     office_unlock(self);
+    office_warn_of_shortage(self);
 }
 
 static bool has_met_both_sides(post_office *self) {

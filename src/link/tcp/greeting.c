@@ -64,15 +64,18 @@ static void dial(tcp_peer *self) {
     for (; self->address_index < card.address_count; self->address_index++) {
         const endpoint at = endpoint_make(card.addresses[self->address_index], card.port);
         int fd = socket_connect(&at);
-        if (fd == -EMFILE || fd == -ENFILE) tcp_peer_end(self, LOSS_UNKNOWN, no_descriptors);
-        if (fd == -ENOMEM || fd == -ENOBUFS) tcp_peer_end(self, LOSS_UNKNOWN, tcp_no_memory);
+        if (fd == -EMFILE || fd == -ENFILE) {
+            tcp_note_shortage(link);
+            tcp_peer_end(self, LOSS_UNKNOWN, no_descriptors);
+        }
+        if (fd == -ENOMEM || fd == -ENOBUFS) tcp_peer_end_for_memory(self);
         if (self->state == TCP_PEER_ENDING) return;
         if (fd < 0) continue;
         self->called = (tcp_stranger){.fd = fd};
         self->called_at = clock_now();
         tcp_peer_enter(self, TCP_PEER_CONNECTING);
         if (!tcp_watch(link, EPOLL_CTL_ADD, fd, TCP_PEER, self->rank, EPOLLOUT))
-            tcp_peer_end(self, LOSS_UNKNOWN, tcp_no_memory);
+            tcp_peer_end_for_memory(self);
         return;
     }
     tcp_peer_end(self, LOSS_UNKNOWN, unreachable);

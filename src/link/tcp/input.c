@@ -30,7 +30,7 @@ static char *find_body(tcp_peer *peer) {
         return place;
     }
     if (!self->buffer) self->buffer = pool_take(&peer->link->pool, coming.body_bytes);
-    if (!self->buffer) tcp_peer_end(peer, LOSS_UNKNOWN, tcp_no_memory);
+    if (!self->buffer) tcp_peer_end_for_memory(peer);
     return self->buffer;
 }
 

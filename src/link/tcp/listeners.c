@@ -2,7 +2,6 @@
 #include <errno.h>
 #include <unistd.h>
 
-#include "base/log.h"
 #include "base/status.h"
 #include "link/tcp/state.h"
 
@@ -76,11 +75,6 @@ void tcp_listeners_resume(tcp_link *link) {
     if (link->is_deaf) set_deaf(link, false);
 }
 
-void tcp_warn_of_deafness(void) {
-    log_write(DDP_LOG_WARNING, "This rank cannot take another's call, as it has no descriptor or "
-                               "memory left. Raise the limit on open files (ulimit -n).");
-}
-
 /* The caller waits in the kernel's queue meanwhile. */
 static void bear_shortage(tcp_link *link) {
     tcp_guest *oldest = oldest_guest(link);
@@ -89,8 +83,7 @@ static void bear_shortage(tcp_link *link) {
         return;
     }
     set_deaf(link, true);
-    if (!link->has_warned) waker_run_errand(&link->waker);
-    link->has_warned = true;
+    tcp_note_shortage(link);
 }
 
 static bool is_shortage(int error) {

@@ -81,7 +81,7 @@ static link_result keep(tcp_peer *peer, const pieces *parts, void *token) {
     tcp_output *self = &peer->output;
     waiting_packet *kept = pool_take(&peer->link->pool, sizeof *kept + parts->front_bytes);
     if (!kept) {
-        tcp_peer_end(peer, LOSS_UNKNOWN, tcp_no_memory);
+        tcp_peer_end_for_memory(peer);
         return LINK_FAILED;
     }
     *kept = (waiting_packet){.token = token, .parts = *parts, .end = self->written};

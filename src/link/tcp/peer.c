@@ -1,8 +1,7 @@
 /* A peer's states, and its end. */
+#include "base/log.h"
 #include "link/tcp/state.h"
 
-const char tcp_no_memory[] = "cannot be reached, as this rank has no memory left. Free some, or "
-                             "raise the limit (ulimit -v, or the container's).";
 const char tcp_has_left[] = "has left the job, or has given this rank up";
 
 tcp_peer *tcp_peer_at(tcp_link *link, int rank) {
@@ -39,12 +38,30 @@ void tcp_peer_end(tcp_peer *self, link_loss how, const char *why) {
     doorbell_ring(self->link->waker.bell); /* the thread that reports it may be asleep */
 }
 
+void tcp_warn_of_shortage(void) {
+    log_write(
+        DDP_LOG_WARNING,
+        "This rank has no descriptor or no memory left for a connection to another. Raise the "
+        "limit on open files (ulimit -n) or on memory (ulimit -v, or the container's).");
+}
+
+/* The error may come from the other rank, which does not know the cause. */
+void tcp_note_shortage(tcp_link *link) {
+    if (!link->has_warned) waker_run_errand(&link->waker);
+    link->has_warned = true;
+}
+
+void tcp_peer_end_for_memory(tcp_peer *self) {
+    tcp_note_shortage(self->link);
+    tcp_peer_end(self, LOSS_UNKNOWN, LINK_NO_MEMORY);
+}
+
 void tcp_peer_watch(tcp_peer *self, uint32_t events) {
     if (events == self->watched) return;
     int operation = !events ? EPOLL_CTL_DEL : self->watched ? EPOLL_CTL_MOD : EPOLL_CTL_ADD;
     self->watched = events;
     if (!tcp_watch(self->link, operation, self->fd, TCP_PEER, self->rank, events))
-        tcp_peer_end(self, LOSS_UNKNOWN, tcp_no_memory);
+        tcp_peer_end_for_memory(self);
 }
 
 /* Closing alone would leave it in the epoll while a new child still has its copy. */

@@ -93,7 +93,7 @@ struct tcp_link {
     pool pool;
 
     int listeners[TCP_MOST_ADDRESSES], listener_count;
-    bool is_deaf, has_warned; /* for want of a descriptor */
+    bool is_deaf; /* for want of a descriptor */
     tcp_guest *guests;
     int guest_capacity;
     uint64_t arrivals;
@@ -102,7 +102,7 @@ struct tcp_link {
     list used, open, writing, ending;
     int open_count, opening_count;
     unsigned turns_to_poll, turns_awake;
-    bool has_moved, has_unwatched;
+    bool has_moved, has_unwatched, has_warned;
     char inbox[TCP_INBOX_BYTES];
 };
 
@@ -116,12 +116,15 @@ static inline bool tcp_watch(const tcp_link *link, int operation, int fd, tcp_so
 }
 
 /* peer.c */
-extern const char tcp_no_memory[], tcp_has_left[];
+extern const char tcp_has_left[];
 tcp_peer *tcp_peer_at(tcp_link *link, int rank);
 void tcp_peer_enter(tcp_peer *self, tcp_peer_state state);
 void tcp_peer_watch(tcp_peer *self, uint32_t events); /* while it is open */
 /* Nothing more is delivered. `why` must last until progress has reported it. */
 void tcp_peer_end(tcp_peer *self, link_loss how, const char *why);
+void tcp_peer_end_for_memory(tcp_peer *self);
+void tcp_note_shortage(tcp_link *link);
+void tcp_warn_of_shortage(void); /* the errand of the waker */
 void tcp_peer_close(tcp_peer *self);
 void tcp_peers_report_ends(tcp_link *link);
 void tcp_close(const tcp_link *link, int *fd); /* accepts -1, and leaves it */
@@ -130,7 +133,6 @@ void tcp_close(const tcp_link *link, int *fd); /* accepts -1, and leaves it */
 ddp_status tcp_listeners_open(tcp_link *link, port_range ports);
 void tcp_listeners_accept(tcp_link *link, int index);
 void tcp_listeners_resume(tcp_link *link);
-void tcp_warn_of_deafness(void); /* the errand of the waker */
 void tcp_listeners_close(tcp_link *link);
 
 /* greeting.c */

@@ -159,7 +159,7 @@ static ddp_status set_up(tcp_link *self, const settings *config, const network_c
     if (status == DDP_OK) status = tcp_listeners_open(self, config->ports);
     if (status != DDP_OK) return status;
     return waker_start(&self->waker, self->poll_fd, &arena_get_header(self->arena)->bell,
-                       tcp_warn_of_deafness);
+                       tcp_warn_of_shortage);
 }
 
 ddp_status tcp_link_create(const settings *config, const network_choice *network, arena *own,
