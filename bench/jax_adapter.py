@@ -17,7 +17,14 @@ ROUNDS = 7
 PARAMETERS = 25_000_000
 MPI4JAX = "0.9.1.post2"
 MPI_VARIABLES = {"openmpi": OPEN_MPI_COMMON, "mpich": MPICH_COMMON}
-TITLES = {"libddp": "libddp", "tree": "libddp, 200 leaves", "gloo": "Gloo", "mpi4jax": "mpi4jax"}
+TITLES = {
+    "libddp": "libddp",
+    "tree": "libddp, 200 leaves",
+    "copy": "probe",
+    "copy-tree": "probe, 200 leaves",
+    "gloo": "Gloo",
+    "mpi4jax": "mpi4jax",
+}
 WAYS = {"loop": "in a jitted loop", "call": "one jit call each"}
 
 
@@ -41,7 +48,7 @@ def free_address() -> str:
         return f"127.0.0.1:{probe.getsockname()[1]}"
 
 
-def run_job(shop: Workshop, family: str, with_gloo: bool, pin: bool) -> dict[str, float]:
+def run_job(shop: Workshop, probe: Path, family: str, with_gloo: bool, pin: bool) -> dict[str, float]:
     variables = {
         "LIBDDP_LIBRARY": str(shop.build / "lib" / "libddp.so.1"),
         "JAX_PLATFORMS": "cpu",
@@ -53,8 +60,8 @@ def run_job(shop: Workshop, family: str, with_gloo: bool, pin: bool) -> dict[str
         flags = OPEN_MPI_FLAGS if family == "openmpi" else []
         launcher = [shop.mpi_prefix(family) / "bin" / "mpiexec", "-n", "2", *flags]
     peers = ",".join(["gloo"] * with_gloo + ["mpi4jax"] * bool(family))
-    program = [sys.executable, "-m", "bench.ranks.jax_psum", free_address(), str(ROUNDS), peers]
-    output = run([*launcher, *program, *map(str, SIZES)], variables)
+    program = [sys.executable, "-m", "bench.ranks.jax_psum", free_address(), str(probe)]
+    output = run([*launcher, *program, str(ROUNDS), peers, *map(str, SIZES)], variables)
     # Gloo prints there too.
     lines = [line[len("figure ") :] for line in output.splitlines() if line.startswith("figure ")]
     return figures("\n".join(lines))
@@ -81,9 +88,24 @@ def targets_for(best: dict[str, float], way: str) -> list[Target]:
     ]
 
 
+def floors(best: dict[str, float]) -> str:
+    def cell(way: str, size: int) -> str:
+        one, tree, copy, copies = (
+            best[f"{way}/{name}/{size}"] for name in ("libddp", "tree", "copy", "copy-tree")
+        )
+        return f"{number(tree / one)}x ({number((one + copies - copy) / one)}x)"
+
+    rows = [[title, *(cell(way, size) for size in TREE_SIZES)] for way, title in WAYS.items()]
+    return (
+        "200 leaves over one. In brackets, if they added only what they add to the probe.\n\n"
+        + table(["", *map(size_name, TREE_SIZES)], rows)
+    )
+
+
 def measure_psum(shop: Workshop, peers: Collection[str]) -> Section:
     families = [family for family in MPI_VARIABLES if family in peers] or [""]
-    runs = [run_job(shop, f, "gloo" in peers, pin) for f in families for pin in (True, False)]
+    probe = shop.compile("xla_copy.so", ["xla_copy.c"], "-shared", "-fPIC")
+    runs = [run_job(shop, probe, f, "gloo" in peers, pin) for f in families for pin in (True, False)]
     best = {case: min(found[case] for found in runs) for case in runs[0]}
 
     def cell(case: str) -> str:
@@ -98,7 +120,9 @@ def measure_psum(shop: Workshop, peers: Collection[str]) -> Section:
         "## JAX\n\n"
         f"Microseconds for a float32 psum on 2 ranks, with JAX {importlib.metadata.version('jax')}."
         f"\nThe slower rank's median of {ROUNDS} turns; for each the best of pinned and unpinned, "
-        "and of the MPIs.\n\n" + table(["", *map(size_name, SIZES)], rows),
+        "and of the MPIs.\nThe probe is a custom call that only copies its leaves, without libddp.\n\n"
+        + table(["", *map(size_name, SIZES)], rows)
+        + f"\n\n{floors(best)}",
         best,
         [target for way in WAYS for target in targets_for(best, way)],
     )

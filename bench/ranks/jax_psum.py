@@ -1,8 +1,10 @@
 """Times psum inside jit: libddp's, JAX's own over Gloo and mpi4jax's, in turns in one job.
 
-Arguments: the address for jax.distributed, the number of rounds, the peers, then sizes in bytes.
+Arguments: the address for jax.distributed, the library of xla_copy.c, the number of rounds, the
+peers, then sizes in bytes.
 """
 
+import ctypes
 import functools
 import importlib
 import os
@@ -18,13 +20,24 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import libddp
 import libddp.jax
+from bench.jax_adapter import TREE_SIZES
 
 LEAVES = 200
 SECONDS_A_TURN = 0.02
 Program = Callable[[int], Any]  # makes about that many sums, and waits for them
 
 
-def programs(name: str, psum: Callable[[Any], Any], x: Any, wrap: Any) -> dict[str, Program]:
+def as_it_is(function: Any, _: int) -> Any:
+    return function
+
+
+def programs(
+    name: str,
+    psum: Callable[[Any], Any],
+    x: Any,
+    wrap: Any = as_it_is,
+    after_one_and_four: tuple[int, int] = (3, 24),
+) -> dict[str, Program]:
     """With many sums in one call, and with a call for each. Both are checked first."""
 
     def many(x: Any, pairs: Any) -> Any:
@@ -32,7 +45,7 @@ def programs(name: str, psum: Callable[[Any], Any], x: Any, wrap: Any) -> dict[s
         return jax.lax.fori_loop(0, pairs, lambda _, y: psum(psum(y)), x)
 
     looped, single = jax.jit(wrap(many, 2)), jax.jit(wrap(psum, 1))
-    for found, expected in ((single(x), 3), (looped(x, 2), 24)):
+    for found, expected in zip((single(x), looped(x, 2)), after_one_and_four, strict=True):
         for leaf in jax.tree.leaves(found):
             if not (np.asarray(leaf.addressable_data(0)) == expected).all():
                 sys.exit(f"{name} gave a wrong sum.")
@@ -47,21 +60,27 @@ def programs(name: str, psum: Callable[[Any], Any], x: Any, wrap: Any) -> dict[s
     }
 
 
+def copied(leaves: list[jax.Array]) -> Any:
+    """The probe: a custom call without libddp, and without the effect that keeps calls in order."""
+    shapes = [jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for leaf in leaves]
+    sizes = np.array([leaf.nbytes for leaf in leaves], np.int64)
+    return list(jax.ffi.ffi_call("copy_leaves", shapes)(*leaves, bytes=sizes))
+
+
 def contenders(peers: list[str], size: int, rank: int) -> dict[str, Program]:
     own = np.full(size // 4, rank + 1, np.float32)
     local = jax.device_put(own, jax.local_devices()[0])
 
-    def as_it_is(function: Any, _: int) -> Any:
-        return function
-
     psum = functools.partial(libddp.jax.psum, comm=libddp.world())
-    found = programs("libddp", psum, local, as_it_is)
-    if len(own) >= LEAVES:
+    found = programs("libddp", psum, local)
+    if size in TREE_SIZES:
         tree = jax.device_put(np.array_split(own, LEAVES), jax.local_devices()[0])
-        found |= programs("tree", psum, tree, as_it_is)
+        found |= programs("tree", psum, tree)
+        for name, leaves in (("copy", [local]), ("copy-tree", tree)):
+            found |= programs(name, copied, leaves, after_one_and_four=(rank + 1, rank + 1))
     if "mpi4jax" in peers:
         mpi4jax, mpi = map(importlib.import_module, ("mpi4jax", "mpi4py.MPI"))
-        found |= programs("mpi4jax", lambda x: mpi4jax.allreduce(x, mpi.SUM), local, as_it_is)
+        found |= programs("mpi4jax", lambda x: mpi4jax.allreduce(x, mpi.SUM), local)
     if "gloo" in peers:
         mesh, split = Mesh(np.array(jax.devices()), "ranks"), PartitionSpec("ranks")
 
@@ -99,7 +118,7 @@ def count_for_a_turn(comm: libddp.Communicator, program: Program) -> int:
     return count
 
 
-def main(address: str, rounds: int, peers: list[str], sizes: list[int]) -> None:
+def main(address: str, probe: str, rounds: int, peers: list[str], sizes: list[int]) -> None:
     comm = libddp.world()
     cpus = sorted(os.sched_getaffinity(0))
     if os.environ.get("BENCH_PIN"):
@@ -110,6 +129,7 @@ def main(address: str, rounds: int, peers: list[str], sizes: list[int]) -> None:
     name = "make_gloo_tcp_collectives"
     native[name] = functools.partial(native[name], interface="lo")
     jax.distributed.initialize(address, 2, comm.rank, coordinator_bind_address=address)
+    jax.ffi.register_ffi_target("copy_leaves", jax.ffi.pycapsule(ctypes.CDLL(probe).copy_leaves))
     for size in sizes:
         found = contenders(peers, size, comm.rank)
         counts = {name: count_for_a_turn(comm, program) for name, program in found.items()}
@@ -123,4 +143,5 @@ def main(address: str, rounds: int, peers: list[str], sizes: list[int]) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], int(sys.argv[2]), sys.argv[3].split(","), list(map(int, sys.argv[4:])))
+    address, probe, rounds, peers, *sizes = sys.argv[1:]
+    main(address, probe, int(rounds), peers.split(","), list(map(int, sizes)))
