@@ -31,6 +31,28 @@ def make(name: str) -> tuple[nn.Sequential, Tensor]:
     return nn.Sequential(*layers), torch.randn(rows * MICRO_BATCHES, 64)
 
 
+def passes_alone(half: nn.Module, model: nn.Sequential, data: Tensor) -> Callable[[], None]:
+    """The probe: this stage's arithmetic, on what the other would have sent."""
+    first, last = libddp.torch.split_sequential(model, 2)
+    parts = data.chunk(MICRO_BATCHES)
+    activations = [first(part).detach().requires_grad_() for part in parts]
+
+    def loss_of(index: int) -> Tensor:
+        return mse_loss(last(activations[index]), parts[index]) / MICRO_BATCHES
+
+    gradients = [torch.autograd.grad(loss_of(i), each)[0] for i, each in enumerate(activations)]
+
+    def step() -> None:
+        for index, part in enumerate(parts):
+            if dist.get_rank() == 0:
+                torch.autograd.backward(half(part), gradients[index])
+            else:
+                torch.autograd.backward(loss_of(index))
+                activations[index].grad = None
+
+    return step
+
+
 def prepare(way: str, half: nn.Module, model: nn.Sequential, data: Tensor) -> Callable[[], object]:
     library, kind = way.split("/")
     if library == "libddp":
@@ -58,6 +80,8 @@ def measure(name: str, steps: int) -> None:
     optimizer = torch.optim.SGD(half.parameters(), lr=0)
     ways = [f"{library}/{kind}" for kind in SCHEDULES for library in ("libddp", "gloo")]
     run = {way: prepare(way, half, model, data) for way in ways}
+    run["alone"] = passes_alone(half, model, data)
+    ways.append("alone")
     seconds: dict[str, list[float]] = {way: [] for way in ways}
     for step in range(WARM_UP_STEPS + steps):
         first = step % len(ways)
