@@ -53,6 +53,8 @@ def main(rounds: str) -> None:
             for index in range(TENSORS):
                 buckets.declare(f"tensor {index}", COUNT, "float32")
             buckets.commit()
+            for _ in range(2 * error_feedback):  # each touches one half of the residuals first
+                step(comm, buckets)
             seconds = statistics.median(step(comm, buckets) for _ in range(int(rounds)))
             extra = (resident_bytes() - before) / (4 * TENSORS * COUNT) - 1
         if comm.rank == 0:
