@@ -22,6 +22,7 @@ TITLES = {
     "tree": "libddp, 200 leaves",
     "copy": "probe",
     "copy-tree": "probe, 200 leaves",
+    "ordered": "the same and a barrier",
     "gloo": "Gloo",
     "mpi4jax": "mpi4jax",
 }
@@ -48,7 +49,9 @@ def free_address() -> str:
         return f"127.0.0.1:{probe.getsockname()[1]}"
 
 
-def run_job(shop: Workshop, probe: Path, family: str, with_gloo: bool, pin: bool) -> dict[str, float]:
+def run_job(
+    shop: Workshop, probe: Path, family: str, with_gloo: bool, pin: bool
+) -> dict[str, float]:
     variables = {
         "LIBDDP_LIBRARY": str(shop.build / "lib" / "libddp.so.1"),
         "JAX_PLATFORMS": "cpu",
@@ -105,7 +108,9 @@ def floors(best: dict[str, float]) -> str:
 def measure_psum(shop: Workshop, peers: Collection[str]) -> Section:
     families = [family for family in MPI_VARIABLES if family in peers] or [""]
     probe = shop.compile("xla_copy.so", ["xla_copy.c"], "-shared", "-fPIC")
-    runs = [run_job(shop, probe, f, "gloo" in peers, pin) for f in families for pin in (True, False)]
+    runs = [
+        run_job(shop, probe, f, "gloo" in peers, pin) for f in families for pin in (True, False)
+    ]
     best = {case: min(found[case] for found in runs) for case in runs[0]}
 
     def cell(case: str) -> str:
@@ -115,12 +120,14 @@ def measure_psum(shop: Workshop, peers: Collection[str]) -> Section:
         [f"{title}, {WAYS[way]}", *(cell(f"{way}/{name}/{size}") for size in SIZES)]
         for way in WAYS
         for name, title in TITLES.items()
+        if (way, name) != ("loop", "ordered")
     ]
     return Section(
         "## JAX\n\n"
         f"Microseconds for a float32 psum on 2 ranks, with JAX {importlib.metadata.version('jax')}."
         f"\nThe slower rank's median of {ROUNDS} turns; for each the best of pinned and unpinned, "
-        "and of the MPIs.\nThe probe is a custom call that only copies its leaves, without libddp.\n\n"
+        "and of the MPIs.\n"
+        "The probe is a custom call that only copies its leaves, without libddp.\n\n"
         + table(["", *map(size_name, SIZES)], rows)
         + f"\n\n{floors(best)}",
         best,

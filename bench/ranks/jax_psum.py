@@ -31,6 +31,11 @@ def as_it_is(function: Any, _: int) -> Any:
     return function
 
 
+def call_each(single: Callable[[Any], Any], x: Any, count: int) -> None:
+    for _ in range(count):
+        jax.block_until_ready(single(x))
+
+
 def programs(
     name: str,
     psum: Callable[[Any], Any],
@@ -50,13 +55,9 @@ def programs(
             if not (np.asarray(leaf.addressable_data(0)) == expected).all():
                 sys.exit(f"{name} gave a wrong sum.")
 
-    def calls(count: int) -> None:
-        for _ in range(count):
-            jax.block_until_ready(single(x))
-
     return {
         f"loop/{name}": lambda count: jax.block_until_ready(looped(x, count // 2)),
-        f"call/{name}": calls,
+        f"call/{name}": functools.partial(call_each, single, x),
     }
 
 
@@ -65,6 +66,17 @@ def copied(leaves: list[jax.Array]) -> Any:
     shapes = [jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for leaf in leaves]
     sizes = np.array([leaf.nbytes for leaf in leaves], np.int64)
     return list(jax.ffi.ffi_call("copy_leaves", shapes)(*leaves, bytes=sizes))
+
+
+def ordered_copies(leaves: list[jax.Array]) -> Program:
+    """The probe with that effect, for which jit takes its slow way to dispatch a call."""
+
+    @jax.jit
+    def single(leaves: list[jax.Array]) -> Any:
+        libddp.jax.barrier(comm=libddp.world())
+        return copied(leaves)
+
+    return functools.partial(call_each, single, leaves)
 
 
 def contenders(peers: list[str], size: int, rank: int) -> dict[str, Program]:
@@ -78,6 +90,8 @@ def contenders(peers: list[str], size: int, rank: int) -> dict[str, Program]:
         found |= programs("tree", psum, tree)
         for name, leaves in (("copy", [local]), ("copy-tree", tree)):
             found |= programs(name, copied, leaves, after_one_and_four=(rank + 1, rank + 1))
+        if size == TREE_SIZES[0]:
+            found["call/ordered"] = ordered_copies(tree)
     if "mpi4jax" in peers:
         mpi4jax, mpi = map(importlib.import_module, ("mpi4jax", "mpi4py.MPI"))
         found |= programs("mpi4jax", lambda x: mpi4jax.allreduce(x, mpi.SUM), local)
