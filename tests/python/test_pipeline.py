@@ -5,6 +5,7 @@ import pytest
 
 import libddp
 from libddp.pipeline import Action, schedule, split_batch, split_layers
+from libddp.pipeline._channel import Block, Parcel, Receiver, Sender, pack_header
 
 INPUTS = np.linspace(-2, 2, 11 * 9000).reshape(11, -1)  # too large to be sent without a receive
 WEIGHTS = np.array([0.9, -1.2, 0.7])
@@ -44,6 +45,41 @@ def test_a_pipeline_trains_even_with_blocking_calls(run_ranks, kind):
     for _ in range(5):
         expected -= 0.1 * np.square(INPUTS * expected.prod()).mean() / expected
     assert run_ranks(3, train_with_blocking_calls, kind) == pytest.approx(expected)
+
+
+class ByteAllocator:
+    has_device = False
+    wrap = memoryview
+
+    def allocate(self, nbytes, is_on_device):
+        return bytearray(nbytes)
+
+    def lend(self, array):
+        return array
+
+
+def pass_parcels():
+    """Sizes on both sides of what travels with a header, and of the last batch's rooms."""
+    comm, random = libddp.world(), np.random.default_rng(0)
+    end = (Receiver if comm.rank else Sender)(comm, 1 - comm.rank, ByteAllocator())
+    for _ in range(200):
+        for _ in range(random.integers(3)):
+            sizes = random.choice([0, 1, 8192, 16384, 50000], random.integers(4))
+            arrays = [random.bytes(size) for size in sizes]
+            text = "two\nlines" * int(random.choice([1, 6500]))
+            if comm.rank == 0:
+                parcel = Parcel(text, [Block(array, len(array)) for array in arrays])
+                end.start(pack_header("note", parcel), parcel.blocks)
+                continue
+            end.start()
+            note, parcel = end.take()
+            assert (note, parcel.description) == ("note", text)
+            assert [block.array[: block.nbytes] for block in parcel.blocks] == arrays
+        end.end_batch()
+
+
+def test_parcels_of_changing_sizes_arrive_whole(run_ranks):
+    run_ranks(2, pass_parcels, timeout=30)
 
 
 def test_the_splits_are_slices():

@@ -26,6 +26,9 @@ class HostAllocator:
     def lend(self, array: Any) -> Any:
         return array
 
+    def wrap(self, memory: memoryview) -> Any:
+        return np.frombuffer(memory, np.uint8)
+
 
 def pack(tree: Any) -> Parcel:
     blocks: list[Block] = []

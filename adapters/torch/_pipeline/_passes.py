@@ -35,6 +35,9 @@ class TensorAllocator:
     def lend(self, array: Tensor) -> Any:
         return capsule_of(array)
 
+    def wrap(self, memory: memoryview) -> Tensor:
+        return torch.frombuffer(memory, dtype=torch.uint8)
+
 
 def _pack(tensors: Sequence[Tensor]) -> tuple[list[Any], list[Block]]:
     tensors = [tensor.resolve_conj().resolve_neg() for tensor in tensors]

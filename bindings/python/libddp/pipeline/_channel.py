@@ -3,6 +3,8 @@
 A parcel is a header and some arrays. On the host, both ends remember how large each array was in
 the last batch, and the receiver offers that much room along with the header's receive. An array
 that does not fit leaves its room empty, and is received once the header has told its size.
+Arrays that are small all together follow the header in its message, since a message costs more
+than their copy.
 
 NCCL needs the exact size, and the schedule's order. So a stage on a GPU waits for the header when
 it starts a receive. That holds up only its host, and only until the sender's has queued the pass.
@@ -11,7 +13,7 @@ it starts a receive. That holds up only its host, and only until the sender's ha
 import itertools
 import json
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from libddp._errors import UnsupportedError
@@ -19,8 +21,11 @@ from libddp._ext import Communicator, Work
 
 _ON_DEVICE, _HEADER, _IN_ROOM, _LATE = range(4)  # tags; NCCL carries only 0
 _HEADER_BYTES = 64 << 10
+_ENCLOSED_BYTES = 16 << 10
+_END_OF_HEADER = b"\n"  # which JSON escapes
 _SMALL_BYTES = 32 << 10  # which leave at once
 _HELPING_SECONDS_PER_BYTE, _MOST_HELPING_SECONDS = 4e-9, 4e-3
+_encode = json.JSONEncoder(separators=(",", ":")).encode
 
 
 class Block(NamedTuple):
@@ -45,16 +50,22 @@ class Allocator(Protocol):
     def lend(self, array: Any) -> Any:
         """The form in which a communicator takes the array."""
 
+    def wrap(self, memory: memoryview) -> Any:
+        """An array of these bytes, which are at least one."""
+
+
+def _sizes_of(blocks: Sequence[Block]) -> list[tuple[int, bool]]:
+    return [(block.nbytes, block.is_on_device) for block in blocks]
+
 
 def pack_header(note: Any, parcel: Parcel) -> bytes:
-    sizes = [(block.nbytes, block.is_on_device) for block in parcel.blocks]
-    header = json.dumps([note, parcel.description, sizes], separators=(",", ":")).encode()
+    header = _encode([note, parcel.description, _sizes_of(parcel.blocks)]).encode()
     if len(header) > _HEADER_BYTES:
         raise UnsupportedError(
             f"What passes between two stages takes {len(header)} bytes to describe, and the limit "
             f"is {_HEADER_BYTES}. Put long lists into tensors, and stack small tensors."
         )
-    return header
+    return header + _END_OF_HEADER
 
 
 class _End:
@@ -63,14 +74,30 @@ class _End:
         self._peer = peer
         self._allocator = allocator
         self._rooms: list[int] = []
-        self._largest: list[int] = []
+        self._largest: list[int] | None = None  # until the batch has had a parcel
+
+    def _are_enclosed(self, sizes: Sequence[tuple[int, bool]]) -> bool:
+        if self._allocator.has_device or any(is_on_device for _, is_on_device in sizes):
+            return False
+        return sum(nbytes for nbytes, _ in sizes) <= _ENCLOSED_BYTES
+
+    def _places(
+        self, message: bytearray, start: int, blocks: Sequence[Block]
+    ) -> Iterator[tuple[Any, Any]]:
+        """Each enclosed array that is not empty, and its part of the message."""
+        for array, nbytes, _ in blocks:
+            if nbytes:
+                yield array, self._allocator.wrap(memoryview(message)[start : start + nbytes])
+            start += nbytes
 
     def _note_sizes(self, sizes: Sequence[int]) -> None:
         if not self._allocator.has_device:
-            self._largest = list(map(max, itertools.zip_longest(self._largest, sizes, fillvalue=0)))
+            pairs = itertools.zip_longest(self._largest or (), sizes, fillvalue=0)
+            self._largest = list(map(max, pairs))
 
     def end_batch(self) -> None:
-        self._rooms, self._largest = self._largest or self._rooms, []
+        if self._largest is not None:
+            self._rooms, self._largest = self._largest, None
 
 
 class Sender(_End):
@@ -81,7 +108,11 @@ class Sender(_End):
     def start(self, header: bytes, blocks: Sequence[Block]) -> None:
         while self._started and self._started[0].test():
             self._started.popleft()  # and with it the array
-        self._send(header, _HEADER)
+        if self._are_enclosed(_sizes_of(blocks)):
+            self._send(self._enclose(header, blocks), _HEADER)
+            blocks = ()
+        else:
+            self._send(header, _HEADER)
         for block, room in itertools.zip_longest(blocks, self._rooms):
             fits = block is not None and room is not None and block.nbytes <= room
             if room is not None and not (fits and block.nbytes):
@@ -95,6 +126,12 @@ class Sender(_End):
                 self._send(array, _IN_ROOM if fits else _LATE)
         self._note_sizes([block.nbytes for block in blocks])
         self._help(sum(block.nbytes for block in blocks))
+
+    def _enclose(self, header: bytes, blocks: Sequence[Block]) -> bytearray:
+        message = bytearray(header).ljust(len(header) + sum(block.nbytes for block in blocks))
+        for array, place in self._places(message, len(header), blocks):
+            place[:] = array
+        return message
 
     def _help(self, nbytes: int) -> None:
         """A large send moves in turns, for each of which the library's thread would have to win a
@@ -128,7 +165,8 @@ class Receiver(_End):
         self._spare_headers: list[bytearray] = []
 
     def start(self) -> None:
-        header = self._spare_headers.pop() if self._spare_headers else bytearray(_HEADER_BYTES)
+        most = _HEADER_BYTES + len(_END_OF_HEADER) + _ENCLOSED_BYTES
+        header = self._spare_headers.pop() if self._spare_headers else bytearray(most)
         work = self._comm.recv(header, self._peer, _HEADER, allow_fewer=True, async_op=True)
         arrival = _Arrival(header, work, [self._receive(room, _IN_ROOM) for room in self._rooms])
         self._arrivals.append(arrival)
@@ -147,9 +185,20 @@ class Receiver(_End):
 
     def _open(self, arrival: _Arrival) -> tuple[Any, Parcel]:
         arrival.header_work.wait()
-        length = arrival.header_work.messages[0].size
-        note, description, sizes = json.loads(arrival.header[:length])
+        length = arrival.header.index(_END_OF_HEADER) + len(_END_OF_HEADER)
+        note, description, sizes = json.loads(arrival.header[:length].decode())
+        if self._are_enclosed(sizes):
+            blocks = [Block(self._allocator.allocate(nbytes, False), nbytes) for nbytes, _ in sizes]
+            for array, place in self._places(arrival.header, length, blocks):
+                array[:] = place
+            self._note_sizes(())
+        else:
+            blocks = self._receive_separate(arrival, sizes)
+            self._note_sizes([block.nbytes for block in blocks])
         self._spare_headers.append(arrival.header)
+        return note, Parcel(description, blocks)
+
+    def _receive_separate(self, arrival: _Arrival, sizes: Sequence[Any]) -> list[Block]:
         blocks = []
         for place, (nbytes, is_on_device) in enumerate(sizes):
             if place < len(self._rooms) and nbytes <= self._rooms[place]:
@@ -160,8 +209,7 @@ class Receiver(_End):
             else:
                 array = self._allocator.allocate(0, is_on_device)
             blocks.append(Block(array, nbytes, is_on_device))
-        self._note_sizes([block.nbytes for block in blocks])
-        return note, Parcel(description, blocks)
+        return blocks
 
     def _receive(self, nbytes: int, tag: int) -> tuple[Any, Work]:
         array = self._allocator.allocate(nbytes, tag == _ON_DEVICE)
