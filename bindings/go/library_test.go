@@ -2,7 +2,6 @@ package ddp_test
 
 import (
 	"cmp"
-	"fmt"
 	"log/slog"
 	"os"
 	"path/filepath"
@@ -99,12 +98,12 @@ func TestThePagesExampleRuns(t *testing.T) {
 	// The later blocks continue main, which ends the first.
 	source := strings.TrimSuffix(blocks[0], "}\n") + strings.Join(blocks[1:], "") + "}\n"
 	folder := t.TempDir()
-	module := fmt.Sprintf("module page\ngo 1.24\nrequire libddp/ddp v0.0.0\nreplace libddp/ddp => %q\n",
-		must(os.Getwd()))
-	ok(t, os.WriteFile(filepath.Join(folder, "go.mod"), []byte(module), 0o600))
+	ok(t, os.WriteFile(filepath.Join(folder, "go.mod"), []byte("module page\ngo 1.24\n"), 0o600))
 	ok(t, os.WriteFile(filepath.Join(folder, "main.go"), []byte(source), 0o600))
-	run(t, "go", "build", "-C", folder, "-o", "page")
-	output := run(t, "ddp", "run", "-n", "2", filepath.Join(folder, "page"))
+	commands := regexp.MustCompile("(?s)```sh\n(.*?)```").FindAllStringSubmatch(page, -1)
+	equal(t, len(commands), 1)
+	script := strings.Replace(commands[0][1], "/path/to/libddp/bindings/go", `"$1"`, 1)
+	output := run(t, "sh", "-ec", `cd "$0"; `+script, folder, must(os.Getwd()))
 	for _, line := range []string{"sum: [3 20]\n", "ranks: [0 1]\n", "mean: 0.5\n"} {
 		equal(t, strings.Count(output, line), 2)
 	}

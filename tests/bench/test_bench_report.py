@@ -1,5 +1,6 @@
 """From timings to verdicts, and from saved results to the report, the plots and the manual."""
 
+import shlex
 import sys
 from pathlib import Path
 from xml.etree import ElementTree
@@ -12,6 +13,7 @@ from bench.report import MIB, Section, Target
 from bench.results import Results
 from bench.timings import PRIVATE, SHARED, Burst, Case, Heat, Problem, Survey
 from bench.workshop import BenchError, Workshop
+from doc_blocks import blocks_in
 
 SMALL, LARGE = (Case("allreduce", "float32", size) for size in (8, 25 * MIB))
 MACHINE = {"processor": "one"}
@@ -133,3 +135,9 @@ def test_a_peer_that_does_not_install_is_absent_with_the_reason(tmp_path, monkey
     assert not field
     assert "python: No such file or directory" in absent["mpich"]
     assert not list(tmp_path.glob("tools/*/installed"))
+
+
+def test_the_pages_commands_are_accepted(monkeypatch):
+    for line in "".join(blocks_in("docs/benchmarks.md", "sh")).splitlines():
+        monkeypatch.setattr(sys, "argv", shlex.split(line, comments=True))
+        assert set(command.parse_options().parts) <= set(command.PARTS)

@@ -4,6 +4,7 @@ import re
 import shutil
 
 import pytest
+from doc_blocks import block_with, blocks_in
 from source_tree import HEADER, ROOT, code_of
 
 VERSION = ".".join(re.findall(r"DDP_VERSION_[A-Z]+ = (\d+)", HEADER.read_text()))
@@ -32,16 +33,27 @@ def test_pkg_config(run, prefix, check_with_pkg_config):
     assert version.strip() == VERSION
 
 
+def test_the_pages_commands_with_pkg_config(run, prefix, client, check_client, tmp_path):
+    home = tmp_path / "home"
+    home.mkdir()
+    (home / ".local").symlink_to(prefix)
+    shutil.copy(client, tmp_path / "train.c")
+    (tmp_path / "example.c").write_text("".join(blocks_in("docs/c-api.md", "c")))
+    pages = [block_with(page, "pkg-config") for page in ("docs/installing.md", "docs/c-api.md")]
+    commands = "".join(["PATH=~/.local/bin:$PATH\n", *pages])
+    assert run("bash", "-ec", commands, cwd=tmp_path, HOME=home).count("of 64 samples\n") == 2
+    check_client(prefix / "bin" / "ddp", tmp_path / "a.out")
+
+
 def test_find_package_from_cpp(run, prefix, check_client, tmp_path):
     (tmp_path / "main.cpp").write_text(CPP_PROGRAM)
-    text = """
+    text = f"""
         find_package(ddp 1.999 QUIET)
         if(ddp_FOUND)
           message(FATAL_ERROR "A library that is too old was accepted.")
         endif()
-        find_package(ddp 1.0 REQUIRED)
-        add_executable(shared main.cpp)
-        target_link_libraries(shared PRIVATE ddp::ddp)
+        add_executable(train main.cpp)
+        {block_with("docs/installing.md", "find_package")}
         add_executable(static main.cpp)
         target_link_libraries(static PRIVATE ddp::static)
         add_custom_target(version ALL COMMAND ddp::cli --version)
@@ -49,10 +61,10 @@ def test_find_package_from_cpp(run, prefix, check_client, tmp_path):
     write_project(tmp_path, "CXX", text)
     run("cmake", "-B", "build", f"-DCMAKE_PREFIX_PATH={prefix}", cwd=tmp_path)
     assert f"ddp {VERSION}" in run("cmake", "--build", "build", cwd=tmp_path)
-    for kind in ("shared", "static"):
+    for kind in ("train", "static"):
         program = tmp_path / "build" / kind
         check_client(prefix / "bin" / "ddp", program)
-        assert ("[libddp.so.1]" in run("readelf", "--dynamic", program)) == (kind == "shared")
+        assert ("[libddp.so.1]" in run("readelf", "--dynamic", program)) == (kind == "train")
 
 
 def test_the_static_library_shows_only_the_headers_functions(run, prefix):
@@ -63,14 +75,8 @@ def test_the_static_library_shows_only_the_headers_functions(run, prefix):
 
 @pytest.mark.timeout(900)
 def test_fetch_content(run, git_url, client, check_client, tmp_path):
-    text = f"""
-        include(FetchContent)
-        FetchContent_Declare(ddp GIT_REPOSITORY {git_url} GIT_TAG main)
-        FetchContent_MakeAvailable(ddp)
-        add_executable(client client.c)
-        target_link_libraries(client PRIVATE ddp::ddp)
-    """
-    write_project(tmp_path, "C", text)
+    text = block_with("docs/installing.md", "FetchContent").replace("file://CLONE", git_url)
+    write_project(tmp_path, "C", f"add_executable(train client.c)\n{text}")
     run("cmake", "-B", "first", "-DDDP_CUDA_KERNELS=OFF", cwd=tmp_path)
     # Two folders below the fetched source, the build finds its objects in the compiler cache.
     source = tmp_path / "first" / "_deps" / "ddp-src"
@@ -78,7 +84,7 @@ def test_fetch_content(run, git_url, client, check_client, tmp_path):
     fetched = f"-DFETCHCONTENT_SOURCE_DIR_DDP={source}"
     run("cmake", "-B", build, "-DDDP_CUDA_KERNELS=OFF", fetched, cwd=tmp_path)
     run("cmake", "--build", build)
-    check_client(build / "_deps" / "ddp-build" / "bin" / "ddp", build / "client")
+    check_client(build / "_deps" / "ddp-build" / "bin" / "ddp", build / "train")
     assert not (build / "CPackConfig.cmake").exists()
 
 

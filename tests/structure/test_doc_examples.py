@@ -1,19 +1,16 @@
 """The pages whose examples form one program run as they are printed, on two ranks."""
 
-import re
 from pathlib import Path
 
 import pytest
-from source_tree import HEADER, ROOT, output_of
+from doc_blocks import blocks_in
+from source_tree import HEADER, output_of
 
 import libddp
 
 
 def program_in(page, language):
-    text = (ROOT / "docs" / page).read_text()
-    blocks = re.findall(rf"^```{language}\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
-    assert blocks
-    return "".join(blocks)
+    return "".join(blocks_in(f"docs/{page}", language))
 
 
 @pytest.mark.parametrize(

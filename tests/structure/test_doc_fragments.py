@@ -1,19 +1,14 @@
 """Examples that are not whole programs run, or for a GPU compile, inside a frame."""
 
-import re
-import shlex
-import socket
+import os
 from pathlib import Path
 
 import pytest
-from source_tree import HEADER, ROOT, files_in, output_of
+from doc_blocks import block_with, blocks_in
+from shared_support import free_port
+from source_tree import HEADER, output_of
 
 import libddp
-
-
-def blocks_in(page, language):
-    text = (ROOT / page).read_text()
-    return re.findall(rf"^```{language}\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
 
 
 def built(tmp_path, source):
@@ -83,25 +78,22 @@ def test_the_mixed_precision_pages_c_compiles(tmp_path):
     )
 
 
-def test_each_ddp_command_of_a_page_has_only_options_that_exist(ddp_command):
-    pages = ["README.md", *files_in("docs", ".md")]
-    text = "".join(block for page in pages for block in blocks_in(page, "sh"))
-    for command in ("run", "serve", "bench", "doctor"):
-        usage = output_of(ddp_command, command, "--help")
-        # Each option, with its value if it has one, up to the program.
-        shown = re.findall(rf"\bddp {command}((?: -[-\w]+(?: [^-\s]\S*)?)*)", text)
-        options = set(re.findall(r" (-[-\w]+)", "".join(shown)))
-        assert options and options <= set(re.findall(r" (--?[a-z][-a-z]*)", usage)), command
+def join_in_both_ways(block, store_path):
+    import torch.distributed as dist
+
+    names = {"libddp": libddp, "rank": int(os.environ["RANK"])}
+    names["torch_store"] = dist.FileStore(str(store_path))
+    places = []
+    for line in block.splitlines():
+        with eval(line, names) as comm:
+            places.append((comm.rank, comm.size))
+    return places
 
 
-def test_the_readmes_two_nodes_make_one_job(ddp_command):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        address = f"127.0.0.1:{probe.getsockname()[1]}"
-    [block] = [block for block in blocks_in("README.md", "sh") if "--nnodes" in block]
-    block = block.replace("node0:29400", address).replace("train.py", "printenv RANK")
-    block = re.sub(r"^ddp(.*?)#.*", rf"{shlex.quote(ddp_command)}\1&", block, flags=re.MULTILINE)
-    ranks = output_of("sh", "-c", f"export LIBDDP_TIMEOUT=60\n{block}wait").split()
-    assert sorted(map(int, ranks)) == list(range(8))
+def test_the_launchers_page_joins_by_an_address_and_by_a_store(run_ranks, tmp_path):
+    block = block_with("docs/launchers.md", "torch_store").replace("29600", str(free_port()))
+    found = run_ranks(4, join_in_both_ways, block, tmp_path / "store")
+    assert found == [[(rank, 4)] * 2 for rank in range(4)]
 
 
 def run_readmes_python(blocks):
