@@ -30,7 +30,7 @@ def measure(shop: Workshop, steps: int, loopback: bool) -> Section:
     for place, seconds in found.items():
         ratios = []
         for name, title in MODELS.items():
-            rows.append([place, title])
+            rows.append([place, title, number(seconds[f"{name}/alone"] * 1e3)])
             for kind in SCHEDULES:
                 ours, theirs = (seconds[f"{name}/{way}/{kind}"] for way in ("libddp", "gloo"))
                 ratios.append(theirs / ours)
@@ -43,7 +43,7 @@ def measure(shop: Workshop, steps: int, loopback: bool) -> Section:
         f"Milliseconds for a step with SGD: 2 stages of one thread, {MICRO_BATCHES} micro-batches, "
         "the slower rank's median,\nwith the ways taking turns. On one host each has the better of "
         f"pinned and unpinned.\nTwo hosts use TCP {network.description}.\n\n"
-        + table(["place", "model, and a micro-batch's activations", *ways], rows),
+        + table(["place", "model, and a micro-batch's activations", "passes alone", *ways], rows),
         found,
         targets,
     )

@@ -15,6 +15,7 @@ from bench.pipeline import MICRO_BATCHES, SCHEDULES
 from bench.ranks import common
 
 WARM_UP_STEPS = 2
+STEPS_A_PROBE = 4
 
 
 def make(name: str) -> tuple[nn.Sequential, Tensor]:
@@ -81,21 +82,21 @@ def measure(name: str, steps: int) -> None:
     ways = [f"{library}/{kind}" for kind in SCHEDULES for library in ("libddp", "gloo")]
     run = {way: prepare(way, half, model, data) for way in ways}
     run["alone"] = passes_alone(half, model, data)
-    ways.append("alone")
-    seconds: dict[str, list[float]] = {way: [] for way in ways}
-    for step in range(WARM_UP_STEPS + steps):
+    seconds: dict[str, list[float]] = {way: [] for way in run}
+    for step in range(-WARM_UP_STEPS, steps):
         first = step % len(ways)
-        for way in ways[first:] + ways[:first]:
+        for way in ways[first:] + ways[:first] + ["alone"] * (step % STEPS_A_PROBE == 0):
             libddp.world().barrier()
             start = time.perf_counter()
             optimizer.zero_grad()
             run[way]()
             optimizer.step()
-            seconds[way].append(time.perf_counter() - start)
-            if step == 1:
+            if step >= 0:
+                seconds[way].append(time.perf_counter() - start)
+            if step == 0:
                 torch.testing.assert_close([p.grad for p in half.parameters()], expected)
-    for way in ways:
-        common.report(f"{name}/{way}", common.median_of_slowest_rank(seconds[way][WARM_UP_STEPS:]))
+    for way, times in seconds.items():
+        common.report(f"{name}/{way}", common.median_of_slowest_rank(times))
 
 
 def main(steps: str, *names: str) -> None:
