@@ -16,6 +16,7 @@ import optax
 import libddp
 
 from ._average import leaf_name
+from ._calls import wide
 
 LearningRate: TypeAlias = float | Callable[[jax.Array], Any]
 
@@ -54,10 +55,6 @@ class BuiltInState(NamedTuple):
     master: Any  # of 16-bit parameters
     first_moment: Any
     second_moment: Any
-
-
-def wide(dtype: Any) -> Any:
-    return jnp.promote_types(dtype, jnp.float32)
 
 
 def nothing() -> jax.Array:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
@@ -40,6 +41,11 @@ def floats(name: str, values: Iterable[float]) -> Attribute:
 
 def for_xla(attributes: Attributes) -> dict[str, Any]:
     return {name: np.array(values, dtype) for name, dtype, values in attributes if values}
+
+
+def wide(dtype: Any) -> Any:
+    """The dtype in which values of this one are summed."""
+    return jnp.promote_types(dtype, jnp.float32)
 
 
 def elements(dtype: np.dtype[Any], count: int) -> tuple[int, int]:

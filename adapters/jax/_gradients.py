@@ -13,6 +13,7 @@ import libddp
 from libddp import Communicator
 
 from ._average import ClipBy, Step, Terms, as_weight, average, clipping
+from ._calls import wide
 from ._collectives import broadcast, pmean, psum
 from ._loss_scale import LossScale
 from ._primitive import digest
@@ -58,11 +59,11 @@ def average_gradients(
 
 
 def _mean_loss(loss: jax.Array, weight: ArrayLike | None, comm: Communicator) -> jax.Array:
-    wide = loss.astype(jnp.promote_types(loss.dtype, jnp.float32))
+    widened = loss.astype(wide(loss.dtype))
     if weight is None:
-        return pmean(wide, comm=comm, label="loss").astype(loss.dtype)
-    own = as_weight(weight).astype(wide.dtype)
-    terms = jnp.stack([jnp.where(own == 0, 0, own * wide), own])
+        return pmean(widened, comm=comm, label="loss").astype(loss.dtype)
+    own = as_weight(weight).astype(widened.dtype)
+    terms = jnp.stack([jnp.where(own == 0, 0, own * widened), own])
     total, total_weight = psum(terms, comm=comm, label="weighted loss")
     return jnp.where(total_weight == 0, 0, total / total_weight).astype(loss.dtype)
 

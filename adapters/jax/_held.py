@@ -23,8 +23,8 @@ from ._built_in import (
     master_of,
     nothing,
     required,
-    wide,
 )
+from ._calls import wide
 from ._sets import Declaration
 from ._strategy import Strategy
 from ._teams import Team
@@ -143,10 +143,8 @@ class HeldUpdater(Updater):
     def lost_workers(self, team: Team, state: HeldState, params: Any) -> jax.Array:
         """Padded with -1."""
         owner = self._owned(team, params).owner
-        attributes, results = (
-            (self.strategy.attribute(owner),),
-            [_sets.array([team.comm.size], np.int32)],
-        )
+        attributes = (self.strategy.attribute(owner),)
+        results = [_sets.array([team.comm.size], np.int32)]
         return _sets.call(
             "lost_workers", team, Declaration((), ()), attributes, [self._claim(state)], results
         )[0]

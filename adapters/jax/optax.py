@@ -13,7 +13,7 @@ from libddp._strategies import StrategyName
 
 from ._average import ClipBy, Step, Terms, as_weight, check_gradients, clipping
 from ._built_in import BuiltIn, BuiltInState, adam, adamw, partition, sgd
-from ._calls import run_and_wait
+from ._calls import run_and_wait, wide
 from ._held import HeldUpdater
 from ._loss_scale import LossScale
 from ._sharded import ShardedUpdater
@@ -56,7 +56,7 @@ class DistributedState(NamedTuple):
 
 def _nothing_accumulated(like: Any) -> Accumulated:
     def zeros(array: Any) -> jax.Array:
-        return jnp.zeros(jnp.shape(array), jnp.promote_types(jnp.result_type(array), jnp.float32))
+        return jnp.zeros(jnp.shape(array), wide(jnp.result_type(array)))
 
     return Accumulated(jnp.int32(0), jnp.float32(0), jax.tree.map(zeros, like))
 

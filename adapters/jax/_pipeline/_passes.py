@@ -12,6 +12,7 @@ from libddp import ArgumentError
 from libddp.pipeline._channel import Parcel
 from libddp.pipeline._runner import read_weight
 
+from .._calls import wide
 from ._layers import Layer, Params, name_arrays, run_layers
 from ._parcels import pack, unpack
 
@@ -45,9 +46,7 @@ def _is_inexact(leaf: Any) -> bool:
 
 
 def _zeros(params: Params) -> Any:
-    return jax.tree.map(
-        lambda p: jnp.zeros(p.shape, jnp.promote_types(p.dtype, jnp.float32)), params
-    )
+    return jax.tree.map(lambda p: jnp.zeros(p.shape, wide(p.dtype)), params)
 
 
 def _backward(saved: _Saved, params: Params, seeds: list[Any], sums: Any) -> tuple[Any, list[Any]]:

@@ -13,6 +13,7 @@ from libddp.pipeline._runner import Batch, Runner, Tally, check_settings, count_
 
 from .. import _internals
 from .._average import clipping
+from .._calls import wide
 from .._collectives import psum
 from .._gradients import average_gradients
 from .._primitive import digest
@@ -260,8 +261,8 @@ def _concatenate(*parts: jax.Array) -> jax.Array:
 
 @jax.jit
 def _sum_of_squares(tree: Any) -> Any:
-    wide = (x.astype(jnp.promote_types(x.dtype, jnp.float32)) for x in jax.tree.leaves(tree))
-    return sum((jnp.vdot(x, x).real for x in wide), jnp.float32(0))
+    widened = (x.astype(wide(x.dtype)) for x in jax.tree.leaves(tree))
+    return sum((jnp.vdot(x, x).real for x in widened), jnp.float32(0))
 
 
 @jax.jit
