@@ -127,7 +127,8 @@ def measure_psum(shop: Workshop, peers: Collection[str]) -> Section:
         f"Microseconds for a float32 psum on 2 ranks, with JAX {importlib.metadata.version('jax')}."
         f"\nThe slower rank's median of {ROUNDS} turns; for each the best of pinned and unpinned, "
         "and of the MPIs.\n"
-        "The probe is a custom call that only copies its leaves, without libddp.\n\n"
+        "The probe is a custom call that only copies its leaves, without libddp. It takes every "
+        "third turn.\n\n"
         + table(["", *map(size_name, SIZES)], rows)
         + f"\n\n{floors(best)}",
         best,

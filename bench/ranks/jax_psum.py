@@ -24,6 +24,7 @@ from bench.jax_adapter import TREE_SIZES
 
 LEAVES = 200
 SECONDS_A_TURN = 0.02
+PROBES, ROUNDS_A_PROBE = ("copy", "copy-tree", "ordered"), 3
 Program = Callable[[int], Any]  # makes about that many sums, and waits for them
 
 
@@ -148,9 +149,10 @@ def main(address: str, probe: str, rounds: int, peers: list[str], sizes: list[in
         found = contenders(peers, size, comm.rank)
         counts = {name: count_for_a_turn(comm, program) for name, program in found.items()}
         times: dict[str, list[float]] = {name: [] for name in found}
-        for _ in range(rounds):
+        for turn in range(rounds):
             for name, program in found.items():
-                times[name].append(seconds_each(comm, program, counts[name]))
+                if turn % ROUNDS_A_PROBE == 0 or name.split("/")[1] not in PROBES:
+                    times[name].append(seconds_each(comm, program, counts[name]))
         for name, seconds in times.items():
             if comm.rank == 0:
                 print(f"figure {name}/{size} {statistics.median(seconds)}", flush=True)
