@@ -13,6 +13,7 @@ from bench.workshop import Command, Workshop, figures, progress, run
 SIZES = (8, 4 * KIB, 64 * KIB, MIB, 4 * MIB, 25 * MIB)
 GLOO_SIZES = (4 * KIB, 25 * MIB)
 TREE_SIZES = (64 * KIB, MIB, 25 * MIB)
+PROBE_SIZES = TREE_SIZES[:2]
 ROUNDS = 7
 PARAMETERS = 25_000_000
 MPI4JAX = "0.9.1.post2"
@@ -98,10 +99,10 @@ def floors(best: dict[str, float]) -> str:
         )
         return f"{number(tree / one)}x ({number((one + copies - copy) / one)}x)"
 
-    rows = [[title, *(cell(way, size) for size in TREE_SIZES)] for way, title in WAYS.items()]
+    rows = [[title, *(cell(way, size) for size in PROBE_SIZES)] for way, title in WAYS.items()]
     return (
         "200 leaves over one. In brackets, if they added only what they add to the probe.\n\n"
-        + table(["", *map(size_name, TREE_SIZES)], rows)
+        + table(["", *map(size_name, PROBE_SIZES)], rows)
     )
 
 
@@ -128,9 +129,7 @@ def measure_psum(shop: Workshop, peers: Collection[str]) -> Section:
         f"\nThe slower rank's median of {ROUNDS} turns; for each the best of pinned and unpinned, "
         "and of the MPIs.\n"
         "The probe is a custom call that only copies its leaves, without libddp. It takes every "
-        "third turn.\n\n"
-        + table(["", *map(size_name, SIZES)], rows)
-        + f"\n\n{floors(best)}",
+        "third turn.\n\n" + table(["", *map(size_name, SIZES)], rows) + f"\n\n{floors(best)}",
         best,
         [target for way in WAYS for target in targets_for(best, way)],
     )

@@ -20,7 +20,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import libddp
 import libddp.jax
-from bench.jax_adapter import TREE_SIZES
+from bench.jax_adapter import PROBE_SIZES, TREE_SIZES
 
 LEAVES = 200
 SECONDS_A_TURN = 0.02
@@ -89,9 +89,10 @@ def contenders(peers: list[str], size: int, rank: int) -> dict[str, Program]:
     if size in TREE_SIZES:
         tree = jax.device_put(np.array_split(own, LEAVES), jax.local_devices()[0])
         found |= programs("tree", psum, tree)
+    if size in PROBE_SIZES:
         for name, leaves in (("copy", [local]), ("copy-tree", tree)):
             found |= programs(name, copied, leaves, after_one_and_four=(rank + 1, rank + 1))
-        if size == TREE_SIZES[0]:
+        if size == PROBE_SIZES[0]:
             found["call/ordered"] = ordered_copies(tree)
     if "mpi4jax" in peers:
         mpi4jax, mpi = map(importlib.import_module, ("mpi4jax", "mpi4py.MPI"))
