@@ -77,6 +77,7 @@ def ordered_copies(leaves: list[jax.Array]) -> Program:
         libddp.jax.barrier(comm=libddp.world())
         return copied(leaves)
 
+    call_each(single, leaves, 1)  # compiles it
     return functools.partial(call_each, single, leaves)
 
 
