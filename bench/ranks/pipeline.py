@@ -15,6 +15,7 @@ from bench.pipeline import MICRO_BATCHES, SCHEDULES
 from bench.ranks import common
 
 WARM_UP_STEPS = 2
+STEPS_A_PROBE = 4
 
 
 def make(name: str) -> tuple[nn.Sequential, Tensor]:
@@ -29,6 +30,28 @@ def make(name: str) -> tuple[nn.Sequential, Tensor]:
     rows = {"small": 8, "wide": 4096}[name]
     layers = [layer for _ in range(4) for layer in (nn.Linear(64, 64), nn.Tanh())]
     return nn.Sequential(*layers), torch.randn(rows * MICRO_BATCHES, 64)
+
+
+def passes_alone(half: nn.Module, model: nn.Sequential, data: Tensor) -> Callable[[], None]:
+    """The probe: this stage's arithmetic, on what the other would have sent."""
+    first, last = libddp.torch.split_sequential(model, 2)
+    parts = data.chunk(MICRO_BATCHES)
+    activations = [first(part).detach().requires_grad_() for part in parts]
+
+    def loss_of(index: int) -> Tensor:
+        return mse_loss(last(activations[index]), parts[index]) / MICRO_BATCHES
+
+    gradients = [torch.autograd.grad(loss_of(i), each)[0] for i, each in enumerate(activations)]
+
+    def step() -> None:
+        for index, part in enumerate(parts):
+            if dist.get_rank() == 0:
+                torch.autograd.backward(half(part), gradients[index])
+            else:
+                torch.autograd.backward(loss_of(index))
+                activations[index].grad = None
+
+    return step
 
 
 def prepare(way: str, half: nn.Module, model: nn.Sequential, data: Tensor) -> Callable[[], object]:
@@ -58,20 +81,22 @@ def measure(name: str, steps: int) -> None:
     optimizer = torch.optim.SGD(half.parameters(), lr=0)
     ways = [f"{library}/{kind}" for kind in SCHEDULES for library in ("libddp", "gloo")]
     run = {way: prepare(way, half, model, data) for way in ways}
-    seconds: dict[str, list[float]] = {way: [] for way in ways}
-    for step in range(WARM_UP_STEPS + steps):
+    run["alone"] = passes_alone(half, model, data)
+    seconds: dict[str, list[float]] = {way: [] for way in run}
+    for step in range(-WARM_UP_STEPS, steps):
         first = step % len(ways)
-        for way in ways[first:] + ways[:first]:
+        for way in ways[first:] + ways[:first] + ["alone"] * (step % STEPS_A_PROBE == 0):
             libddp.world().barrier()
             start = time.perf_counter()
             optimizer.zero_grad()
             run[way]()
             optimizer.step()
-            seconds[way].append(time.perf_counter() - start)
-            if step == 1:
+            if step >= 0:
+                seconds[way].append(time.perf_counter() - start)
+            if step == 0:
                 torch.testing.assert_close([p.grad for p in half.parameters()], expected)
-    for way in ways:
-        common.report(f"{name}/{way}", common.median_of_slowest_rank(seconds[way][WARM_UP_STEPS:]))
+    for way, times in seconds.items():
+        common.report(f"{name}/{way}", common.median_of_slowest_rank(times))
 
 
 def main(steps: str, *names: str) -> None:
