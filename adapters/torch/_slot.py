@@ -23,7 +23,7 @@ def tensor_over(memory: Memory, dtype: str | None = None) -> Tensor:
 
 
 def _suits_the_library(values: Tensor, place: Tensor) -> bool:
-    """Its copy prefetches, and so beats torch's on one thread."""
+    """Its copy prefetches or passes the caches by, and so beats torch's on one thread."""
     return (
         torch.get_num_threads() == 1
         and type(values) is Tensor

@@ -32,7 +32,11 @@ std::vector<unsigned char> place(const Format &format, const Elements &values, s
 
 Outcome run(const kernel_set *kernels, const Case &given, size_t margin) {
     const auto in = place(given.from, given.in, margin);
-    auto out = place(given.to, given.out, margin);
+    const auto before = place(given.to, given.out, margin);
+    // The margin alone decides the output's alignment.
+    std::vector<unsigned char> room(before.size() + 64);
+    unsigned char *out = room.data() + -reinterpret_cast<uintptr_t>(room.data()) % 64;
+    std::copy(before.begin(), before.end(), out);
     Outcome outcome{Elements(given.out.size()), {}};
     transform_task task{};
     task.op = given.op;
@@ -40,13 +44,14 @@ Outcome run(const kernel_set *kernels, const Case &given, size_t margin) {
     task.out_dtype = given.to.dtype;
     task.count = given.in.size();
     task.in = in.data() + margin;
-    task.out = out.data() + margin;
+    task.out = out + margin;
     task.operand = given.operand;
     task.stats = &outcome.stats;
     kernels_transform(kernels, &task);
     for (size_t i = 0; i < task.count; i++)
         std::memcpy(&outcome.result[i], &out[margin + i * given.to.bytes()], given.to.bytes());
-    EXPECT_TRUE(out == place(given.to, outcome.result, margin)) << "it wrote outside its output";
+    const auto after = place(given.to, outcome.result, margin);
+    EXPECT_TRUE(std::equal(after.begin(), after.end(), out)) << "it wrote outside its output";
     return outcome;
 }
 
@@ -142,6 +147,14 @@ TEST(KernelsTransform, EveryOpMatchesTheOracleAtAnyLengthAndAlignment) {
             }
         }
     }
+}
+
+TEST(KernelsTransform, ACopyThatIsLargeEnoughToPassTheCachesByMatchesTheOracle) {
+    Random random(8);
+    Elements values = ordinary_values(random, float32, (1 << 19) + 21);
+    check({TRANSFORM_SCALE, float32, float32, values, Elements(values.size()), 0.3});
+    values[1000] = float32.infinity() + 1;
+    check_cast(float32, float32, values);
 }
 
 TEST(KernelsTransform, TheCallersRoundingModeChangesNothingAndIsKept) {

@@ -6,6 +6,7 @@ enum { VECTOR_BYTES = 64, GROUP_VECTORS = 4 };
 #include "kernels/cpu/update_loops.h"
 #include "kernels/cpu/vector_loops.h"
 #include "kernels/cpu/vector_transform.h"
+#include "kernels/cpu/x86_64/stream_copy.h"
 
 static inline floats widen_float16s(half_uint16s bits) { return _mm512_cvtph_ps((__m256i)bits); }
 
@@ -43,11 +44,16 @@ static inline doubles add_exact_squares(doubles total, doubles values) {
     return _mm512_fmadd_pd(values, values, total);
 }
 
+static inline void stream_vector(float *aligned, vector values) {
+    _mm512_stream_ps(aligned, (floats)values);
+}
+
 size_t avx512_reduce(const reduce_task *task, lane_stats *lanes) {
     return reduce_specialised(task, 0, lanes);
 }
 
 size_t avx512_transform(const transform_task *task, lane_stats *lanes) {
+    if (is_worth_streaming(task)) return stream_copy(task, lanes);
     return transform_specialised(task, 0, lanes);
 }
 
