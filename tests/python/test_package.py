@@ -72,6 +72,15 @@ def test_a_missing_package_names_the_extra(absent, statement, extra):
     assert ended.stderr.endswith(f"pip install '.[{extra}]'.\n")
 
 
+def test_the_sources_alone_say_that_they_are_not_built():
+    sources = Path(__file__).parents[2] / "bindings" / "python"
+    command = [sys.executable, "-S", "-B", "-c", "import libddp"]
+    ended = subprocess.run(command, cwd=sources, capture_output=True, text=True)
+    assert f"ImportError: {sources.resolve() / 'libddp'} has libddp's sources" in ended.stderr
+    assert "pip install ." in ended.stderr
+    assert "circular" not in ended.stderr
+
+
 def test_the_stub_matches_the_extension():
 
     stub = ast.parse((Path(libddp.__file__).parent / "_ext.pyi").read_text())

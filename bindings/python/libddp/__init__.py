@@ -1,5 +1,6 @@
 """Distributed training for any framework: collectives and gradient buckets over libddp's C ABI."""
 
+from libddp import _built as _built  # first, since all else needs the extension
 from libddp import _ext, _paths, pipeline
 from libddp._errors import (
     AbortedError,
