@@ -35,7 +35,7 @@ from ._device import (
 from ._inventory import Spec, dtype_name
 from ._packer import Packer
 from ._slot import Slot, tensor_over
-from ._wire import capsule_of, stored_bytes
+from ._wire import stored_capsule
 
 # For each dtype of gradient: the library's element, and how many of them make one value.
 _ELEMENTS = {
@@ -162,7 +162,7 @@ class GradientBuckets:
         if index is None or (parameter := watched.get(self._names[index])) is None:
             _begin(self._set, weight, multiplier, removed)
         else:
-            self._set.watch(index, capsule_of(stored_bytes(parameter)))
+            self._set.watch(index, stored_capsule(parameter))
             try:
                 _begin(self._set, weight, multiplier, removed)
             finally:

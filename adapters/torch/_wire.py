@@ -113,6 +113,11 @@ def capsule_of(tensor: Tensor) -> Any:
     return torch.to_dlpack(tensor)  # type: ignore[attr-defined]
 
 
+def stored_capsule(tensor: Tensor) -> Any:
+    """Has the bytes of stored_bytes, for which a plain tensor needs no view."""
+    return capsule_of(tensor if _is_plain(tensor) else stored_bytes(tensor))
+
+
 def stored_bytes(tensor: Tensor) -> Tensor:
     """Equal for equal tensors with equal strides. A copy only if the tensor has gaps."""
     is_dense = tensor.is_contiguous() or dense_strides(tensor) == tensor.stride()
