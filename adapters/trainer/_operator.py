@@ -292,17 +292,26 @@ class Operator(ABC):
                 )
             return False
         drawn, waited_for_data = time.perf_counter(), self._seconds_waiting() - waited
-        sizes = [self.samples_in(batch) for batch in draw.batches]
-        parts = [MicroBatch(b, self.weight_of(b)) for b in itertools.compress(draw.batches, sizes)]
+        parts, weights, samples = [], [], 0
+        for batch in draw.batches:
+            if size := self.samples_in(batch):
+                samples += size
+                weights.append(self.weight_of(batch))
+                parts.append(MicroBatch(batch, weights[-1]))
         rate = self.learning_rate()
         results = self.train_step(parts)
         self.steps += 1
-        waiting = self._seconds_waiting() - waited
-        data = max(0.0, drawn - start - waited_for_data)
-        compute = max(0.0, time.perf_counter() - start - data - waiting)
-        metrics = [(found, part.weight) for found, part in zip(results, parts, strict=True)]
-        samples = sum(sizes) if self.counts_samples else 0
-        step = LocalStep(self.steps, self.epoch + 1, rate, metrics, samples, data, compute, waiting)
+        step = LocalStep(
+            self.steps,
+            self.epoch + 1,
+            rate,
+            results,
+            weights,
+            samples if self.counts_samples else 0,
+            drawn - start - waited_for_data,
+            self._seconds_waiting() - waited,
+            time.perf_counter() - start,
+        )
         self._log.add(step, period=10 if self.is_synchronous else 100)
         return True
 

@@ -2,13 +2,17 @@
 
 import math
 import sys
+import time
 from collections.abc import Sized
 from typing import TYPE_CHECKING, Any
 
 from ._history import EpochResult
+from ._throughput import StepRecord
 
 if TYPE_CHECKING:
     from ._operator import Operator
+
+_SECONDS_APART = 0.1  # a small model's step would feel an update of its own
 
 
 class ProgressBar:
@@ -16,6 +20,8 @@ class ProgressBar:
         self._operator, self._last_epoch = operator, last_epoch
         self._validation = ""
         self._bar: Any = None
+        self._record: StepRecord | None = None
+        self._unshown, self._due = 0, 0.0
         if is_shown:
             from tqdm.auto import tqdm
 
@@ -30,14 +36,21 @@ class ProgressBar:
 
     def step(self) -> None:
         if self._bar is not None:
-            record = self._operator.last_record
-            if record is not None and record.step == self._operator.steps:
-                text = f"loss={record.loss:.4g}, {record.samples_per_second:,.1f} samples/s"
-                self._bar.set_postfix_str(text + self._validation, refresh=False)
-            self._bar.update()
+            self._unshown += 1
+            if time.monotonic() >= self._due:
+                self._catch_up()
+
+    def _catch_up(self) -> None:
+        record = self._operator.last_record
+        if record is not None and record is not self._record:
+            text = f"loss={record.loss:.4g}, {record.samples_per_second:,.1f} samples/s"
+            self._bar.set_postfix_str(text + self._validation, refresh=False)
+        self._bar.update(self._unshown)
+        self._record, self._unshown, self._due = record, 0, time.monotonic() + _SECONDS_APART
 
     def end_epoch(self, result: EpochResult) -> None:
         if self._bar is not None:
+            self._catch_up()
             found = ", ".join(f"{name}={value:.4g}" for name, value in result.validation.items())
             self._validation = f", validation {found}" if found else ""
             loss = result.train.get("loss", math.nan)
@@ -46,6 +59,7 @@ class ProgressBar:
 
     def close(self) -> None:
         if self._bar is not None:
+            self._catch_up()
             self._bar.close()
 
     def _title(self) -> str:

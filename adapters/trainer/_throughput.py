@@ -23,15 +23,19 @@ class LocalStep(NamedTuple):
     step: int
     epoch: int
     learning_rate: float
-    metrics: Sequence[tuple[Metrics, float]]
+    metrics: Sequence[Metrics]
+    weights: Sequence[float]
     samples: int
     data_seconds: float
-    compute_seconds: float
     waiting_seconds: float
+    seconds: float
 
 
 class StepLog:
-    """The ranks meet, and wait for a GPU, only once in some steps."""
+    """The ranks meet, and wait for a GPU, only once in some steps.
+
+    The arithmetic waits for that too: after a step's passes over memory, code runs from cold caches.
+    """
 
     def __init__(self, comm: Communicator, folder: Path | None) -> None:
         self._comm = comm
@@ -64,11 +68,13 @@ class StepLog:
         rows = array.array("d")
         for step in steps:
             own = Totals()
-            for metrics, weight in step.metrics:
+            for metrics, weight in zip(step.metrics, step.weights, strict=True):
                 own.add(metrics, weight)
             self.of_epoch.merge(own.means, own.sums)
             self.of_call.merge(own.means, own.sums)
-            rows.extend((*own.means.get("loss", (0, 0)), *step[4:]))
+            data, waiting = max(0.0, step.data_seconds), step.waiting_seconds
+            compute = max(0.0, step.seconds - data - waiting)
+            rows.extend((*own.means.get("loss", (0, 0)), step.samples, data, compute, waiting))
         self._comm.allreduce(rows, label="libddp.trainer log")
         records = [
             self._record(step, rows[index * _COLUMNS : (index + 1) * _COLUMNS])

@@ -26,6 +26,7 @@ from .predictions import Part, gather_in_order, plain_outputs
 from .strategies import DataParallel, Strategy
 
 _PRECISIONS = {"bfloat16": torch.bfloat16, "float16": torch.float16}
+_FULL_PRECISION = contextlib.nullcontext()
 # A model's next operator takes over, as when a notebook's cell runs again.
 _strategies: weakref.WeakKeyDictionary[nn.Module, Strategy] = weakref.WeakKeyDictionary()
 
@@ -61,6 +62,7 @@ class TorchOperator(Operator):
             self.loss_fn.to(self.device)
         if self.settings.strategy != "pipeline":  # which moves only this rank's stage
             self.model.to(self.device)
+        self._is_on_cpu = self.device.type == "cpu"
         self._build_optimizer()
         self.scaler = libddp.torch.GradScaler(enabled=self.settings.precision == "float16")
         self._strategy = self._start_strategy()
@@ -76,9 +78,7 @@ class TorchOperator(Operator):
     def autocast(self) -> contextlib.AbstractContextManager[Any]:
         """The block for a forward pass in the config's precision."""
         dtype = _PRECISIONS.get(self.settings.precision)
-        return (
-            contextlib.nullcontext() if dtype is None else torch.autocast(self.device.type, dtype)
-        )
+        return _FULL_PRECISION if dtype is None else torch.autocast(self.device.type, dtype)
 
     def backward(self, loss: Tensor) -> None:
         """Call it once in `compute_gradients`, with the batch's mean loss."""
@@ -160,13 +160,14 @@ class TorchOperator(Operator):
 
     def train_step(self, batches: Sequence[MicroBatch]) -> Sequence[Metrics]:
         self.optimizer.zero_grad()
-        if self.device.type != "cpu":
+        if not self._is_on_cpu:
             batches = [MicroBatch(self._on_device(batch), weight) for batch, weight in batches]
-        results = self._open_strategy.compute_gradients(self, batches)
+        # The graphs are freed here, before the optimizer has pushed them out of the caches.
+        results = list(map(_batches.detached, self._open_strategy.compute_gradients(self, batches)))
         self.apply_gradients()
         if self.scheduler_interval == "step":
             self.scheduler.step()
-        return [_batches.detached(metrics) for metrics in results]
+        return results
 
     def validation_step(self, batch: Any) -> Metrics:
         if batch is None:

@@ -120,7 +120,8 @@ class DataParallel(Strategy):
             operator.backward(reached.sum().real)
 
     def _step_number(self) -> int:
-        return 0 if self._sync.last_step is None else self._sync.last_step.number
+        step = self._sync.last_step
+        return 0 if step is None else step.number
 
     def clip(self, limit: float) -> None:
         libddp.torch.clip_grad_norm_(self.model.parameters(), limit)
