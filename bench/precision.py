@@ -16,6 +16,7 @@ TITLES = {
     "buckets-clipped": "the clip takes effect: Buckets",
     "libddp-clipped": "the same: libddp.torch, with its hooks",
     "gloo-clipped": "the same: Gloo, unscale_, clip_grad_norm_",
+    "two-passes": "probe: the plain allreduce, and one multiplication in place",
     "alone": "scale_tensors alone: unscale, check, norm",
     "foreach": "torch's foreach operations for the same",
 }

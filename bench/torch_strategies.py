@@ -12,6 +12,7 @@ TITLES = {
     "parameter_server": "parameter_server",
     "byteps": "byteps, torch's fused AdamW",
 }
+PROBE = "probe: the memory passes of sharded, by torch"
 MEMORY_WAYS = ("gloo", "allreduce", "sharded", "sharded_gradients")
 
 
@@ -28,6 +29,8 @@ def measure_time(shop: Workshop, steps: int) -> Section:
         ]
         for way, title in TITLES.items()
     ]
+    probe = found["update/probe"]
+    rows.append([PROBE, number(probe * 1e3), number(found["update/gloo"] / probe) + "x", "-", "-"])
     header = ["way", "reduce and update, ms", "against Gloo", "whole step, ms", "state on a rank"]
     return Section(
         "## Strategies in PyTorch\n\n"

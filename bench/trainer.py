@@ -9,6 +9,7 @@ from bench.workshop import Workshop
 TITLES = {
     "hand": "a hand-written loop with sync_gradients and get_loader",
     "dataloader": "the same with torch's DataLoader",
+    "records": "the first, with weights, a mean loss, times and a bar",
     "trainer": "Trainer",
     "logging": "Trainer, with CSV and TensorBoard",
     "accelerate": "Accelerate, Gloo",

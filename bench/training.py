@@ -31,7 +31,8 @@ def measure_step(shop: Workshop, with_gloo: bool, steps: int, budget: float) -> 
     section = Section(
         "## Training step\n\n"
         "25.2M parameters (24 layers of 1024 x 1024), batch 16, SGD, 2 ranks of one thread.\n"
-        f"The slower rank's median over {steps} steps, with the ways taking turns.\n\n"
+        f"The slower rank's median over {steps} steps, with the ways taking turns.\n"
+        "malloc keeps what is freed, so that no way pays for page faults.\n\n"
         + table(["way", "step, ms", "added, ms"], rows),
         seconds,
         leads=gloo_leads("training step", {way: 1e3 * s for way, s in seconds.items()}, "ms"),
@@ -64,13 +65,18 @@ def measure_drift(shop: Workshop) -> Section:
 def measure_memory(shop: Workshop, with_gloo: bool) -> Section:
     found = {way: shop.run_two_python_ranks("step_memory", way) for way in ways_for(with_gloo)}
     own = found["libddp"]
-    rows = [[TITLES[way], number(found[way]["peak"] / MIB)] for way in found]
+    rows = [
+        [TITLES[way], number(of["peak"] / MIB), number(of["in-use"] / MIB)]
+        for way, of in found.items()
+    ]
     allowed = (own["gradients"] + own["largest"]) / MIB + 16
     return Section(
         "## Memory per rank\n\n"
         "Peak proportional set size in a training step, above the model without gradients.\n"
         f"The gradients take {own['gradients'] / MIB:.1f} MiB, the largest of them "
-        f"{own['largest'] / MIB:.1f} MiB. Activations count too.\n\n" + table(["way", "MiB"], rows),
+        f"{own['largest'] / MIB:.1f} MiB. Activations count too.\n"
+        "The second figure is of a further step, in which malloc gives back what has been freed.\n\n"
+        + table(["way", "MiB", "in use, MiB"], rows),
         found,
         [Target("memory per rank", own["peak"] / MIB, "at most", allowed, " MiB")],
         gloo_leads("memory in a step", {way: of["peak"] / MIB for way, of in found.items()}, "MiB"),

@@ -34,7 +34,7 @@ class LocalStep(NamedTuple):
 class StepLog:
     """The ranks meet, and wait for a GPU, only once in some steps.
 
-    The arithmetic waits for that too: after a step's passes over memory, code runs from cold caches.
+    The arithmetic waits for that too: between steps, code runs from cold caches.
     """
 
     def __init__(self, comm: Communicator, folder: Path | None) -> None:

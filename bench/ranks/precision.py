@@ -53,7 +53,12 @@ def with_buckets(
         for whole in wholes:
             comm.allreduce(whole)
 
+    def two_passes() -> None:
+        plain()
+        torch._foreach_mul_(gradients, 0.5)
+
     return {
+        "two-passes": Way(lambda: gradients, two_passes, 1.5 * SCALE),
         "plain": Way(lambda: gradients, plain, 3 * SCALE),
         "fused": Way(lambda: gradients, fused, 1.5),
     } | {

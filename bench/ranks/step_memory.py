@@ -20,6 +20,10 @@ def proportional_bytes() -> int:
     )
 
 
+def release_freed_memory() -> None:
+    ctypes.CDLL(None).malloc_trim(0)
+
+
 def main(way: str) -> None:
     dist.init_process_group("gloo")
     batch, model = common.make_batch(dist.get_rank()), common.make_model()
@@ -29,23 +33,28 @@ def main(way: str) -> None:
     # What torch sets up in a first step is not the gradients' cost.
     common.train_step(model, optimizer, batch)
     optimizer.zero_grad()
-    ctypes.CDLL(None).malloc_trim(0)
+    release_freed_memory()
     baseline = proportional_bytes()
 
-    samples: list[int] = []
+    samples: dict[str, list[int]] = {"peak": [], "in-use": []}
+    kind = "peak"
 
     def sample(_: object) -> None:
-        samples.append(proportional_bytes())
+        if kind == "in-use":
+            release_freed_memory()
+        samples[kind].append(proportional_bytes())
 
     # These run while autograd's own copy of a gradient is alive.
     for parameter in model.parameters():
         parameter.register_hook(sample)  # type: ignore[no-untyped-call]
     synchronised = synchronise(model, way)
-    for _ in range(STEPS):
+    for step in range(STEPS + 1):
+        kind = "peak" if step < STEPS else "in-use"
         common.train_step(synchronised, optimizer, batch)
         sample(None)
 
-    common.report("peak", common.greatest_over_ranks([max(samples) - baseline])[0])
+    for name, found in samples.items():
+        common.report(name, common.greatest_over_ranks([max(found) - baseline])[0])
     common.report("gradients", sum(sizes))
     common.report("largest", max(sizes))
     dist.destroy_process_group()

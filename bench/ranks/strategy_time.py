@@ -2,6 +2,8 @@
 
 import sys
 import time
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from bench.ranks import common
-from bench.ranks.optimizer_ways import Training, set_up
+from bench.ranks.optimizer_ways import SETTINGS, Training, set_up
 
 WARM_UP_STEPS = 3
 
@@ -43,18 +45,43 @@ class Network(torch.nn.Module):
         return total
 
 
-def time_steps(trainings: dict[str, Training], given: object, steps: int) -> dict[str, float]:
-    ways = list(trainings)
+def bare_passes(gradients: list[Tensor]) -> Callable[[], None]:
+    """One rank's memory traffic in a sharded step, in torch's operations, with no other rank."""
+    sizes = [gradient.numel() for gradient in gradients]
+    bucket = torch.zeros(sum(sizes))
+    places, values = bucket.split(sizes), [gradient.flatten() for gradient in gradients]  # type: ignore[no-untyped-call]
+    own_sum, peers_part = bucket.chunk(2)
+    own, peers = torch.ones(sum(sizes)).chunk(2)
+    own.grad = own_sum
+    optimizer = torch.optim.AdamW([own], **SETTINGS)
+
+    def run() -> None:
+        torch._foreach_copy_(places, values)
+        own_sum.add_(peers_part)
+        optimizer.step()
+        peers.copy_(own)
+
+    return run
+
+
+def train_step(training: Training, given: object) -> None:
+    training.optimizer.zero_grad()
+    training.model(given).backward()
+    training.optimizer.step()
+
+
+def time_steps(
+    trainings: dict[str, Training], given: object, steps: int, **probes: Callable[[], None]
+) -> dict[str, float]:
+    runs = {way: partial(train_step, each, given) for way, each in trainings.items()} | probes
+    ways = list(runs)
     seconds: dict[str, list[float]] = {way: [] for way in ways}
     for step in range(WARM_UP_STEPS + steps):
         first = step % len(ways)
         for way in ways[first:] + ways[:first]:
-            model, optimizer, _ = trainings[way]
             dist.barrier()
             start = time.perf_counter()
-            optimizer.zero_grad()
-            model(given).backward()
-            optimizer.step()
+            runs[way]()
             seconds[way].append(time.perf_counter() - start)
     return {way: common.median_of_slowest_rank(seconds[way][WARM_UP_STEPS:]) for way in ways}
 
@@ -65,7 +92,8 @@ def main(steps: str, *ways: str) -> None:
     gradients = list(torch.autograd.grad(start(batch), list(start.parameters())))
     trainings = {way: set_up(Network(), way) for way in ways}
 
-    for way, seconds in time_steps(trainings, gradients, int(steps)).items():
+    updates = time_steps(trainings, gradients, int(steps), probe=bare_passes(gradients))
+    for way, seconds in updates.items():
         common.report(f"update/{way}", seconds)
     results = zip(
         start.parameters(), *(t.model.parameters() for t in trainings.values()), strict=True

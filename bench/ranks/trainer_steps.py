@@ -1,5 +1,6 @@
 """Seconds per step of training loops that take turns. Arguments: WAYS WIDTH:ROUNDS..."""
 
+import array
 import contextlib
 import itertools
 import logging
@@ -17,12 +18,14 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
+from tqdm import tqdm
 
 import libddp.torch
 from bench.ranks import common
 from libddp.trainer import Trainer, get_loader
 
 BATCH, WARM_UP_STEPS, TIMED_STEPS = 64, 3, 20
+IGNORED, STEPS_PER_RECORD = -100, 10
 Epoch = Callable[[], object]
 
 
@@ -49,6 +52,29 @@ def by_hand(model: nn.Module, loader: Iterable[Any]) -> Epoch:
             optimizer.zero_grad()
             torch.autograd.backward(cross_entropy(model(inputs), labels))
             optimizer.step()
+
+    return epoch
+
+
+def by_hand_with_records(model: nn.Module, data: TensorDataset) -> Epoch:
+    """With what a Trainer adds: exact weights, a mean loss, the times and a bar."""
+    sync, optimizer = libddp.torch.sync_gradients(model), make_optimizer(model)
+    loader, comm = get_loader(data, BATCH), sync.comm
+
+    def epoch() -> None:
+        rows = array.array("d")
+        for step, (inputs, labels) in enumerate(tqdm(loader, disable=comm.rank != 0), 1):
+            drawn, weight = time.perf_counter(), len(labels) - labels.tolist().count(IGNORED)
+            optimizer.zero_grad()
+            sync.set_weight(weight)
+            loss = cross_entropy(model(inputs), labels)
+            torch.autograd.backward(loss)
+            optimizer.step()
+            waited = comm.counters().seconds_waiting
+            rows.extend((loss.item() * weight, weight, drawn, waited, time.perf_counter()))
+            if step % STEPS_PER_RECORD == 0:
+                comm.allreduce(rows)
+                del rows[:]
 
     return epoch
 
@@ -124,6 +150,7 @@ def compare(ways: list[str], width: int, rounds: int) -> None:
         makers: dict[str, Callable[[nn.Module, TensorDataset], Epoch]] = {
             "hand": lambda model, data: by_hand(model, get_loader(data, BATCH)),
             "dataloader": lambda model, data: by_hand(model, torch_loader(data)),
+            "records": by_hand_with_records,
             "trainer": with_trainer,
             "logging": lambda model, data: with_trainer(model, data, folder[0]),
             "accelerate": with_accelerate,
