@@ -75,7 +75,7 @@ def measure_memory(shop: Workshop, with_gloo: bool) -> Section:
         "Peak proportional set size in a training step, above the model without gradients.\n"
         f"The gradients take {own['gradients'] / MIB:.1f} MiB, the largest of them "
         f"{own['largest'] / MIB:.1f} MiB. Activations count too.\n"
-        "The second figure is of a further step, in which malloc gives back what has been freed.\n\n"
+        "The second figure is of a further step, in which malloc gives back what is freed.\n\n"
         + table(["way", "MiB", "in use, MiB"], rows),
         found,
         [Target("memory per rank", own["peak"] / MIB, "at most", allowed, " MiB")],

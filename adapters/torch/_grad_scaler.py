@@ -102,7 +102,7 @@ class GradScaler(torch.amp.GradScaler):
                 scaled = outputs * scale.value
             else:
                 scale = self._scaler.scale
-                scaled = outputs * torch.tensor(scale, dtype=torch.float32, device="cpu")
+                scaled = outputs * _as_factor(scale, outputs.dtype)
             if scaled.requires_grad:
                 scaled.register_hook(functools.partial(begin_scaled_backward, scale))  # type: ignore[no-untyped-call]
             return scaled
@@ -288,6 +288,13 @@ class GradScaler(torch.amp.GradScaler):
                 "A GradScaler in mid-step or with a comm cannot be pickled. Save its state_dict()."
             )
         return self.__dict__ | {"_live_scale": None, "_gpu_scale": None}
+
+
+def _as_factor(scale: float, dtype: torch.dtype) -> float | Tensor:
+    """As torch's, it is a float32 and widens a 16-bit loss. For float32 a number does the same."""
+    if dtype is torch.float32:
+        return scale
+    return torch.tensor(scale, dtype=torch.float32, device="cpu")
 
 
 def _claim_early(share: Share, scale: float | DeviceScale) -> bool:

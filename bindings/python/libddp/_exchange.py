@@ -7,11 +7,12 @@ from libddp._ext import Communicator
 
 _RECORD_BYTES = 128
 _LENGTH_BYTES = 8
+_encode = json.JSONEncoder(separators=(",", ":")).encode  # json.dumps would build one each time
 
 
 def exchange(comm: Communicator, label: str, message: object) -> list[Any]:
     """Gives every rank each rank's message. It travels as JSON, so tuples arrive as lists."""
-    text = json.dumps(message, separators=(",", ":")).encode()
+    text = _encode(message).encode()
     if comm.size == 1:
         return [json.loads(text)]
     framed = len(text).to_bytes(_LENGTH_BYTES, "little") + text
