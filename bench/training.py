@@ -9,6 +9,7 @@ TITLES = {
     "gloo": "DistributedDataParallel, Gloo",
     "gloo-bucket-view": "DistributedDataParallel, Gloo, gradient_as_bucket_view",
 }
+PROBE = "probe: one copy and one pass in place, by torch"
 
 
 def ways_for(with_gloo: bool) -> list[str]:
@@ -24,14 +25,17 @@ def gloo_leads(case: str, figures: dict[str, float], unit: str) -> list[Lead]:
 
 
 def measure_step(shop: Workshop, with_gloo: bool, steps: int, budget: float) -> Section:
-    seconds = shop.run_two_python_ranks("step_time", str(steps), str(budget), *ways_for(with_gloo))
-    steps = int(seconds.pop("steps"))
-    added = {way: value - seconds["none"] for way, value in seconds.items()}
-    rows = [[TITLES[way], number(seconds[way] * 1e3), number(added[way] * 1e3)] for way in seconds]
+    titles = {way: TITLES[way] for way in ways_for(with_gloo)} | {"probe": PROBE}
+    found = shop.run_two_python_ranks("step_time", str(steps), str(budget), *titles)
+    steps = int(found["steps"])
+    seconds = {way: found[way] for way in titles}
+    added = {way: found[f"{way}/added"] for way in titles}
+    rows = [[titles[way], number(seconds[way] * 1e3), number(added[way] * 1e3)] for way in titles]
     section = Section(
         "## Training step\n\n"
         "25.2M parameters (24 layers of 1024 x 1024), batch 16, SGD, 2 ranks of one thread.\n"
         f"The slower rank's median over {steps} steps, with the ways taking turns.\n"
+        "The time added is the median of the differences within each round.\n"
         "malloc keeps what is freed, so that no way pays for page faults.\n\n"
         + table(["way", "step, ms", "added, ms"], rows),
         seconds,

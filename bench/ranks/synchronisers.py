@@ -9,6 +9,6 @@ def synchronise(model: torch.nn.Module, way: str) -> torch.nn.Module:
         from libddp.torch import sync_gradients
 
         sync_gradients(model)
-    elif way != "none":
+    elif way.startswith("gloo"):
         return DistributedDataParallel(model, gradient_as_bucket_view=way == "gloo-bucket-view")
     return model
