@@ -1,11 +1,20 @@
 """The model and the statistics that the PyTorch measurements share."""
 
+import ctypes
 import statistics
 
 import torch
 import torch.distributed as dist
 
 LAYERS, WIDTH, BATCH = 24, 1024, 16
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
+
+
+def keep_freed_memory() -> None:
+    """Or the way that others are compared with may fault in its gradients anew in each step."""
+    libc = ctypes.CDLL(None)
+    libc.mallopt(M_TRIM_THRESHOLD, 1 << 30)
+    libc.mallopt(M_MMAP_THRESHOLD, 32 << 20)
 
 
 def make_model() -> torch.nn.Module:

@@ -1,6 +1,5 @@
 """Seconds per training step, with the ways taking turns. Arguments: STEPS SECONDS WAY..."""
 
-import ctypes
 import operator
 import statistics
 import sys
@@ -16,14 +15,6 @@ from bench.ranks.synchronisers import synchronise
 
 WARM_UP_STEPS, LEAST_STEPS = 3, 4
 SECONDS_TO_START_AND_END = 6
-M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
-
-
-def keep_freed_memory() -> None:
-    """Or the step without synchronisation may fault in its gradients anew, and seem the slower."""
-    libc = ctypes.CDLL(None)
-    libc.mallopt(M_TRIM_THRESHOLD, 1 << 30)
-    libc.mallopt(M_MMAP_THRESHOLD, 32 << 20)
 
 
 def add_bare_passes(model: torch.nn.Module, optimizer: torch.optim.Optimizer) -> None:
@@ -57,7 +48,7 @@ def check_gradients(models: dict[str, torch.nn.Module]) -> None:
 
 def main(steps: str, budget: str, *ways: str) -> None:
     deadline = time.monotonic() + float(budget) - SECONDS_TO_START_AND_END
-    keep_freed_memory()
+    common.keep_freed_memory()
     dist.init_process_group("gloo")
     batch = common.make_batch(dist.get_rank())
     models = {way: synchronise(common.make_model(), way) for way in ways}

@@ -175,6 +175,7 @@ def compare(ways: list[str], width: int, rounds: int) -> None:
 
 def main(ways: str, *cases: str) -> None:
     warnings.simplefilter("ignore")
+    common.keep_freed_memory()
     dist.init_process_group("gloo")
     for case in cases:
         compare(ways.split(","), *map(int, case.split(":")))
