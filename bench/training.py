@@ -9,6 +9,7 @@ TITLES = {
     "gloo": "DistributedDataParallel, Gloo",
     "gloo-bucket-view": "DistributedDataParallel, Gloo, gradient_as_bucket_view",
 }
+PROBE = "probe: one copy and one pass in place, by torch"
 
 
 def ways_for(with_gloo: bool) -> list[str]:
@@ -24,14 +25,18 @@ def gloo_leads(case: str, figures: dict[str, float], unit: str) -> list[Lead]:
 
 
 def measure_step(shop: Workshop, with_gloo: bool, steps: int, budget: float) -> Section:
-    seconds = shop.run_two_python_ranks("step_time", str(steps), str(budget), *ways_for(with_gloo))
-    steps = int(seconds.pop("steps"))
-    added = {way: value - seconds["none"] for way, value in seconds.items()}
-    rows = [[TITLES[way], number(seconds[way] * 1e3), number(added[way] * 1e3)] for way in seconds]
+    titles = {way: TITLES[way] for way in ways_for(with_gloo)} | {"probe": PROBE}
+    found = shop.run_two_python_ranks("step_time", str(steps), str(budget), *titles)
+    steps = int(found["steps"])
+    seconds = {way: found[way] for way in titles}
+    added = {way: found[f"{way}/added"] for way in titles}
+    rows = [[titles[way], number(seconds[way] * 1e3), number(added[way] * 1e3)] for way in titles]
     section = Section(
         "## Training step\n\n"
         "25.2M parameters (24 layers of 1024 x 1024), batch 16, SGD, 2 ranks of one thread.\n"
-        f"The slower rank's median over {steps} steps, with the ways taking turns.\n\n"
+        f"The slower rank's median over {steps} steps, with the ways taking turns.\n"
+        "The time added is the median of the differences within each round.\n"
+        "malloc keeps what is freed, so that no way pays for page faults.\n\n"
         + table(["way", "step, ms", "added, ms"], rows),
         seconds,
         leads=gloo_leads("training step", {way: 1e3 * s for way, s in seconds.items()}, "ms"),
@@ -64,13 +69,18 @@ def measure_drift(shop: Workshop) -> Section:
 def measure_memory(shop: Workshop, with_gloo: bool) -> Section:
     found = {way: shop.run_two_python_ranks("step_memory", way) for way in ways_for(with_gloo)}
     own = found["libddp"]
-    rows = [[TITLES[way], number(found[way]["peak"] / MIB)] for way in found]
+    rows = [
+        [TITLES[way], number(of["peak"] / MIB), number(of["in-use"] / MIB)]
+        for way, of in found.items()
+    ]
     allowed = (own["gradients"] + own["largest"]) / MIB + 16
     return Section(
         "## Memory per rank\n\n"
         "Peak proportional set size in a training step, above the model without gradients.\n"
         f"The gradients take {own['gradients'] / MIB:.1f} MiB, the largest of them "
-        f"{own['largest'] / MIB:.1f} MiB. Activations count too.\n\n" + table(["way", "MiB"], rows),
+        f"{own['largest'] / MIB:.1f} MiB. Activations count too.\n"
+        "The second figure is of a further step, in which malloc gives back what is freed.\n\n"
+        + table(["way", "MiB", "in use, MiB"], rows),
         found,
         [Target("memory per rank", own["peak"] / MIB, "at most", allowed, " MiB")],
         gloo_leads("memory in a step", {way: of["peak"] / MIB for way, of in found.items()}, "MiB"),
