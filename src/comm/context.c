@@ -87,13 +87,14 @@ static ddp_status set_up(context *self, const ddp_comm_options *options) {
     if (status == DDP_OK) status = arena_create(&self->arena);
     if (status == DDP_OK) status = reach_other_ranks(self, options, kernels);
     if (status != DDP_OK) return status;
-    if (neighbours_are_crowded(self->neighbours)) {
+    bool is_crowded = neighbours_are_crowded(self->neighbours);
+    if (is_crowded) {
         self->yield_seconds = chosen->spin;
         chosen->spin = 0;
     }
 
     status = shm_engine_create(self->arena, self->neighbours, kernels,
-                               chosen->thresholds.inline_bytes, &self->shm_engine);
+                               chosen->thresholds.inline_bytes, is_crowded, &self->shm_engine);
     if (status == DDP_OK) {
         const plan_rules rules = {.choice = chosen->algorithm, .thresholds = chosen->thresholds};
         status = p2p_engine_create(self->office, self->arena, kernels, rules, &self->p2p_engine);

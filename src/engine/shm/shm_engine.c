@@ -210,7 +210,7 @@ static const engine_functions functions = {
 };
 
 ddp_status shm_engine_create(arena *own, neighbours *others, const kernel_set *kernels,
-                             size_t inline_bytes, engine **created) {
+                             size_t inline_bytes, bool is_crowded, engine **created) {
     shm_engine *self = malloc(sizeof *self);
     if (!self) return status_fail_errno(ENOMEM, "Cannot create an engine");
     *self = (shm_engine){
@@ -219,7 +219,7 @@ ddp_status shm_engine_create(arena *own, neighbours *others, const kernel_set *k
         .neighbours = others,
         .kernels = kernels,
         .inline_bytes = inline_bytes,
-        .is_crowded = neighbours_are_crowded(others),
+        .is_crowded = is_crowded,
         .ring_chunk = ring_chunk_for(neighbours_count(others)),
     };
     pthread_mutex_init(&self->lock, NULL);

@@ -7,6 +7,6 @@
 
 /* The arguments must outlive the engine. All ranks give the same `inline_bytes`, or 0. */
 ddp_status shm_engine_create(arena *own, neighbours *others, const kernel_set *kernels,
-                             size_t inline_bytes, engine **created);
+                             size_t inline_bytes, bool is_crowded, engine **created);
 
 #endif

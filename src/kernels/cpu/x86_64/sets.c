@@ -19,6 +19,28 @@ static bool has_avx512(void) {
            __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
 }
 
+/* Zen 5 and later. Zen 3 is known to be slow at the string instruction for some alignments. */
+static bool has_fast_strings;
+
+__attribute__((constructor)) static void find_fast_strings(void) {
+    enum { ZEN_5 = 0x1A };
+    unsigned eax, ebx, ecx, edx;
+    __builtin_cpu_init();
+    has_fast_strings = __builtin_cpu_is("amd") && __get_cpuid(1, &eax, &ebx, &ecx, &edx) &&
+                       (eax >> 8 & 0xF) + (eax >> 20 & 0xFF) >= ZEN_5;
+}
+
+/* There the instruction takes the target's lines without reading them, which halves a copy to or
+ * from another CPU's cache. libc does not use it on every AMD. */
+static void copy(char *target, const char *source, size_t bytes) {
+    enum { FEWEST_BYTES_FOR_STRINGS = 8192 };
+    if (has_fast_strings && bytes >= FEWEST_BYTES_FOR_STRINGS) {
+        __asm__ volatile("rep movsb" : "+D"(target), "+S"(source), "+c"(bytes) : : "memory");
+    } else {
+        avx2_copy(target, source, bytes);
+    }
+}
+
 const kernel_set kernel_sets[] = {
     {.name = "scalar", .update = scalar_update},
     {.name = "avx2",
@@ -26,12 +48,12 @@ const kernel_set kernel_sets[] = {
      .reduce_vectors = avx2_reduce,
      .transform_vectors = avx2_transform,
      .update = avx2_update,
-     .copy = avx2_copy},
+     .copy = copy},
     {.name = "avx512",
      .is_supported = has_avx512,
      .reduce_vectors = avx512_reduce,
      .transform_vectors = avx512_transform,
      .update = avx512_update,
-     .copy = avx2_copy},
+     .copy = copy},
     {.name = NULL},
 };
