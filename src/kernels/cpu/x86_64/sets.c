@@ -33,8 +33,7 @@ __attribute__((constructor)) static void find_fast_strings(void) {
 /* There the instruction takes the target's lines without reading them, which halves a copy to or
  * from another CPU's cache. libc does not use it on every AMD. */
 static void copy(char *target, const char *source, size_t bytes) {
-    enum { FEWEST_BYTES_FOR_STRINGS = 8192 };
-    if (has_fast_strings && bytes >= FEWEST_BYTES_FOR_STRINGS) {
+    if (has_fast_strings) {
         __asm__ volatile("rep movsb" : "+D"(target), "+S"(source), "+c"(bytes) : : "memory");
     } else {
         avx2_copy(target, source, bytes);
