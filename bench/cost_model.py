@@ -1,7 +1,7 @@
 """The time of a step's exchange and of joining, from the messages and bytes that libddp sends.
 
 It follows src/engine/p2p/plan.c, src/train/server/partition.c and src/control. The costs of a
-message and of a byte are measured, through UCX and through libddp's own sockets.
+message and of a byte are measured, for the ranks' link and for the servers' sockets.
 """
 
 import math
@@ -33,8 +33,8 @@ class Job:
 class Costs:
     """Seconds of a core, to send and to receive. Servers and joins have sockets of their own."""
 
-    small_message: float  # through UCX, to a rank that waits for it
-    message: float  # through UCX, in a stream of them
+    small_message: float  # between ranks, to a rank that waits for it
+    message: float  # between ranks, in a stream of them
     byte: float
     first_slice: float  # of a bucket for a server, which it wakes
     socket_byte: float  # the later slices count only by their bytes

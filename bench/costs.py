@@ -70,7 +70,7 @@ def measure_scratch(shop: Workshop, total: int) -> Section:
     return Section(
         "## Scratch memory\n\n"
         f"MiB that the largest of {SCRATCH_RANKS} ranks holds at its peak beyond its "
-        f"{size_name(total)} of private buffers.\nThat is the whole process, with its code, UCX "
+        f"{size_name(total)} of private buffers.\nThat is the whole process, with its code "
         "and what it maps of other ranks. Hosts talk over loopback.\n\n"
         + table(["collective", *found], rows),
         found,

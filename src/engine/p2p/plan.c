@@ -23,6 +23,7 @@
 #define LARGEST_PACK (16 * KIB)
 #define SMALLEST_PACK 512
 #define MOST_PACKED (64 * KIB)
+#define LARGEST_PACK_OF_A_PAIR (63 * KIB)
 
 #define LARGEST_CHUNK (512 * KIB)
 #define SMALLEST_CHUNK (32 * KIB)
@@ -145,6 +146,7 @@ static bool prefers_opening(const collective *call, plan_rules rules, bool by_es
 
 static size_t pack_bytes_for(const collective *call, const team *ranks, plan_rules rules) {
     if (!collective_is_varied(call) || rules.choice == ALGORITHM_BANDWIDTH) return 0;
+    if (plan_is_for_pair(ranks)) return LARGEST_PACK_OF_A_PAIR;
     size_t share = MOST_PACKED / (size_t)ranks->size / CACHE_LINE * CACHE_LINE;
     return share >= SMALLEST_PACK ? size_min(share, LARGEST_PACK) : 0;
 }
