@@ -71,7 +71,7 @@ int32_t ddp_version(void);
 
 enum {
     DDP_CAPABILITY_SHARED_MEMORY = 1,
-    DDP_CAPABILITY_UCX = 2,         /* UCX is installed, so a job may span hosts */
+    DDP_CAPABILITY_UCX = 2,         /* UCX is installed, for InfiniBand and RoCE */
     DDP_CAPABILITY_CUDA_KERNELS = 4 /* this library was built with them; see ddp_get_device_info */
 };
 
@@ -82,7 +82,7 @@ typedef struct ddp_info {
     const char *version;           /* "1.0.0" */
     const char *kernels;           /* the CPU kernels that a new communicator would use */
     const char *available_kernels; /* all that this CPU can run, separated by spaces */
-    const char *transports;        /* such as "shm ucx" */
+    const char *transports;        /* such as "shm tcp ucx" */
 } ddp_info;
 
 /* Fails with DDP_ERROR_SETTING if a LIBDDP_* variable is malformed. */
