@@ -63,7 +63,8 @@ def allreduce_work(job: Job, buckets: int, small_messages: float) -> Work:
     in_a_group = math.ceil(job.hosts / groups)
     share = job.gradient_bytes / buckets / job.hosts / job.ranks_of_a_host
     fitting = 4 * MIB / (in_a_group + groups - 1 + job.ranks_of_a_host)
-    piece = min(max(share, 32 * KIB), 512 * KIB, fitting)
+    largest = min(max(2 * MIB / job.hosts / job.ranks_of_a_host, 256 * KIB), 512 * KIB)
+    piece = min(max(share, 32 * KIB), largest, fitting)
     pieces = math.ceil(job.gradient_bytes / buckets / piece)
     # The busiest host relays its share of the pieces, and owns one at least.
     relayed, owned = math.ceil(pieces / in_a_group), math.ceil(pieces / job.hosts)

@@ -30,6 +30,7 @@ typedef struct job {
 typedef struct network_choice {
     char interfaces[128];   /* such as "eth0", or several with commas between */
     bool is_ipv6, uses_ucx; /* the same on all ranks */
+    bool is_one_machine;
 } network_choice;
 
 /* Called at most once, and only in a job that spans hosts. A failure, with the thread's message,

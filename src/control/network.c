@@ -150,6 +150,7 @@ ddp_status network_decide(const settings *config, const network_offer *offers, i
 static ddp_status follow_order(const settings *config, const network_offer *offer,
                                const network_order *order, network_choice *choice) {
     *choice = order->root;
+    choice->is_one_machine = order->is_one_machine;
     if (order->is_one_machine) return DDP_OK;
     if (*config->interface) {
         text_copy(choice->interfaces, sizeof choice->interfaces, config->interface);
@@ -201,6 +202,7 @@ ddp_status network_open(const settings *config, const network_offer *offer,
 }
 
 bool network_includes(const network_choice *network, const own_address *address) {
+    if (network->is_one_machine && !ip_is_loopback(address->ip)) return false;
     return is_listed(network->interfaces, address->interface) && !ip_is_link_local(address->ip) &&
            ip_family(address->ip) == (network->is_ipv6 ? FAMILY_IPV6 : FAMILY_IPV4);
 }

@@ -11,6 +11,8 @@
 
 enum { LINK_HEAD_BYTES = 768, LINK_TICKET_BYTES = 496 };
 
+/* Reasons for a loss, as on_lost gives them. */
+#define LINK_MALFORMED "has sent a malformed packet"
 #define LINK_NO_MEMORY                                                                             \
     "cannot be reached, as this rank has no memory left. Free some, or raise the limit (ulimit "   \
     "-v, "                                                                                         \
@@ -45,7 +47,7 @@ typedef enum link_loss {
     LOSS_UNKNOWN /* it was gone before the first contact */
 } link_loss;
 
-/* They run only within progress, probe and cut, and do not call the link. */
+/* They run only within progress, probe, take_back and cut, and do not call the link. */
 typedef struct link_events {
     void (*on_packet)(void *user, int peer, const packet *arrived); /* valid during the call */
     /* A link may ask where the body of a packet should go, before it has all of it. It asks again
@@ -80,6 +82,9 @@ typedef struct link_functions {
     /* The checks that are too slow for progress, for a peer that is awaited, or -1 for none. Runs
      * a few times a second. */
     void (*probe)(transport *self, int peer);
+    /* Optional. Runs on_done, as a failure, for the packets that were taken with this token. They
+     * are still sent, from a copy. Short of memory, it leaves them as they are. */
+    void (*take_back)(transport *self, int peer, void *token);
     /* Optional. For a rank that is about to end: false while the network could still lose a packet
      * that is done. */
     bool (*has_all_arrived)(transport *self);

@@ -165,6 +165,31 @@ TEST_P(LostRanks, AStoppedRankIsNamedAndCannotWriteIntoFailedBuffersOnWaking) {
     });
 }
 
+// More is sent ahead than its kernel takes.
+TEST(LostPair, ARankThatWasStoppedBeforeALargeCallLearnsWhyItFailedAndKeepsItsOtherCommunicators) {
+    const Latch is_stopped, has_failed;
+    run_processes(2, [&](int rank) {
+        simulate_hosts(1);
+        setenv("LIBDDP_TRANSPORT", "tcp", 1);
+        const OwnedComm world = create();
+        const OwnedComm comm = duplicate(world);
+        if (rank == 1) {
+            stop_while([&] {
+                is_stopped.count_down();
+                has_failed.wait();
+            });
+        }
+        is_stopped.wait();
+        Bytes data(16 << 20);
+        const ddp_call_options options = timeout_option(rank == 0 ? 0.3 : 20);
+        const ddp_status status = ddp_broadcast(comm, data.data(), data.data(), data.size(),
+                                                DDP_UINT8, 0, &options, nullptr);
+        if (rank == 0) has_failed.count_down();
+        EXPECT_TRUE(fails_with(status, DDP_ERROR_TIMEOUT, {"rank 1"}));
+        expect_usable(world);
+    });
+}
+
 TEST_P(LostRanks, AMessageThatNeverComesOrIsNeverTakenTimesOut) {
     run([](OwnedComm &origin, int rank) {
         const int late = size() - 1;

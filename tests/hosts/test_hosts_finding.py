@@ -111,6 +111,18 @@ def test_a_link_that_comes_up_late(cluster, job):
     job.assert_ran_on(hosts)
 
 
+def test_two_ranks_that_cannot_reach_each_other_at_first_try_again(cluster, job):
+    hosts = plain_hosts(cluster, "abcd")
+    blocks = [(hosts[1], "10.1.0.4"), (hosts[3], "10.1.0.2")]
+    for host, other in blocks:
+        host.run(f"ip route add unreachable {other}")
+    start_ranks(job, hosts, "address", "10.1.0.1", LIBDDP_LATE_WARNING=0.3)
+    eventually(lambda: job.reports() or any("#" in each.output() for each in job.processes))
+    for host, other in blocks:
+        host.run(f"ip route del unreachable {other}")
+    job.assert_ran_on(hosts)
+
+
 def test_two_jobs_on_the_same_hosts_with_the_same_master_port(cluster, new_job):
     hosts = plain_hosts(cluster, "ab")
     jobs = [new_job(), new_job()]

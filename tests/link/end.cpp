@@ -85,6 +85,12 @@ link_result End::pull(int peer, const link_ticket &ticket, size_t offset, void *
 }
 
 void End::progress() { link()->functions->progress(link()); }
+
+void End::take_all_back() {
+    for (size_t left = taken_.size(); left > 0; left--)
+        link()->functions->take_back(link(), taken_.front().peer, &taken_.front());
+}
+
 void End::cut(int peer, const char *why) { link()->functions->cut(link(), peer, why); }
 
 void End::await(const std::function<bool()> &is_met, int peer) {

@@ -49,6 +49,7 @@ class End {
                      size_t bytes);
 
     void progress();
+    void take_all_back();
     void cut(int peer, const char *why);
     // Throws after a long time. A peer that is named is probed meanwhile.
     void await(const std::function<bool()> &is_met, int peer = -1);

@@ -4,6 +4,7 @@
 #include <poll.h>
 #include <unistd.h>
 
+#include <atomic>
 #include <cstring>
 #include <deque>
 
@@ -204,6 +205,28 @@ TEST(TcpLink, ABodyGoesToAPlaceThatIsFoundLateAndLeavesOneThatIsTakenBack) {
                       is_taken_back ? std::string(1000, '.') : sent.body.substr(2000));
             end.place_for = nullptr;
         }
+    });
+}
+
+TEST(TcpLink, WhatIsTakenBackStillArrivesAsItWas) {
+    const Latch have_greeted(2), has_taken_back;
+    const Shared<std::atomic<size_t>> count;
+    run_processes(2, [&](int rank) {
+        End end(RIG_TCP);
+        end.greet(1 - rank);
+        have_greeted.count_down();
+        have_greeted.wait();
+        if (rank == 0) {
+            *count = end.fill(1);
+            end.take_all_back();
+            EXPECT_TRUE(end.has_all_back());
+            has_taken_back.count_down();
+            end.await_loss(1);
+            return;
+        }
+        has_taken_back.wait();
+        end.await([&] { return end.received[0].size() == *count; });
+        for (size_t i = 0; i < *count; i++) EXPECT_TRUE(end.received[0][i] == end.largest(i));
     });
 }
 

@@ -173,8 +173,15 @@ static void cut(transport *base, int peer, const char *why) {
 
 static void leave_to_the_network(transport *base) { (void)base; }
 
-static const link_functions functions = {send_packet, expose, conceal, pull, progress,
-                                         arm,         probe,  NULL,    cut,  leave_to_the_network};
+static const link_functions functions = {.send = send_packet,
+                                         .expose = expose,
+                                         .conceal = conceal,
+                                         .pull = pull,
+                                         .progress = progress,
+                                         .arm = arm,
+                                         .probe = probe,
+                                         .cut = cut,
+                                         .destroy = leave_to_the_network};
 
 network *network_create(const int *host_of, int size, uint64_t seed) {
     size_t count = (size_t)size;

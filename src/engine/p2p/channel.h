@@ -105,8 +105,9 @@ typedef struct held_receive {
     size_t bytes;
 } held_receive;
 
-/* A pair's pipeline has four tasks at a time, each with two receives at most. */
-enum { MOST_HELD_RECEIVES = 8 };
+/* A pair's pipeline runs the fewest tasks at a time. Each has one receive, and a direct exchange
+ * has two in all. */
+enum { FEWEST_TASKS = 4, MOST_HELD_RECEIVES = FEWEST_TASKS };
 
 /* Tasks start and retire in order, which is the same on all ranks. So the oldest of all is always
  * running everywhere, and no window is too small. */

@@ -78,7 +78,7 @@ static bool may_start_ahead(const channel *self) {
     const collective *call = self->call;
     return self->plan.method >= METHOD_PIPELINE && plan_is_for_pair(self->team) &&
            (!self->plan.pack_bytes || self->opening.own.lacks_pack) && !call->fused &&
-           !(call->signature.flags & SIGNATURE_DEVICE);
+           !(call->signature.flags & SIGNATURE_DEVICE) && post_can_take_back(self->engine->office);
 }
 
 static engine_step start_ahead(channel *self, failure *cause) {

@@ -12,7 +12,7 @@ ddp_status tasks_start(channel *self, const task_functions *functions, bool is_a
         /* Two rounds, in each of which every rank owns a piece. More would leave the cache. */
         const topology *hosts = self->plan.hosts;
         size_t round = (size_t)hosts->host_count * (size_t)hosts->most;
-        width = size_min(size_max(2 * round, 4), MOST_TASKS);
+        width = size_min(size_max(2 * round, FEWEST_TASKS), MOST_TASKS);
         size_t wanted = 2 * size_max(width, 2 * round) * self->plan.chunk_bytes;
         if (collective_shape_of(self->call)->reduces)
             scratch_bytes = size_min(wanted, PLAN_MOST_SCRATCH);

@@ -203,6 +203,11 @@ void line_cancel(line *self) {
     post_office *office = self->office;
     office_lock(office);
     LIST_EACH(node, &self->requests) request_end(office, LIST_OWNER(node, request, in_line), true);
+    LIST_EACH(node, &self->requests) {
+        request *each = LIST_OWNER(node, request, in_line);
+        transport *link = office->correspondents[each->peer].link;
+        if (link->functions->take_back) link->functions->take_back(link, each->peer, each);
+    }
     double give_up_at = clock_now() + SECONDS_TO_DRAIN;
     while (!list_is_empty(&self->requests)) {
         if (clock_now() >= give_up_at) {

@@ -96,7 +96,7 @@ static void dispatch(post_office *self, correspondent *other, const envelope *ou
     case ENVELOPE_CREDIT:
         break;
     default:
-        office_give_up(self, other, "sent a malformed packet");
+        office_give_up(self, other, LINK_MALFORMED);
     }
 }
 
@@ -188,7 +188,12 @@ bool post_arm(post_office *self) {
 }
 
 size_t post_largest_letter(const post_office *self) {
-    return self->far ? self->far->packet_limit : self->near->packet_limit;
+    const transport *link = self->far ? self->far : self->near;
+    return size_min(link->packet_limit, size_max(self->window / 4, 256 * KIB));
+}
+
+bool post_can_take_back(const post_office *self) {
+    return self->far && self->far->functions->take_back;
 }
 
 network_traffic post_traffic(post_office *self) {

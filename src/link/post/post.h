@@ -108,8 +108,12 @@ void post_announce_exit(post_office *self);
 /* Before a sleep on the bell: false if there is more to do first. */
 bool post_arm(post_office *self);
 
-/* To another host, a larger message waits until its receiver is ready. Equal on all ranks. */
+/* To another host, a message of this size seldom has to wait until its receiver is ready, unless
+ * the job is large. Equal on all ranks. */
 size_t post_largest_letter(const post_office *self);
+
+/* Whether line_cancel never waits for a rank on another host. */
+bool post_can_take_back(const post_office *self);
 
 network_traffic post_traffic(post_office *self);
 
@@ -129,8 +133,9 @@ void line_receive(line *self, batch *follower, int from, uint64_t tag, void *dat
 /* The reported batches that have finished, oldest first. */
 batch *line_take_finished(line *self);
 
-/* Fails every pending request. On return none uses its memory: a rank that does not take what is
- * already on its way within a second is given up for the whole job. */
+/* Fails every pending request. On return none uses its memory. If the link cannot take back
+ * what is on its way, a rank that does not take that within a second is given up for the whole job.
+ */
 void line_cancel(line *self);
 
 /* This rank serves no operation after number `completed`. Ranks that wait for it find that out, and

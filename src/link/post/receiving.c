@@ -6,8 +6,6 @@
 
 enum { PULLS_IN_FLIGHT = 4 };
 
-static const char malformed[] = "sent a malformed packet";
-
 /* A letter or an offer, wherever it lies. */
 typedef struct message {
     const envelope *outside;
@@ -79,7 +77,7 @@ static bool match(post_office *office, correspondent *other, request *self, mess
     const team *ranks = self->line->team;
     if (outside->rank < 0 || outside->rank >= ranks->size ||
         ranks->job_ranks[outside->rank] != other->peer) {
-        office_give_up(office, other, malformed);
+        office_give_up(office, other, LINK_MALFORMED);
         return false;
     }
     self->rank = outside->rank;
@@ -179,7 +177,7 @@ void receiving_hear_message(post_office *office, correspondent *other, const env
     const message found = message_in(outside, arrived);
     if (outside->kind == ENVELOPE_LETTER ? found.body_bytes != outside->bytes
                                          : found.body_bytes > LINK_TICKET_BYTES) {
-        office_give_up(office, other, malformed);
+        office_give_up(office, other, LINK_MALFORMED);
         return;
     }
     request *oldest = oldest_fitting(office, other, outside);
@@ -202,7 +200,7 @@ void receiving_hear_part(post_office *office, correspondent *other, const envelo
     request *self = request_find(&other->fetching, outside->key);
     if (!self) return; /* it was cancelled */
     if (arrived->body_bytes > self->bytes - self->moved) {
-        office_give_up(office, other, malformed);
+        office_give_up(office, other, LINK_MALFORMED);
         return;
     }
     if (arrived->body_bytes && arrived->body != self->data + self->moved)

@@ -9,6 +9,13 @@
 #include "base/status.h"
 #include "control/network.h"
 
+static bool has_address(const tcp_card *self, ip_address ip) {
+    for (int i = 0; i < self->address_count; i++) {
+        if (ip_equal(self->addresses[i], ip)) return true;
+    }
+    return false;
+}
+
 ddp_status tcp_card_make(const network_choice *network, tcp_card *made) {
     *made = (tcp_card){.format = TCP_FORMAT};
     if (getrandom(&made->key, sizeof made->key, 0) != sizeof made->key)
@@ -17,7 +24,7 @@ ddp_status tcp_card_make(const network_choice *network, tcp_card *made) {
     ddp_status status = own_addresses_read(&own);
     if (status != DDP_OK) return status;
     for (int i = 0; i < own.count && made->address_count < TCP_MOST_ADDRESSES; i++) {
-        if (network_includes(network, &own.at[i]))
+        if (network_includes(network, &own.at[i]) && !has_address(made, own.at[i].ip))
             made->addresses[made->address_count++] = own.at[i].ip;
     }
     free(own.at);

@@ -1,8 +1,8 @@
 /* Opening a connection. The caller greets, the other rank answers, and then packets may flow. Each
  * shows the other's key, which a stranger and a later owner of the port lack.
  *
- * If both call at once, the lower rank's call counts. It leaves the other unanswered, so that the
- * higher rank would still notice its death. */
+ * If both have greeted, the lower rank's call counts. It leaves the other unanswered, so that the
+ * higher rank would still notice its death, and falls back on it if its own call fails. */
 #include <errno.h>
 #include <poll.h>
 
@@ -11,6 +11,7 @@
 
 /* After which a rank's next address is tried, if it has one. */
 #define SECONDS_TO_CONNECT 4.0
+#define SECONDS_BETWEEN_ROUNDS 0.2
 
 /* A rank hangs up on its oldest silent caller when it has no room for more. */
 enum { MOST_HANG_UPS = 8 };
@@ -43,22 +44,35 @@ static hearing hear(const tcp_link *link, tcp_stranger *other) {
     return has_key && other->heard.format == TCP_FORMAT ? HEARD_RANK : HEARD_NONSENSE;
 }
 
-static void adopt(tcp_peer *self, tcp_stranger *proven) {
-    self->fd = proven->fd;
-    proven->fd = -1;
+static void adopt(tcp_peer *self, int *proven) {
+    self->fd = *proven;
+    *proven = -1;
     tcp_close(self->link, &self->called.fd);
     tcp_close(self->link, &self->rival_fd);
     tcp_peer_enter(self, TCP_PEER_OPEN);
-    self->watched = EPOLLERR; /* it is in the epoll already, perhaps as a guest */
+    epoll_ctl(self->link->poll_fd, EPOLL_CTL_DEL, self->fd, NULL); /* as what it was before */
     tcp_peer_watch(self, EPOLLIN);
 }
 
 /* ---- Calling ---- */
 
+/* A network may be back in a moment, but a rank that refuses is gone. */
+static void end_round(tcp_peer *self) {
+    self->address_index = 0;
+    self->called_at = clock_now();
+    tcp_peer_enter(self, TCP_PEER_CONNECTING);
+    if (self->was_refused || self->called_at - self->first_called_at >= self->link->patience)
+        tcp_peer_end(self, LOSS_UNKNOWN, unreachable);
+}
+
 /* At the first address from address_index on that does not fail at once. */
 static void dial(tcp_peer *self) {
     tcp_link *link = self->link;
     tcp_close(link, &self->called.fd);
+    if (self->rival_fd >= 0 && greet(self, self->rival_fd, link->job->rank)) {
+        adopt(self, &self->rival_fd);
+        return;
+    }
     tcp_card card = card_of(self);
     tcp_card_sort(&card, &link->card);
     for (; self->address_index < card.address_count; self->address_index++) {
@@ -70,6 +84,7 @@ static void dial(tcp_peer *self) {
         }
         if (fd == -ENOMEM || fd == -ENOBUFS) tcp_peer_end_for_memory(self);
         if (self->state == TCP_PEER_ENDING) return;
+        self->was_refused |= fd == -ECONNREFUSED;
         if (fd < 0) continue;
         self->called = (tcp_stranger){.fd = fd};
         self->called_at = clock_now();
@@ -78,21 +93,29 @@ static void dial(tcp_peer *self) {
             tcp_peer_end_for_memory(self);
         return;
     }
-    tcp_peer_end(self, LOSS_UNKNOWN, unreachable);
+    end_round(self);
 }
 
-static void dial_next_address(tcp_peer *self) {
+static void dial_next_address(tcp_peer *self, bool was_refused) {
+    self->was_refused |= was_refused;
     self->address_index++;
+    self->hang_ups = 0;
     dial(self);
 }
 
 static void dial_again(tcp_peer *self) {
-    (++self->hang_ups > MOST_HANG_UPS ? dial_next_address : dial)(self);
+    if (++self->hang_ups > MOST_HANG_UPS) {
+        dial_next_address(self, true);
+    } else {
+        dial(self);
+    }
 }
 
 tcp_peer *tcp_call(tcp_link *link, int rank) {
     tcp_peer *self = tcp_peer_at(link, rank);
-    if (self->state == TCP_PEER_UNUSED) dial(self);
+    if (self->state != TCP_PEER_UNUSED) return self;
+    self->first_called_at = clock_now();
+    dial(self);
     return self;
 }
 
@@ -101,7 +124,7 @@ static void finish_connecting(tcp_peer *self) {
     if (poll(&(struct pollfd){.fd = fd, .events = POLLOUT}, 1, 0) <= 0) return;
     int error = socket_error(fd);
     if (error && error != -ECONNRESET && error != -EPIPE) {
-        dial_next_address(self);
+        dial_next_address(self, error == -ECONNREFUSED);
     } else if (!error && greet(self, fd, self->link->job->rank) &&
                tcp_watch(self->link, EPOLL_CTL_MOD, fd, TCP_PEER, self->rank, EPOLLIN)) {
         tcp_peer_enter(self, TCP_PEER_GREETED);
@@ -116,11 +139,11 @@ static void hear_answer(tcp_peer *self) {
     if (heard == HEARD_END) {
         dial_again(self);
     } else if (heard == HEARD_RANK && self->called.heard.rank == self->rank) {
-        adopt(self, &self->called);
+        adopt(self, &self->called.fd);
     } else if (heard == HEARD_RANK && self->called.heard.rank == TCP_REFUSAL) {
         tcp_peer_end(self, LOSS_ORDERLY, tcp_has_left);
     } else {
-        dial_next_address(self);
+        dial_next_address(self, true);
     }
 }
 
@@ -128,10 +151,13 @@ void tcp_continue_call(tcp_peer *self) {
     (self->state == TCP_PEER_CONNECTING ? finish_connecting : hear_answer)(self);
 }
 
-void tcp_check_slow_call(tcp_peer *self, double now) {
-    if (self->state == TCP_PEER_CONNECTING && now - self->called_at > SECONDS_TO_CONNECT &&
-        self->address_index + 1 < card_of(self).address_count) {
-        dial_next_address(self);
+void tcp_check_call(tcp_peer *self, double now) {
+    if (self->state != TCP_PEER_CONNECTING) return;
+    double seconds = now - self->called_at;
+    if (self->called.fd < 0) {
+        if (seconds > SECONDS_BETWEEN_ROUNDS) dial(self);
+    } else if (seconds > SECONDS_TO_CONNECT && card_of(self).address_count > 1) {
+        dial_next_address(self, false);
     }
 }
 
@@ -141,13 +167,13 @@ static void answer(tcp_peer *self, tcp_stranger *caller) {
     tcp_link *link = self->link;
     if (self->state >= TCP_PEER_OPEN) {
         if (self->state > TCP_PEER_OPEN) greet(self, caller->fd, TCP_REFUSAL);
-    } else if (self->state != TCP_PEER_UNUSED && link->job->rank < self->rank) {
+    } else if (self->state == TCP_PEER_GREETED && link->job->rank < self->rank) {
         tcp_close(link, &self->rival_fd);
         epoll_ctl(link->poll_fd, EPOLL_CTL_DEL, caller->fd, NULL);
         self->rival_fd = caller->fd;
         caller->fd = -1;
     } else if (greet(self, caller->fd, link->job->rank)) {
-        adopt(self, caller);
+        adopt(self, &caller->fd);
     }
 }
 

@@ -51,7 +51,7 @@ static void check_frame(tcp_peer *peer) {
         tcp_peer_end(peer, LOSS_ORDERLY, tcp_has_left);
     } else if (frame->head_bytes == 0 || frame->head_bytes > LINK_HEAD_BYTES ||
                frame->body_bytes > TCP_PACKET_LIMIT) {
-        tcp_peer_end(peer, LOSS_ABRUPT, "has sent a malformed packet");
+        tcp_peer_end(peer, LOSS_ABRUPT, LINK_MALFORMED);
     }
 }
 

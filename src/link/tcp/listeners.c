@@ -15,9 +15,16 @@ void tcp_listeners_close(tcp_link *link) {
 /* On one port, which 0 leaves to the kernel, at each of the card's addresses. Else a negated errno.
  */
 static int listen_at_all(tcp_link *link, int port) {
-    for (int i = 0; i < link->card.address_count; i++) {
-        endpoint at = endpoint_make(link->card.addresses[i], port);
+    tcp_card *card = &link->card;
+    while (link->listener_count < card->address_count) {
+        int i = link->listener_count;
+        endpoint at = endpoint_make(card->addresses[i], port);
         int fd = socket_listen(&at);
+        /* An IPv6 address is listed also before, or without, passing the test for duplicates. */
+        if (fd == -EADDRNOTAVAIL && card->address_count > 1) {
+            card->addresses[i] = card->addresses[--card->address_count];
+            continue;
+        }
         if (fd < 0) return fd;
         link->listeners[link->listener_count++] = fd;
         if (!tcp_watch(link, EPOLL_CTL_ADD, fd, TCP_LISTENER, i, EPOLLIN)) return -errno;

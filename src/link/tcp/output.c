@@ -25,6 +25,8 @@ typedef struct pieces {
 typedef struct waiting_packet {
     list node;
     void *token;
+    bool is_taken_back;
+    char *copy; /* of the body, then */
     pieces parts;
     uint64_t end; /* among all the bytes written, once it is */
     char front[];
@@ -45,7 +47,8 @@ static ssize_t send_rest(int fd, const pieces *parts) {
     return sendmsg(fd, &(struct msghdr){.msg_iov = both, .msg_iovlen = 2}, MSG_NOSIGNAL);
 }
 
-/* The socket counts as writable only with fewer unsent bytes than half of this. 0 lifts that. */
+/* The socket counts as writable only with fewer unsent bytes than this, or than half of it. 0 lifts
+ * that. */
 static void set_low_mark(tcp_peer *peer, int bytes) {
     setsockopt(peer->fd, IPPROTO_TCP, TCP_NOTSENT_LOWAT, &bytes, sizeof bytes);
     peer->output.has_low_mark = bytes != 0;
@@ -117,6 +120,7 @@ static void release(tcp_peer *peer, waiting_packet *over) {
     tcp_output *self = &peer->output;
     self->bytes -= length_of(&over->parts);
     list_remove(&over->node);
+    pool_give(&peer->link->pool, over->copy);
     pool_give(&peer->link->pool, over);
     if (--self->count == 0) list_remove(&peer->in_writing);
 }
@@ -124,9 +128,10 @@ static void release(tcp_peer *peer, waiting_packet *over) {
 static void report(tcp_peer *peer, waiting_packet *over, bool has_succeeded) {
     const transport *base = &peer->link->base;
     void *token = over->token;
+    bool is_awaited = !over->is_taken_back;
     release(peer, over);
     peer->link->has_moved = true;
-    base->events->on_done(base->user, token, has_succeeded);
+    if (is_awaited) base->events->on_done(base->user, token, has_succeeded);
 }
 
 static void report_sent(tcp_peer *peer) {
@@ -155,8 +160,30 @@ void tcp_watch_output(tcp_peer *peer) {
     const tcp_output *self = &peer->output;
     if (peer->state != TCP_PEER_OPEN) return;
     if (list_is_empty(&self->unwritten))
-        set_low_mark(peer, 2 * (int)(self->written - first_of(&self->unsent)->end) + 1);
+        set_low_mark(peer, (int)(self->written - first_of(&self->unsent)->end) + 1);
     tcp_peer_watch(peer, EPOLLIN | EPOLLOUT);
+}
+
+static void take_back_from(tcp_peer *peer, list *queue, void *token) {
+    const transport *base = &peer->link->base;
+    LIST_EACH(node, queue) {
+        waiting_packet *each = LIST_OWNER(node, waiting_packet, node);
+        pieces *parts = &each->parts;
+        if (each->token != token || each->is_taken_back) continue;
+        if (parts->body_bytes > 0 && parts->written < length_of(parts)) {
+            each->copy = pool_take(&peer->link->pool, parts->body_bytes);
+            if (!each->copy) continue;
+            parts->body = memcpy(each->copy, parts->body, parts->body_bytes);
+        }
+        each->is_taken_back = true;
+        base->events->on_done(base->user, token, false);
+    }
+}
+
+void tcp_take_back(transport *base, int rank, void *token) {
+    tcp_peer *peer = tcp_peer_at((tcp_link *)base, rank);
+    take_back_from(peer, &peer->output.unsent, token);
+    take_back_from(peer, &peer->output.unwritten, token);
 }
 
 void tcp_give_back_output(tcp_peer *peer, bool has_events) {

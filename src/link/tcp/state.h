@@ -26,8 +26,8 @@ typedef struct tcp_link tcp_link;
 
 typedef enum tcp_peer_state {
     TCP_PEER_UNUSED,
-    TCP_PEER_CONNECTING,
-    TCP_PEER_GREETED, /* this rank awaits the answer */
+    TCP_PEER_CONNECTING, /* or, with no socket, about to try again */
+    TCP_PEER_GREETED,    /* this rank awaits the answer */
     TCP_PEER_OPEN,
     TCP_PEER_ENDING, /* progress reports it */
     TCP_PEER_LOST,
@@ -70,7 +70,8 @@ typedef struct tcp_peer {
     tcp_stranger called;
     int rival_fd; /* its own call, which crossed this rank's */
     int address_index, hang_ups;
-    double called_at;
+    bool was_refused; /* at any address, which shows that waiting would not help */
+    double first_called_at, called_at;
 
     tcp_input input;
     tcp_output output;
@@ -88,6 +89,7 @@ struct tcp_link {
     const job *job;
     arena *arena;
     tcp_card card;
+    double patience; /* seconds for which a rank is called that the network does not reach */
     int poll_fd;
     waker waker;
     pool pool;
@@ -138,7 +140,7 @@ void tcp_listeners_close(tcp_link *link);
 /* greeting.c */
 tcp_peer *tcp_call(tcp_link *link, int rank); /* unless there has been contact */
 void tcp_continue_call(tcp_peer *self);
-void tcp_check_slow_call(tcp_peer *self, double now);
+void tcp_check_call(tcp_peer *self, double now);
 void tcp_hear_guest(tcp_link *link, tcp_stranger *guest);
 
 /* input.c */
@@ -146,6 +148,7 @@ void tcp_read(tcp_peer *self);
 
 /* output.c */
 link_result tcp_send(transport *base, int rank, const packet *sent, void *token);
+void tcp_take_back(transport *base, int rank, void *token);
 void tcp_write(tcp_peer *self);
 void tcp_watch_output(tcp_peer *self);
 void tcp_give_back_output(tcp_peer *self, bool has_events);

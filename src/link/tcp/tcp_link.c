@@ -85,7 +85,7 @@ static void probe(transport *base, int rank) {
         if (self->opening_count > 0) {
             double now = clock_now();
             LIST_EACH(node, &self->used) {
-                tcp_check_slow_call(LIST_OWNER(node, tcp_peer, in_used), now);
+                tcp_check_call(LIST_OWNER(node, tcp_peer, in_used), now);
             }
         }
     }
@@ -148,6 +148,7 @@ static const link_functions functions = {.send = tcp_send,
                                          .progress = progress,
                                          .arm = arm,
                                          .probe = probe,
+                                         .take_back = tcp_take_back,
                                          .has_all_arrived = has_all_arrived,
                                          .cut = cut,
                                          .destroy = destroy};
@@ -169,6 +170,7 @@ ddp_status tcp_link_create(const settings *config, const network_choice *network
     self->base = (transport){
         .functions = &functions, .packet_limit = TCP_PACKET_LIMIT, .pull_limit = TCP_PACKET_LIMIT};
     self->arena = own;
+    self->patience = config->heartbeat;
     list *lists[] = {&self->used, &self->open, &self->writing, &self->ending};
     for (size_t i = 0; i < sizeof lists / sizeof lists[0]; i++) list_init(lists[i]);
     ddp_status status = set_up(self, config, network);

@@ -309,6 +309,6 @@ ucx_status ucx_on_message(void *user, const void *header, size_t header_bytes, v
     ucx_peer *self = get_peer(link, envelope.sender);
     bool is_sound = envelope.kind == UCX_PACKET ? receive_packet(self, &message, &envelope)
                                                 : receive_notice(self, &envelope);
-    if (!is_sound) ucx_peer_cut(link, self->rank, "has sent a malformed packet");
+    if (!is_sound) ucx_peer_cut(link, self->rank, LINK_MALFORMED);
     return UCX_OK;
 }
