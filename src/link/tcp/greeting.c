@@ -13,6 +13,9 @@
 #define SECONDS_TO_CONNECT 4.0
 #define SECONDS_BETWEEN_ROUNDS 0.2
 
+/* A call of ours may be unanswered because that rank's own is the one that we cannot take. */
+#define SECONDS_OF_DEAFNESS 1.0
+
 /* A rank hangs up on its oldest silent caller when it has no room for more. */
 enum { MOST_HANG_UPS = 8 };
 
@@ -152,6 +155,10 @@ void tcp_continue_call(tcp_peer *self) {
 }
 
 void tcp_check_call(tcp_peer *self, double now) {
+    double deaf_since = self->link->deaf_since;
+    if (self->state == TCP_PEER_GREETED && deaf_since != 0 &&
+        now - deaf_since > SECONDS_OF_DEAFNESS)
+        tcp_peer_end(self, LOSS_UNKNOWN, no_descriptors);
     if (self->state != TCP_PEER_CONNECTING) return;
     double seconds = now - self->called_at;
     if (self->called.fd < 0) {

@@ -2,6 +2,7 @@
 #include <errno.h>
 #include <unistd.h>
 
+#include "base/clock.h"
 #include "base/status.h"
 #include "link/tcp/state.h"
 
@@ -90,6 +91,7 @@ static void bear_shortage(tcp_link *link) {
         return;
     }
     set_deaf(link, true);
+    if (link->deaf_since == 0) link->deaf_since = clock_now();
     tcp_note_shortage(link);
 }
 
@@ -103,6 +105,7 @@ void tcp_listeners_accept(tcp_link *link, int index) {
         /* accept reports a shortage even if nobody waits, which only the first call rules out. */
         if (i == 0 && is_shortage(-fd)) bear_shortage(link);
         if (fd < 0) return;
+        link->deaf_since = 0;
         tcp_guest *guest = make_room(link);
         *guest = (tcp_guest){.caller.fd = fd, .order = link->arrivals++};
         if (tcp_watch(link, EPOLL_CTL_ADD, fd, TCP_GUEST, (int)(guest - link->guests), EPOLLIN)) {

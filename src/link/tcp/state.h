@@ -95,7 +95,8 @@ struct tcp_link {
     pool pool;
 
     int listeners[TCP_MOST_ADDRESSES], listener_count;
-    bool is_deaf; /* for want of a descriptor */
+    bool is_deaf;      /* for want of a descriptor */
+    double deaf_since; /* 0 once a call has been taken */
     tcp_guest *guests;
     int guest_capacity;
     uint64_t arrivals;
