@@ -2,6 +2,7 @@
 // place.
 #include <netinet/in.h>
 #include <poll.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
 #include <atomic>
@@ -153,6 +154,49 @@ TEST(TcpLink, ARankThatWasPushedOutBeforeItsGreetingCallsAgain) {
         is_pushed_out.count_down();
         end.await([&] { return !end.received[1].empty(); });
         end.greet(1);
+    });
+}
+
+// Leaves rank 0's call greeted, but not yet taken by rank 1.
+void call_and_greet(End &end) {
+    end.link()->functions->probe(end.link(), 1);
+    while (rig_sleep(end.parts(), 0.05)) continue;
+}
+
+TEST(TcpLink, ACallThatCrossedOursServesIfOursFails) {
+    const Latch has_crossed;
+    run_processes(2, [&](int rank) {
+        End end(RIG_TCP);
+        if (rank == 1) return has_crossed.wait();
+        call_and_greet(end);
+        Caller rival(end);
+        rival.say(bytes_of(rival.greeting(1)));
+        EXPECT_FALSE(rival.has_news());
+        has_crossed.count_down();
+        EXPECT_EQ(rival.hear().size(), sizeof(tcp_greeting));
+        EXPECT_TRUE(end.lost.empty());
+    });
+}
+
+TEST(TcpLink, ARankWithNoDescriptorForTheCallThatCountsSaysSo) {
+    const Latch has_called, has_given_up;
+    run_processes(2, [&](int rank) {
+        End end(RIG_TCP);
+        if (rank == 0) {
+            call_and_greet(end);
+            has_called.count_down();
+            return end.await([&] { return has_given_up.is_open(); });
+        }
+        has_called.wait();
+        end.link()->functions->probe(end.link(), 0);
+        rlimit before{};
+        getrlimit(RLIMIT_NOFILE, &before);
+        const rlimit none = {1, before.rlim_max}; // with 0, poll would refuse to work
+        ASSERT_EQ(setrlimit(RLIMIT_NOFILE, &none), 0);
+        end.await([&] { return end.lost.count(0); });
+        setrlimit(RLIMIT_NOFILE, &before);
+        EXPECT_PRED2(contains, end.lost[0].why, "ulimit -n");
+        has_given_up.count_down();
     });
 }
 
