@@ -179,6 +179,18 @@ def test_the_saved_config_is_whole_and_loads_on_any_rank(tmp_path):
     assert pickle.loads(pickle.dumps(config)) == config
 
 
+def test_a_config_that_version_1_saved_loads_whole():
+    def assert_within(saved, loaded):
+        for key, value in saved.items():
+            if isinstance(value, dict):
+                assert_within(value, loaded[key])
+            else:
+                assert loaded[key] == value, key
+
+    path = Path(__file__).parent / "config_version_1" / "config.json"
+    assert_within(json.loads(path.read_text()), Config.load(path).model_dump(mode="json"))
+
+
 def test_a_copy_is_checked_and_defaults_follow():
     config = Config(train_batch_size=4, seed=3)
     copy = config.replace(train_batch_size=6)
