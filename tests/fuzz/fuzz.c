@@ -90,8 +90,9 @@ void fuzz_join(int rank, ddp_status (*side)(const exchange *)) {
     for (int i = 0; i < FUZZ_SIZE; i++) made.members[i].memory_fd = -1;
     waiter wait = waiter_start(&(ddp_comm_options){0}, &config);
     uint64_t ticket = 0;
-    ddp_status status = side(&(exchange){
-        &plan, &wait, STDERR_FILENO, &(network_opener){open_nothing, NULL}, made.members, &ticket});
+    ddp_status status =
+        side(&(exchange){&plan, &wait, STDERR_FILENO, &(network_opener){.open = open_nothing},
+                         made.members, &ticket});
     require_fit_to_show(status);
     if (status == DDP_OK) require_usable(made.members, rank);
     for (int i = 0; i < FUZZ_SIZE; i++) {
