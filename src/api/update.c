@@ -49,11 +49,12 @@ static const char *find_problem(const ddp_optimizer *group) {
     if (group->kind < DDP_SGD || group->kind > DDP_ADAMW)
         return "kind must be DDP_SGD, DDP_ADAM or DDP_ADAMW.";
     if (group->nesterov != 0 && group->nesterov != 1) return "nesterov must be 0 or 1.";
-    if (group->kind != DDP_SGD && (group->momentum || group->dampening || group->nesterov))
+    if (group->kind != DDP_SGD &&
+        (group->momentum != 0 || group->dampening != 0 || group->nesterov))
         return "momentum, dampening and nesterov are SGD's. Adam takes beta1.";
-    if (group->kind == DDP_SGD && (group->beta1 || group->beta2 || group->epsilon))
+    if (group->kind == DDP_SGD && (group->beta1 != 0 || group->beta2 != 0 || group->epsilon != 0))
         return "beta1, beta2 and epsilon are Adam's. SGD takes momentum.";
-    if (group->nesterov && (!group->momentum || group->dampening))
+    if (group->nesterov && (group->momentum == 0 || group->dampening != 0))
         return "nesterov needs a momentum above 0, and no dampening.";
     return NULL;
 }
