@@ -37,9 +37,9 @@ ddp_status ddp_buckets_parameter(const ddp_buckets *buckets, int32_t index, ddp_
 }
 
 static void fill_in_defaults(ddp_optimizer *group) {
-    if (!group->beta1 && !(group->set & DDP_OPTIMIZER_SET_BETA1)) group->beta1 = 0.9;
-    if (!group->beta2 && !(group->set & DDP_OPTIMIZER_SET_BETA2)) group->beta2 = 0.999;
-    if (!group->epsilon && !(group->set & DDP_OPTIMIZER_SET_EPSILON)) group->epsilon = 1e-8;
+    if (group->beta1 == 0 && !(group->set & DDP_OPTIMIZER_SET_BETA1)) group->beta1 = 0.9;
+    if (group->beta2 == 0 && !(group->set & DDP_OPTIMIZER_SET_BETA2)) group->beta2 = 0.999;
+    if (group->epsilon == 0 && !(group->set & DDP_OPTIMIZER_SET_EPSILON)) group->epsilon = 1e-8;
     /* The ranks compare the bytes. */
     group->struct_size = sizeof *group;
     group->set = 0;

@@ -63,7 +63,7 @@ static bool write_packet(tcp_peer *peer, pieces *parts) {
         parts->written += (size_t)sent;
         peer->output.written += (size_t)sent;
         peer->link->has_moved = true;
-    } else if (errno != EAGAIN && errno != EINTR) {
+    } else if (sent < 0 && errno != EAGAIN && errno != EINTR) {
         peer->output.is_broken = true;
         shutdown(peer->fd, SHUT_RDWR);
     }

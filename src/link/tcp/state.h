@@ -150,10 +150,10 @@ void tcp_read(tcp_peer *self);
 /* output.c */
 link_result tcp_send(transport *base, int rank, const packet *sent, void *token);
 void tcp_take_back(transport *base, int rank, void *token);
-void tcp_write(tcp_peer *self);
-void tcp_watch_output(tcp_peer *self);
-void tcp_give_back_output(tcp_peer *self, bool has_events);
-void tcp_say_farewell(const tcp_peer *self);
-bool tcp_awaits_acknowledgement(const tcp_peer *self);
+void tcp_write(tcp_peer *peer);
+void tcp_watch_output(tcp_peer *peer);
+void tcp_give_back_output(tcp_peer *peer, bool has_events);
+void tcp_say_farewell(const tcp_peer *peer);
+bool tcp_awaits_acknowledgement(const tcp_peer *peer);
 
 #endif
