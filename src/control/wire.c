@@ -286,7 +286,7 @@ bool wire_read_arrival(const wire_message *message, arrival *news) {
     news->host_ranks = take_bounded(&from, 1, LIMIT_HOST_RANKS);
     news->offer.families = take_bounded(&from, 1, FAMILY_ANY);
     news->offer.transport = (transport_choice)take_bounded(&from, TRANSPORT_AUTO, TRANSPORT_UCX);
-    news->offer.has_rdma = take_int32(&from) != 0;
+    news->offer.has_rdma = take_bounded(&from, 0, 1);
     news->offer.route_count = take_bounded(&from, 0, NETWORK_MOST_ROUTES);
     for (int i = 0; i < news->offer.route_count; i++) {
         news->offer.routes[i].theirs = take_ip(&from);
