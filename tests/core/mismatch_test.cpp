@@ -87,11 +87,11 @@ TEST_P(Mismatch, LeavesEveryOutputAsItWas) {
     run([](OwnedComm &comm, int) {
         std::fill(input().begin(), input().end(), 1);
         const Bytes before = output();
-        for (const auto call : {ddp_allgather, ddp_alltoall}) {
+        for (const auto call : {ddp_gather, ddp_scatter, ddp_broadcast}) {
             expect_mismatch(comm, "dtype", true, {"int32"}, [&](ddp_comm *on, bool is_odd) {
                 if (is_odd) sleep_seconds(0.01);
                 return call(on, input().data(), output().data(), 200000,
-                            is_odd ? DDP_INT32 : DDP_FLOAT32, nullptr, nullptr);
+                            is_odd ? DDP_INT32 : DDP_FLOAT32, 0, nullptr, nullptr);
             });
             EXPECT_TRUE(output() == before);
         }

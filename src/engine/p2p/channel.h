@@ -3,8 +3,9 @@
  * Every operation starts with the opening, which depends on the team alone. It compares the calls
  * and carries the data of small ones. Larger ones go on with tasks.
  *
- * The tasks of a pair have a head start: they send while the opening is on its way, which is one
- * exchange there. They receive, and write their output, only once it has ended. */
+ * The tasks of a pair's call with a root have a head start: they send while the opening is on its
+ * way, which is one exchange there. They receive, and write their output, only once it has ended.
+ */
 #ifndef DDP_ENGINE_P2P_CHANNEL_H
 #define DDP_ENGINE_P2P_CHANNEL_H
 

@@ -73,10 +73,12 @@ static const task_functions *tasks_of_plan(const channel *self) {
 }
 
 /* Only if tasks will follow. A fused call or a device's may still be withdrawn by the other rank.
- */
+ * Without a root both would send ahead, which measures slower on a full link. */
 static bool may_start_ahead(const channel *self) {
     const collective *call = self->call;
-    return self->plan.method >= METHOD_PIPELINE && plan_is_for_pair(self->team) &&
+    const collective_shape *shape = collective_shape_of(call);
+    return (shape->root_sends || shape->root_receives) && self->plan.method >= METHOD_PIPELINE &&
+           plan_is_for_pair(self->team) &&
            (!self->plan.pack_bytes || self->opening.own.lacks_pack) && !call->fused &&
            !(call->signature.flags & SIGNATURE_DEVICE) && post_can_take_back(self->engine->office);
 }
