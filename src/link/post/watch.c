@@ -215,6 +215,12 @@ static void give_up_on_silent(post_office *office, correspondent *other) {
     }
 }
 
+/* If this rank was stopped, the reason for which another has left may be waiting unread. */
+static void hear_last_words(post_office *office) {
+    for (int turns = 0; turns < 256 && office->far->functions->progress(office->far); turns++)
+        office->has_moved = true;
+}
+
 static void listen_for_heartbeat(post_office *office, correspondent *other, double gap) {
     double limit = office->watch.heartbeat;
     other->silence += gap;
@@ -227,7 +233,8 @@ static void listen_for_heartbeat(post_office *office, correspondent *other, doub
     if (result == KNOCK_ANSWERED) {
         other->silence = 0; /* stopped, and so late rather than lost */
     } else if (result == KNOCK_REFUSED) {
-        office_give_up(office, other, "has exited or was killed");
+        hear_last_words(office);
+        if (!other->is_lost) office_give_up(office, other, "has exited or was killed");
     } else if (other->silence >= limit) {
         give_up_on_silent(office, other);
     }
