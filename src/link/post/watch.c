@@ -215,8 +215,8 @@ static void give_up_on_silent(post_office *office, correspondent *other) {
     }
 }
 
-/* If this rank was stopped, the reason for which another has left may be waiting unread. */
-static void hear_last_words(post_office *office) {
+/* After this rank was stopped: another that seems silent may have said why it has left. */
+static void catch_up(post_office *office) {
     for (int turns = 0; turns < 256 && office->far->functions->progress(office->far); turns++)
         office->has_moved = true;
 }
@@ -233,8 +233,7 @@ static void listen_for_heartbeat(post_office *office, correspondent *other, doub
     if (result == KNOCK_ANSWERED) {
         other->silence = 0; /* stopped, and so late rather than lost */
     } else if (result == KNOCK_REFUSED) {
-        hear_last_words(office);
-        if (!other->is_lost) office_give_up(office, other, "has exited or was killed");
+        office_give_up(office, other, "has exited or was killed");
     } else if (other->silence >= limit) {
         give_up_on_silent(office, other);
     }
@@ -270,6 +269,7 @@ void post_watch(post_office *self, const char *activity) {
     text_copy(self->activity, sizeof self->activity, activity);
     if (gap >= CLOCK_TICK / 2) {
         self->watched_at = now;
+        if (self->far && gap > 2 * CLOCK_TICK) catch_up(self);
         watch_next(self);
         LIST_EACH(node, &self->contacted) {
             check_on(self, LIST_OWNER(node, correspondent, in_contacted), gap, now);
