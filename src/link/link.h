@@ -13,10 +13,14 @@ enum { LINK_HEAD_BYTES = 768, LINK_TICKET_BYTES = 496 };
 
 /* Reasons for a loss, as on_lost gives them. */
 #define LINK_MALFORMED "has sent a malformed packet"
+#define LINK_HAS_LEFT "has left the job, or has given this rank up"
+#define LINK_BROKEN "has exited or was killed, or the network to it has failed"
+#define LINK_UNREACHABLE                                                                           \
+    "cannot be reached: it has exited or was killed, or the network blocks it (see "               \
+    "LIBDDP_INTERFACE and LIBDDP_PORTS)"
 #define LINK_NO_MEMORY                                                                             \
-    "cannot be reached, as this rank has no memory left. Free some, or raise the limit (ulimit "   \
-    "-v, "                                                                                         \
-    "or the container's)."
+    "cannot be reached, as this rank has no memory left. Free some, or raise the limit "           \
+    "(ulimit -v, or the container's)."
 
 typedef struct transport transport;
 

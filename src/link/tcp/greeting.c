@@ -19,8 +19,6 @@
 /* A rank hangs up on its oldest silent caller when it has no room for more. */
 enum { MOST_HANG_UPS = 8 };
 
-static const char unreachable[] = "cannot be reached: it has exited or was killed, or the network "
-                                  "blocks it (see LIBDDP_INTERFACE and LIBDDP_PORTS)";
 static const char no_descriptors[] = "cannot be reached, as this rank has no descriptor left. "
                                      "Raise the limit on open files (ulimit -n).";
 
@@ -65,7 +63,7 @@ static void end_round(tcp_peer *self) {
     self->called_at = clock_now();
     tcp_peer_enter(self, TCP_PEER_CONNECTING);
     if (self->was_refused || self->called_at - self->first_called_at >= self->link->patience)
-        tcp_peer_end(self, LOSS_UNKNOWN, unreachable);
+        tcp_peer_end(self, LOSS_UNKNOWN, LINK_UNREACHABLE);
 }
 
 /* At the first address from address_index on that does not fail at once. */
@@ -144,7 +142,7 @@ static void hear_answer(tcp_peer *self) {
     } else if (heard == HEARD_RANK && self->called.heard.rank == self->rank) {
         adopt(self, &self->called.fd);
     } else if (heard == HEARD_RANK && self->called.heard.rank == TCP_REFUSAL) {
-        tcp_peer_end(self, LOSS_ORDERLY, tcp_has_left);
+        tcp_peer_end(self, LOSS_ORDERLY, LINK_HAS_LEFT);
     } else {
         dial_next_address(self, true);
     }

@@ -5,8 +5,6 @@
 
 #include "link/tcp/state.h"
 
-static const char broken[] = "has exited or was killed, or the network to it has failed";
-
 /* Its frame has been read. */
 static bool awaits_body(const tcp_input *self) {
     return self->front_bytes > sizeof(tcp_frame) &&
@@ -48,7 +46,7 @@ static void deliver(tcp_peer *peer, const char *body) {
 static void check_frame(tcp_peer *peer) {
     const tcp_frame *frame = &peer->input.front.frame;
     if (frame->head_bytes == 0 && frame->body_bytes == 0) {
-        tcp_peer_end(peer, LOSS_ORDERLY, tcp_has_left);
+        tcp_peer_end(peer, LOSS_ORDERLY, LINK_HAS_LEFT);
     } else if (frame->head_bytes == 0 || frame->head_bytes > LINK_HEAD_BYTES ||
                frame->body_bytes > TCP_PACKET_LIMIT) {
         tcp_peer_end(peer, LOSS_ABRUPT, LINK_MALFORMED);
@@ -90,7 +88,8 @@ static void parse(tcp_peer *peer, const char *data, const char *end) {
 /* False if nothing has come. */
 static bool has_read(tcp_peer *peer, ssize_t result) {
     if (result > 0) return peer->link->has_moved = true;
-    if (result == 0 || (errno != EAGAIN && errno != EINTR)) tcp_peer_end(peer, LOSS_ABRUPT, broken);
+    if (result == 0 || (errno != EAGAIN && errno != EINTR))
+        tcp_peer_end(peer, LOSS_ABRUPT, LINK_BROKEN);
     return false;
 }
 

@@ -4,6 +4,7 @@
 
 #include "base/clock.h"
 #include "base/status.h"
+#include "control/connection.h"
 #include "link/tcp/state.h"
 
 /* Ranks that start together can push each other off a port that then stays free. */
@@ -95,15 +96,11 @@ static void bear_shortage(tcp_link *link) {
     tcp_note_shortage(link);
 }
 
-static bool is_shortage(int error) {
-    return error == EMFILE || error == ENFILE || error == ENOMEM || error == ENOBUFS;
-}
-
 void tcp_listeners_accept(tcp_link *link, int index) {
     for (int i = 0; i < ACCEPTS_PER_TURN; i++) {
         int fd = socket_accept(link->listeners[index]);
         /* accept reports a shortage even if nobody waits, which only the first call rules out. */
-        if (i == 0 && is_shortage(-fd)) bear_shortage(link);
+        if (i == 0 && (connection_error_is_local(fd) || fd == -ENOBUFS)) bear_shortage(link);
         if (fd < 0) return;
         link->deaf_since = 0;
         tcp_guest *guest = make_room(link);

@@ -2,8 +2,6 @@
 #include "base/log.h"
 #include "link/tcp/state.h"
 
-const char tcp_has_left[] = "has left the job, or has given this rank up";
-
 tcp_peer *tcp_peer_at(tcp_link *link, int rank) {
     tcp_peer *self = &link->peers[rank];
     if (self->link) return self;

@@ -119,7 +119,6 @@ static inline bool tcp_watch(const tcp_link *link, int operation, int fd, tcp_so
 }
 
 /* peer.c */
-extern const char tcp_has_left[];
 tcp_peer *tcp_peer_at(tcp_link *link, int rank);
 void tcp_peer_enter(tcp_peer *self, tcp_peer_state state);
 void tcp_peer_watch(tcp_peer *self, uint32_t events); /* while it is open */

@@ -10,9 +10,7 @@
 /* Where the end of a connection does not show that nothing more will come. */
 #define QUIET_SECONDS 2.0
 
-static const char broken[] = "has exited or was killed, or the network to it has failed";
-static const char unreachable[] = "cannot be reached: it has exited or was killed, or the network "
-                                  "blocks it (see LIBDDP_INTERFACE and LIBDDP_PORTS)";
+static const char unreachable[] = LINK_UNREACHABLE; /* known by its address */
 static const char refused_here[] = "cannot be reached, as UCX could not open a connection";
 
 static const char no_descriptors[] = "cannot be reached, as this rank has no descriptor left for "
@@ -64,7 +62,7 @@ static bool has_heard_hellos(const ucx_peer *self) {
 }
 
 void ucx_peer_fail_connection(ucx_peer *self) {
-    ucx_peer_fail(self, has_heard_hellos(self) ? broken : unreachable);
+    ucx_peer_fail(self, has_heard_hellos(self) ? LINK_BROKEN : unreachable);
 }
 
 ucx_peer *ucx_peer_cut(ucx_link *link, int rank, const char *why) {
@@ -266,7 +264,7 @@ static bool receive_packet(ucx_peer *self, const ucx_message *message,
 static void hear_farewell(ucx_peer *self, uint32_t packets_sent) {
     self->has_heard_farewell = true;
     self->farewell_count = packets_sent;
-    ucx_peer_fail(self, "has left the job, or has given this rank up");
+    ucx_peer_fail(self, LINK_HAS_LEFT);
 }
 
 static bool receive_notice(ucx_peer *self, const ucx_envelope *envelope) {
