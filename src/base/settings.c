@@ -51,43 +51,38 @@ static bool parse_optional_bytes(const char *text, void *field) {
     return !*text || parse_bytes(text, field);
 }
 
-static bool parse_log_level(const char *text, void *field) {
-    static const char *const levels[] = {"off", [DDP_LOG_WARNING] = "warning",
-                                         [DDP_LOG_DEBUG] = "debug"};
-    for (ddp_log_level level = 0; level <= DDP_LOG_DEBUG; level++) {
-        if (strcmp(text, levels[level]) != 0) continue;
-        *(ddp_log_level *)field = level;
+/* Of an enum whose values count from 0. The names end with NULL. */
+static bool parse_choice(const char *text, const char *const *names, void *field) {
+    for (int choice = 0; names[choice]; choice++) {
+        if (strcmp(text, names[choice]) != 0) continue;
+        memcpy(field, &choice, sizeof choice);
         return true;
     }
     return false;
 }
 
-const char *algorithm_name(algorithm_choice choice) {
-    static const char *const names[] = {"auto", "latency", "bandwidth"};
-    return names[choice];
+_Static_assert(sizeof(ddp_log_level) == sizeof(int) && sizeof(algorithm_choice) == sizeof(int) &&
+                   sizeof(transport_choice) == sizeof(int),
+               "parse_choice writes an int");
+
+static const char *const level_names[] = {"off", [DDP_LOG_WARNING] = "warning",
+                                          [DDP_LOG_DEBUG] = "debug", NULL};
+static const char *const algorithm_names[] = {"auto", "latency", "bandwidth", NULL};
+static const char *const transport_names[] = {"auto", "tcp", "ucx", NULL};
+
+const char *algorithm_name(algorithm_choice choice) { return algorithm_names[choice]; }
+const char *transport_name(transport_choice choice) { return transport_names[choice]; }
+
+static bool parse_log_level(const char *text, void *field) {
+    return parse_choice(text, level_names, field);
 }
 
 static bool parse_algorithm(const char *text, void *field) {
-    for (algorithm_choice choice = ALGORITHM_AUTO; choice <= ALGORITHM_BANDWIDTH; choice++) {
-        if (strcmp(text, algorithm_name(choice)) != 0) continue;
-        *(algorithm_choice *)field = choice;
-        return true;
-    }
-    return false;
-}
-
-const char *transport_name(transport_choice choice) {
-    static const char *const names[] = {"auto", "tcp", "ucx"};
-    return names[choice];
+    return parse_choice(text, algorithm_names, field);
 }
 
 static bool parse_transport(const char *text, void *field) {
-    for (transport_choice choice = TRANSPORT_AUTO; choice <= TRANSPORT_UCX; choice++) {
-        if (strcmp(text, transport_name(choice)) != 0) continue;
-        *(transport_choice *)field = choice;
-        return true;
-    }
-    return false;
+    return parse_choice(text, transport_names, field);
 }
 
 static bool parse_ports(const char *text, void *field) {

@@ -12,7 +12,7 @@ static ddp_status open_link(void *user, const network_choice *network, const voi
                             size_t *bytes) {
     far_link *self = user;
     self->is_ucx = network->uses_ucx;
-    if (!self->is_ucx && self->config->transport == TRANSPORT_AUTO && ucx_has_rdma_port()) {
+    if (!self->is_ucx && self->may_use_rdma) {
         log_write(DDP_LOG_WARNING,
                   "This host has InfiniBand or RoCE, but the job uses TCP. For those, every host "
                   "needs an active port and UCX. LIBDDP_TRANSPORT=tcp silences this.");
@@ -35,9 +35,8 @@ static ddp_status open_link(void *user, const network_choice *network, const voi
 }
 
 network_opener far_link_opener(far_link *self) {
-    bool has_rdma = self->config->transport == TRANSPORT_AUTO && ucx_has_rdma_port() &&
-                    ucx_is_installed(self->config);
-    return (network_opener){open_link, self, has_rdma};
+    self->may_use_rdma = self->config->transport == TRANSPORT_AUTO && ucx_has_rdma_port();
+    return (network_opener){open_link, self, self->may_use_rdma && ucx_is_installed(self->config)};
 }
 
 ddp_status far_link_set_job(const far_link *self, const job *joined) {

@@ -9,7 +9,8 @@
 typedef struct far_link {
     const settings *config; /* the caller sets these two, and zeroes the rest */
     arena *arena;
-    transport *link; /* NULL unless the job spans hosts. The caller destroys it. */
+    transport *link;   /* NULL unless the job spans hosts. The caller destroys it. */
+    bool may_use_rdma; /* this host has a port, and the choice is left to libddp */
     bool is_ucx;
     char address[NETWORK_ADDRESS_CAPACITY];
 } far_link;

@@ -1,14 +1,13 @@
 /* The port on which other ranks call, and the callers that have not yet said who they are. */
 #include <errno.h>
-#include <unistd.h>
 
 #include "base/clock.h"
 #include "base/status.h"
 #include "control/connection.h"
+#include "link/ports.h"
 #include "link/tcp/state.h"
 
-/* Ranks that start together can push each other off a port that then stays free. */
-enum { PORT_PASSES = 8, ACCEPTS_PER_TURN = 16 };
+enum { ACCEPTS_PER_TURN = 16 };
 
 void tcp_listeners_close(tcp_link *link) {
     while (link->listener_count > 0) tcp_close(link, &link->listeners[--link->listener_count]);
@@ -37,10 +36,9 @@ static int listen_at_all(tcp_link *link, int port) {
 }
 
 ddp_status tcp_listeners_open(tcp_link *link, port_range ports) {
-    int count = ports.last - ports.first + 1;
-    for (int i = 0; i < PORT_PASSES * count; i++) {
-        if (i > 0 && i % count == 0) usleep(1000 + (unsigned)getpid() % 7 * 1000);
-        int port = listen_at_all(link, ports.first + i % count);
+    port_search search = {.range = ports};
+    for (int wanted; port_search_next(&search, &wanted);) {
+        int port = listen_at_all(link, wanted);
         if (port > 0) {
             link->card.port = (uint16_t)port;
             return DDP_OK;

@@ -10,13 +10,13 @@
 
 #include "base/status.h"
 #include "base/text.h"
+#include "link/ports.h"
 #include "link/ucx/headroom.h"
 #include "link/ucx/library.h"
 #include "link/ucx/tuning.h"
 #include "link/ucx/ucx_log.h"
 
-/* Ranks that start together can push each other off a port that then stays free. */
-enum { PORT_PASSES = 8, DEVICES_CAPACITY = 512 };
+enum { DEVICES_CAPACITY = 512 };
 
 ddp_status ucx_fail(ucx_status status, const char *what) {
     char causes[MESSAGE_CAPACITY / 2] = "";
@@ -153,11 +153,9 @@ ddp_status ucx_node_open(ucx_node *self, const network_choice *network, port_ran
     }
     char rdma_devices[DEVICES_CAPACITY];
     list_rdma_devices(rdma_folder, rdma_devices);
-    int count = ports.last - ports.first + 1;
-    int offset = getpid() % count;
-    for (int i = 0; i < PORT_PASSES * count; i++) {
-        if (i > 0 && i % count == 0) usleep(1000 + (unsigned)getpid() % 7 * 1000);
-        int port = try_port(ports.first + (offset + i) % count, network->is_ipv6);
+    port_search search = {.range = ports, .offset = getpid()};
+    for (int wanted; port_search_next(&search, &wanted);) {
+        int port = try_port(wanted, network->is_ipv6);
         if (port == -EADDRINUSE || port == -EACCES) continue;
         if (port < 0) return status_fail_errno(-port, "Cannot find a port for UCX");
         ucx_status status = start_on_best_devices(self, (ucx_tuning){network, rdma_devices, port});
