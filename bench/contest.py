@@ -9,6 +9,8 @@ from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
+from tests.hosts.namespaces import LINK_ALLOWANCE
+
 from bench import machine
 from bench.contenders import Contender
 from bench.job import Job, Refusal, WrongResult
@@ -19,7 +21,6 @@ from bench.workshop import BenchError, progress
 KEY_SIZES = (8, 4 * KIB, MIB, 25 * MIB)
 SECOND_SIZES = (64 * KIB, 256 * MIB, 1024 * MIB)
 SHORTEST_TURN, LONGEST_TURN = 0.008, 0.1  # seconds of calls
-LINK_ALLOWANCE = 64 * KIB  # that a limited link lets through at once
 MOST_FAILURES = 3
 OUTCLASSED = 1.5
 

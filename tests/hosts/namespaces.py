@@ -22,9 +22,13 @@ from typing import Self
 
 SEARCH_PATH = os.environ.get("PATH", os.defpath) + ":/usr/sbin:/sbin"
 
+# Bytes that a limited link lets through at once. With less than the kernel's largest packet, 64 KiB
+# and its headers, the limiter would take a timer interrupt for every frame, and starve a rank.
+LINK_ALLOWANCE = 96 * 1024
+
 
 def shaping(device: str, megabits_per_second: int) -> str:
-    shape = f"tbf rate {megabits_per_second}mbit burst 64kb latency 50ms"
+    shape = f"tbf rate {megabits_per_second}mbit burst {LINK_ALLOWANCE} latency 50ms"
     return f"tc qdisc replace dev {device} root {shape}"
 
 
