@@ -72,14 +72,14 @@ static const task_functions *tasks_of_plan(const channel *self) {
     return self->plan.method == METHOD_DIRECT ? &direct_tasks : &pipeline_tasks;
 }
 
-/* Only if tasks will follow. A fused call or a device's may still be withdrawn by the other rank.
- * Without a root both would send ahead, which measures slower on a full link. */
+/* Only if tasks will follow: a device's call may still be withdrawn by the other rank. Without a
+ * root both ranks are busy sending, and a head start measures no faster. */
 static bool may_start_ahead(const channel *self) {
     const collective *call = self->call;
     const collective_shape *shape = collective_shape_of(call);
     return (shape->root_sends || shape->root_receives) && self->plan.method >= METHOD_PIPELINE &&
            plan_is_for_pair(self->team) &&
-           (!self->plan.pack_bytes || self->opening.own.lacks_pack) && !call->fused &&
+           (!self->plan.pack_bytes || self->opening.own.lacks_pack) &&
            !(call->signature.flags & SIGNATURE_DEVICE) && post_can_take_back(self->engine->office);
 }
 
