@@ -2,12 +2,15 @@
 
 #include <math.h>
 
+#include "base/clock.h"
 #include "base/limits.h"
 #include "base/log.h"
 #include "base/text.h"
 
 /* Asking opens a connection, and a message has room for only a few states. */
 enum { MOST_ASKED = 64, MOST_STATES = 4 };
+
+#define SHORTEST_PAUSE 0.5
 
 typedef struct {
     int rank;
@@ -53,4 +56,25 @@ void lateness_warn(failure *cause, const ddp_comm *comm, const bool *is_late, do
         failure_append(cause, " Rank %d waits for up to %g s.", comm->rank, timeout);
     }
     log_write(DDP_LOG_WARNING, "%s", cause->message);
+}
+
+void lateness_note_tick_locked(context *self) {
+    double now = clock_now();
+    if (self->served_at != 0 && now - self->served_at >= SHORTEST_PAUSE) {
+        self->pause = now - self->served_at;
+        self->pause_ended_at = now;
+    }
+    self->served_at = now;
+}
+
+void lateness_append_own_pause_locked(failure *loss, const ddp_comm *comm) {
+    context *shared = comm->context;
+    if (shared->job.size == 1) return; /* it has no ticks while it is idle */
+    lateness_note_tick_locked(shared);
+    if (shared->pause < comm->timeout / 2 || clock_now() - shared->pause_ended_at > shared->pause)
+        return;
+    failure_append(loss,
+                   " Just before, rank %d itself did not run for %.1f s (stopped or swapped out), "
+                   "so the others may have timed out on it.",
+                   comm->rank, shared->pause);
 }

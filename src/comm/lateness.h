@@ -13,4 +13,11 @@ void lateness_append_activities(failure *cause, const ddp_comm *comm, const bool
 /* Logs the message so far, with how long this rank has waited and will wait. */
 void lateness_warn(failure *cause, const ddp_comm *comm, const bool *is_late, double timeout);
 
+/* At each tick. */
+void lateness_note_tick_locked(context *self);
+
+/* Ranks that gave up on this one may be gone before it hears why. So a loss says if this rank has
+ * just been stopped for a good part of the timeout. */
+void lateness_append_own_pause_locked(failure *loss, const ddp_comm *comm);
+
 #endif

@@ -6,6 +6,7 @@
 #include "base/clock.h"
 #include "comm/callbacks.h"
 #include "comm/history.h"
+#include "comm/lateness.h"
 #include "comm/runner.h"
 #include "comm/timeline.h"
 
@@ -49,6 +50,7 @@ static void return_from_office(context *self) {
 
 void progress_serve_other_ranks_locked(context *self) {
     char activity[POST_ACTIVITY_BYTES];
+    lateness_note_tick_locked(self);
     history_calibrate_locked(&self->history);
     history_describe_activity_locked(&self->history, activity);
     post_office *office = go_to_office(self);

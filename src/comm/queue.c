@@ -3,6 +3,7 @@
 #include "base/clock.h"
 #include "comm/deadline.h"
 #include "comm/history.h"
+#include "comm/lateness.h"
 #include "comm/mailbag.h"
 #include "comm/progress.h"
 #include "comm/runner.h"
@@ -41,6 +42,8 @@ void queue_close_locked(queue *self) {
 void queue_fail_all_locked(ddp_comm *comm, const failure *cause) {
     if (comm->failure.status != DDP_OK) return;
     comm->failure = *cause;
+    if (cause->status == DDP_ERROR_PEER_LOST)
+        lateness_append_own_pause_locked(&comm->failure, comm);
     /* A rank that aborts, or leaves with work pending, needs no report of that. */
     if (cause->status != DDP_ERROR_ABORTED || cause->rank != comm->rank)
         comm->context->has_unreported_failure = true;

@@ -185,6 +185,8 @@ struct context {
     int waiters; /* threads that wait, and drive meanwhile; the progress thread is not counted */
     double yield_seconds; /* if ranks outnumber their CPUs, in place of spinning; else 0 */
     double yields_from;   /* the time before which that is not worth it */
+    double served_at;     /* when it last served the other ranks, which it does every tick */
+    double pause, pause_ended_at; /* the last long gap in that, in which this rank did not run */
     pthread_cond_t progress_needed;
     pthread_t progress_thread;
     bool has_progress_thread;

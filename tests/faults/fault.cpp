@@ -64,6 +64,9 @@ void attend_stopped_victim(const Fault &fault, const Network &network, Board &bo
 
 bool is_right_error(const Fault &fault, int rank, const ddp_failure &report) {
     if (fault.kind == PAUSE) return false;
+    // The others' reason may have gone with them, behind data that this rank had not read.
+    if (fault.kind == STALL && rank == fault.victim && report.status == DDP_ERROR_PEER_LOST)
+        return contains(report.message, rank_name(rank) + " itself did not run");
     if (report.status != (fault.kind == STALL ? DDP_ERROR_TIMEOUT : DDP_ERROR_PEER_LOST))
         return false;
     if (report.rank < 0 || !contains(report.message, rank_name(report.rank) + " (")) return false;

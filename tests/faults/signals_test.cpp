@@ -78,6 +78,32 @@ TEST_P(Signals, AJobSuspendedForLongerThanItsTimeoutGoesOn) {
     });
 }
 
+TEST_P(Signals, ALossSaysIfThisRankHasJustBeenStopped) {
+    const int last = size() - 1;
+    for (const bool stops : {false, true}) {
+        const Latch have_joined(size()), may_end;
+        const auto let_others_end = [&] {
+            may_end.count_down();
+            sleep_seconds(2.1);
+        };
+        run_processes(size(), [&](int rank) {
+            simulate_layout(GetParam());
+            setenv("LIBDDP_TIMEOUT", "4", 1);
+            const OwnedComm comm = create();
+            have_joined.count_down();
+            if (rank != last) {
+                may_end.wait();
+                _exit(0);
+            }
+            have_joined.wait();
+            stops ? stop_while(let_others_end) : let_others_end();
+            ASSERT_EQ(ddp_barrier(comm, nullptr, nullptr), DDP_ERROR_PEER_LOST);
+            EXPECT_EQ(contains(ddp_last_error(), rank_name(last) + " itself did not run"), stops)
+                << ddp_last_error();
+        });
+    }
+}
+
 TEST(Suspension, WhileJoiningIsNotHeldAgainstALateRank) {
     const Latch have_stopped(3);
     run_processes(3, [&](int rank) {
