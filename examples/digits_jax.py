@@ -36,7 +36,7 @@ def main() -> None:
     optimizer = distributed(optax.adam(0.01), clip=1.0)
     state = optimizer.init(params)
 
-    @jax.jit
+    @libddp.jax.jit
     def step(params: Any, state: Any, images: jax.Array, labels: jax.Array) -> tuple[Any, Any, Any]:
         def mean_loss(params: Any) -> Any:
             logits = model.apply(params, images)

@@ -20,6 +20,7 @@ with needing_extra("jax"):
         psum_scatter,
     )
     from ._gradients import average_gradients, broadcast_parameters, value_and_grad
+    from ._jit import jit
     from ._loss_scale import LossScale
     from ._pipeline import Layer, Pipeline, split_sequential
     from ._teams import synchronize, world
@@ -35,6 +36,7 @@ __all__ = [
     "barrier",
     "broadcast",
     "broadcast_parameters",
+    "jit",
     "pmax",
     "pmean",
     "pmin",

@@ -13,6 +13,7 @@ from jax.interpreters import mlir
 from libddp import Communicator
 
 from . import _internals, _order
+from ._jit import jit
 from ._teams import Team, wait_for
 
 FLOATS = {"float32": 1, "float64": 2, "float16": 3, "bfloat16": 4}
@@ -70,7 +71,7 @@ def define(name: str, shapes: Callable[..., list[Any]], lowering: Callable[..., 
     return primitive
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
+@functools.partial(jit, static_argnums=(0, 1))
 def _compiled(primitive: Primitive, call: Any, *arrays: jax.Array) -> Any:
     return primitive.bind(*arrays, call=call)
 

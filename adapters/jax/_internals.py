@@ -3,10 +3,12 @@
 from contextlib import AbstractContextManager
 from typing import Any
 
-from jax._src import core, dispatch, distributed, effects
+import numpy as np
+from jax._src import array, config, core, dispatch, distributed, effects
 
 Effect = effects.Effect  # public from JAX 0.10
 TOKEN_TYPE = core.abstract_token
+_FIRST_TOKEN = np.zeros(0, np.bool_)
 
 
 def declare(effect_type: type[Effect], is_ordered: bool) -> None:
@@ -44,6 +46,21 @@ def pending_token(effect: Effect) -> Any:
     return dispatch.runtime_tokens.current_tokens.get(effect)
 
 
+def token_array(effect: Effect) -> Any:
+    """That token as an argument. It is bound to no device, and so binds no program or result."""
+    token = pending_token(effect)
+    if token is None:
+        return _FIRST_TOKEN
+    held = token._buf
+    if not held.committed:
+        return held
+    return array.ArrayImpl(held.aval, held.sharding, [held], committed=False, _skip_checks=True)
+
+
+def set_token_array(effect: Effect, token: Any) -> None:
+    dispatch.runtime_tokens.set_token_result(effect, core.Token(token))
+
+
 def is_ready(token: Any) -> bool:
     return bool(token._buf.is_ready())
 
@@ -65,6 +82,15 @@ def current_trace() -> object | None:
     """What is tracing the caller, or None if it runs eagerly."""
     trace = core.trace_ctx.trace
     return None if isinstance(trace, core.EvalTrace) else trace
+
+
+def is_jit_disabled() -> bool:
+    return bool(config.disable_jit.value)
+
+
+def device_count(lowering: Any) -> int:
+    """Of the program that is being lowered."""
+    return int(lowering.module_context.axis_context.num_devices)
 
 
 def outside_any_trace() -> AbstractContextManager[None]:

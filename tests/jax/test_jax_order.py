@@ -19,14 +19,14 @@ def last_labels(count):
     return [operation.label for operation in lj.world().history()[-count:]]
 
 
-def independent_calls():
+def independent_calls(jit):
     """The ranks' inputs are ready in opposite orders, and they use different results."""
     rank, _ = place()
 
     def late(value, rounds):
         return value + 0 * lax.fori_loop(0, rounds, lambda _, m: jnp.tanh(m @ m), jnp.eye(64))[0, 0]
 
-    @jax.jit
+    @jit
     def program(x):
         delays = [1 + 20 * (i if rank else 5 - i) for i in range(6)]
         sums = [lj.psum(late(x * 10**i, delay)) for i, delay in enumerate(delays)]
@@ -36,10 +36,10 @@ def independent_calls():
     assert_close(program(rank + 1.0), expected[::-2] if rank else expected)
 
 
-def equal_and_unused_calls():
+def equal_and_unused_calls(jit):
     rank, _ = place()
 
-    @jax.jit
+    @jit
     def program(x):
         first = lj.psum(x, label="same")
         second = lj.psum(x if rank else x + 1, label="same")  # XLA could merge rank 1's
@@ -54,7 +54,7 @@ def equal_and_unused_calls():
     assert last_labels(8) == expected
 
 
-def unused_under_grad():
+def unused_under_grad(jit):
     """A metric that no rank differentiates has no backward call, and no NaN comes from it."""
 
     def layer(x):
@@ -64,30 +64,30 @@ def unused_under_grad():
     def scanned(x):
         return lax.scan(lambda y, _: (layer(y), None), x, length=1)[0]
 
-    for function in (layer, jax.jit(layer), jax.checkpoint(layer), scanned):
+    for function in (layer, jit(layer), jax.checkpoint(layer), scanned):
         lj.barrier(label="start")
-        assert jax.jit(jax.grad(function))(0.0) == 2
+        assert jit(jax.grad(function))(0.0) == 2
         assert last_labels(4) == ["start", "metric", "used", "gradient of used"]
 
 
-def programs_and_direct_calls():
+def programs_and_direct_calls(jit, next_jit):
     """Nothing waits between these, and all have the same signature."""
     rank, _ = place()
     comm = lj.world()
 
-    @jax.jit
+    @jit
     def slow(matrix):
         spent = lax.fori_loop(0, 200 * rank, lambda _, m: jnp.tanh(m @ m), matrix)
         return lj.psum(1 + 0 * spent[0, :1])
 
-    quick, matrix, ten = jax.jit(lj.psum), jnp.eye(128), jnp.full(1, 10.0)
+    quick, matrix, ten = next_jit(lj.psum), jnp.eye(128), jnp.full(1, 10.0)
     for _ in range(3):
         first, second, third = slow(matrix), quick(ten), np.full(1, 100, np.float32)
         comm.allreduce(third)
         assert (first[0], second[0], third[0]) == (2, 20, 200)
 
     with comm.split(0) as same:
-        found = jax.jit(lambda matrix: lj.psum(slow(matrix), comm=same))(matrix)
+        found = jit(lambda matrix: lj.psum(slow(matrix), comm=same))(matrix)
     assert found[0] == 4
 
 
@@ -98,10 +98,12 @@ def compiled_ahead_of_time():
 
 def order_holds():
     compiled_ahead_of_time()
-    independent_calls()
-    equal_and_unused_calls()
-    unused_under_grad()
-    programs_and_direct_calls()
+    for jit in (jax.jit, lj.jit):
+        independent_calls(jit)
+        equal_and_unused_calls(jit)
+        unused_under_grad(jit)
+        for next_jit in (jax.jit, lj.jit):
+            programs_and_direct_calls(jit, next_jit)
 
 
 def test_every_rank_keeps_program_order(run_jax):

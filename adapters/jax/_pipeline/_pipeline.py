@@ -17,6 +17,7 @@ from .._calls import wide
 from .._collectives import psum
 from .._gradients import average_gradients
 from .._primitive import digest
+from .._jit import jit
 from .._teams import synchronize, world
 from ._layers import Params, check_shapes, read_stages
 from ._parcels import HostAllocator, pack
@@ -94,8 +95,8 @@ class Pipeline:
         self._runner = Runner(grid, HostAllocator(), micro_batches)
         self._trees = Trees(grid, holders, params)
         self._accumulated: tuple[Tally, Any] | None = None
-        self._jit_average = jax.jit(self._average, donate_argnums=0)
-        self._jit_sum_tied = jax.jit(self._sum_tied)
+        self._jit_average = jit(self._average, donate_argnums=0)
+        self._jit_sum_tied = jit(self._sum_tied)
 
     def scatter(self, tree: Any) -> Any:
         """This stage's part of the whole model's parameters, or of an Optax state of them.

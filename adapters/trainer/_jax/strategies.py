@@ -37,7 +37,7 @@ def _updating(optimizer: Any) -> Any:
         updates, state = optimizer.update(gradients, state, params, **extra)
         return optax.apply_updates(params, updates), state
 
-    return jax.jit(update)
+    return libddp.jax.jit(update)
 
 
 @jax.jit
