@@ -27,7 +27,7 @@ TITLES = {
     "gloo": "Gloo",
     "mpi4jax": "mpi4jax",
 }
-WAYS = {"loop": "in a jitted loop", "call": "one jit call each"}
+WAYS = {"loop": "in a jitted loop", "call": "one jit call each", "sealed": "with its own jit"}
 
 
 def install_mpi4jax(shop: Workshop, family: str) -> dict[str, str]:
@@ -71,9 +71,15 @@ def run_job(
     return figures("\n".join(lines))
 
 
+def case_of(way: str, name: str, size: int) -> str:
+    """Only libddp has a jit of its own. The others' calls take JAX's."""
+    is_ours = name in ("libddp", "tree")
+    return f"{'call' if way == 'sealed' and not is_ours else way}/{name}/{size}"
+
+
 def targets_for(best: dict[str, float], way: str) -> list[Target]:
     def ratio(name: str, size: int) -> float | None:
-        theirs = best.get(f"{way}/{name}/{size}")
+        theirs = best.get(case_of(way, name, size))
         return theirs and theirs / best[f"{way}/libddp/{size}"]
 
     def case(what: str, size: int) -> str:
@@ -95,7 +101,7 @@ def targets_for(best: dict[str, float], way: str) -> list[Target]:
 def floors(best: dict[str, float]) -> str:
     def cell(way: str, size: int) -> str:
         one, tree, copy, copies = (
-            best[f"{way}/{name}/{size}"] for name in ("libddp", "tree", "copy", "copy-tree")
+            best[case_of(way, name, size)] for name in ("libddp", "tree", "copy", "copy-tree")
         )
         return f"{number(tree / one)}x ({number((one + copies - copy) / one)}x)"
 
@@ -121,7 +127,7 @@ def measure_psum(shop: Workshop, peers: Collection[str]) -> Section:
         [f"{title}, {WAYS[way]}", *(cell(f"{way}/{name}/{size}") for size in SIZES)]
         for way in WAYS
         for name, title in TITLES.items()
-        if (way, name) != ("loop", "ordered")
+        if (way, name) != ("loop", "ordered") and case_of(way, name, 0).startswith(way)
     ]
     return Section(
         "## JAX\n\n"

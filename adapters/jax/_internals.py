@@ -47,9 +47,14 @@ def pending_token(effect: Effect) -> Any:
 
 
 def token_array(effect: Effect) -> Any:
-    """That token as an argument. It is bound to no device, and so binds no program or result."""
+    """That token as an argument. It is bound to no device, and so binds no program or result.
+
+    An array can stand for one of XLA's tokens, but not the reverse, so those are waited for.
+    """
     token = pending_token(effect)
-    if token is None:
+    if not hasattr(token, "is_array"):
+        if token is not None:
+            token.block_until_ready()
         return _FIRST_TOKEN
     held = token._buf
     if not held.committed:
@@ -57,8 +62,10 @@ def token_array(effect: Effect) -> Any:
     return array.ArrayImpl(held.aval, held.sharding, [held], committed=False, _skip_checks=True)
 
 
-def set_token_array(effect: Effect, token: Any) -> None:
-    dispatch.runtime_tokens.set_token_result(effect, core.Token(token))
+def set_token_array(effect: Effect, held: Any) -> None:
+    token: Any = core.Token(held)
+    token.is_array = True
+    dispatch.runtime_tokens.set_token_result(effect, token)
 
 
 def is_ready(token: Any) -> bool:

@@ -43,6 +43,7 @@ def programs(
     x: Any,
     wrap: Any = as_it_is,
     after_one_and_four: tuple[int, int] = (3, 24),
+    is_ours: bool = False,
 ) -> dict[str, Program]:
     """With many sums in one call, and with a call for each. Both are checked first."""
 
@@ -51,14 +52,17 @@ def programs(
         return jax.lax.fori_loop(0, pairs, lambda _, y: psum(psum(y)), x)
 
     looped, single = jax.jit(wrap(many, 2)), jax.jit(wrap(psum, 1))
-    for found, expected in zip((single(x), looped(x, 2)), after_one_and_four, strict=True):
+    singles = {"call": single} | ({"sealed": libddp.jax.jit(psum)} if is_ours else {})
+    after_one, after_four = after_one_and_four
+    checks = [(each(x), after_one) for each in singles.values()] + [(looped(x, 2), after_four)]
+    for found, expected in checks:
         for leaf in jax.tree.leaves(found):
             if not (np.asarray(leaf.addressable_data(0)) == expected).all():
                 sys.exit(f"{name} gave a wrong sum.")
 
     return {
         f"loop/{name}": lambda count: jax.block_until_ready(looped(x, count // 2)),
-        f"call/{name}": functools.partial(call_each, single, x),
+        **{f"{way}/{name}": functools.partial(call_each, each, x) for way, each in singles.items()},
     }
 
 
@@ -86,10 +90,10 @@ def contenders(peers: list[str], size: int, rank: int) -> dict[str, Program]:
     local = jax.device_put(own, jax.local_devices()[0])
 
     psum = functools.partial(libddp.jax.psum, comm=libddp.world())
-    found = programs("libddp", psum, local)
+    found = programs("libddp", psum, local, is_ours=True)
     if size in TREE_SIZES:
         tree = jax.device_put(np.array_split(own, LEAVES), jax.local_devices()[0])
-        found |= programs("tree", psum, tree)
+        found |= programs("tree", psum, tree, is_ours=True)
     if size in PROBE_SIZES:
         for name, leaves in (("copy", [local]), ("copy-tree", tree)):
             found |= programs(name, copied, leaves, after_one_and_four=(rank + 1, rank + 1))

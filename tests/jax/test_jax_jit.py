@@ -98,17 +98,30 @@ def failures():
             for _ in range(3):
                 step(1.0, comm).block_until_ready()
             with pytest.raises(jax.errors.JaxRuntimeError, match=r"libddp: .*weight is -1"):
-                step(-1.0 if rank else 1.0, comm).block_until_ready()
+                step(-1.0, comm).block_until_ready()
         assert lj.psum(1) == 2
 
     with lj.world().split(0) as comm:
-        spend = jnp.eye(200)
-        lj.jit(lambda: [lj.psum, lj.pmax][rank](jnp.tanh(spend @ spend), comm=comm)[:0])()
+        disagree = lj.jit(lambda m: [lj.psum, lj.pmax][rank](jnp.tanh(m @ m), comm=comm)[:0])
+        disagree(jnp.eye(200))
         with pytest.raises(libddp.MismatchError, match="max"):
             lj.synchronize()
 
 
+def on_several_devices():
+    total = lj.jit(lj.psum)
+    for device in jax.devices() * 2:
+        assert total(jax.device_put(1.0, device)).devices() == {device}
+        assert jax.jit(lj.psum)(1.0) == 2
+        with jax.default_device(device):
+            assert total(1.0).devices() == {device}
+    spread = jax.device_put(np.ones(2), jax.NamedSharding(jax.make_mesh((2,), "x"), jax.P("x")))
+    with pytest.raises(ValueError, match="one device for each process"):
+        total(spread)
+
+
 def acts_as_jaxs():
+    on_several_devices()
     options_and_results()
     other_effects()
     failures()
@@ -116,4 +129,4 @@ def acts_as_jaxs():
 
 
 def test_it_acts_as_jaxs_and_takes_the_fast_path(run_jax):
-    run_jax(2, acts_as_jaxs)
+    run_jax(2, acts_as_jaxs, devices=2)

@@ -16,8 +16,8 @@ from .._average import clipping
 from .._calls import wide
 from .._collectives import psum
 from .._gradients import average_gradients
-from .._primitive import digest
 from .._jit import jit
+from .._primitive import digest
 from .._teams import synchronize, world
 from ._layers import Params, check_shapes, read_stages
 from ._parcels import HostAllocator, pack
