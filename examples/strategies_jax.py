@@ -35,7 +35,7 @@ def train(images: Any, labels: Any, strategy: Any, staleness: int | None = 0) ->
         logits = predict(params, images)
         return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
 
-    @jax.jit
+    @libddp.jax.jit
     def step(params: Any, state: Any, images: Any, labels: Any) -> tuple[Any, Any]:
         gradients = jax.grad(loss)(params, images, labels)
         updates, state = optimizer.update(gradients, state, params, weight=len(labels))
