@@ -101,11 +101,18 @@ def failures():
                 step(-1.0, comm).block_until_ready()
         assert lj.psum(1) == 2
 
-    with lj.world().split(0) as comm:
-        disagree = lj.jit(lambda m: [lj.psum, lj.pmax][rank](jnp.tanh(m @ m), comm=comm)[:0])
-        disagree(jnp.eye(200))
-        with pytest.raises(libddp.MismatchError, match="max"):
-            lj.synchronize()
+    def disagree(matrix, comm):
+        [lj.psum, lj.pmax][rank](jnp.tanh(matrix @ matrix), comm=comm)
+
+    total = lj.jit(lj.psum)
+    for jit in (lj.jit, jax.jit):
+        with lj.world().split(0) as comm:
+            jit(disagree, static_argnums=1)(jnp.eye(200), comm)
+            with pytest.raises(jax.errors.JaxRuntimeError, match="max"):
+                total(1).block_until_ready()
+            with pytest.raises(libddp.MismatchError, match="max"):
+                lj.synchronize()
+        assert total(1) == 2
 
 
 def on_several_devices():
