@@ -19,6 +19,9 @@ IMPORTS_TORCH = re.compile(r"^\s*(import|from) (libddp\.)?torch\b", re.MULTILINE
 # Optimizers import torch._dynamo on first use, which takes as long as torch itself.
 TORCH_MODULES = ("numpy", "torch", "torch._dynamo")
 
+# Unbuffered, a print is several writes, and the lines of ranks that share a pipe would mix.
+os.environ.pop("PYTHONUNBUFFERED", None)
+
 
 class RankServers:
     """One fork server for each list of modules and their folders, started on first use."""

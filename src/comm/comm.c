@@ -87,10 +87,27 @@ static bool is_refusal(const ddp_work *work) {
 
 /* A caller cannot wait for a refusal, and often leaves because of it: that is the cause to report.
  */
+static bool find_pending_refusal(const ddp_comm *comm, failure *cause) {
+    const ddp_work *first = comm->order.head;
+    if (!is_refusal(first) || !is_refusal(comm->order.tail)) return false;
+    failure_begin(cause, DDP_ERROR_MISMATCH, comm->rank, &first->submitted.call,
+                  comm->order.completed + 1);
+    failure_append_rank(cause, &comm->team, comm->rank);
+    failure_append(cause, " left after a call that was refused (%s).", first->submitted.call.label);
+    return true;
+}
+
+void comm_leave_queue_locked(ddp_comm *comm, queue *left) {
+    failure cause;
+    if (left->channel && find_pending_refusal(comm, &cause))
+        left->engine->leave(left->channel, left->completed, &cause);
+    queue_close_locked(left);
+}
+
 static void fail_pending_locked(ddp_comm *comm) {
-    if (is_refusal(comm->order.head) && is_refusal(comm->order.tail)) {
-        comm_fail_here_locked(comm, DDP_ERROR_MISMATCH, "left after a call that was refused (%s).",
-                              comm->order.head->submitted.call.label);
+    failure cause;
+    if (find_pending_refusal(comm, &cause)) {
+        queue_fail_all_locked(comm, &cause);
     } else {
         comm_fail_here_locked(comm, DDP_ERROR_ABORTED,
                               "destroyed its communicator with work pending. Wait for it first.");

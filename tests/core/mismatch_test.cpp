@@ -98,6 +98,25 @@ TEST_P(Mismatch, LeavesEveryOutputAsItWas) {
     });
 }
 
+TEST_P(Mismatch, ARankThatDestroysItsSetAfterARefusalLeavesTheReason) {
+    const Latch has_left;
+    run([&](OwnedComm &comm, int rank) {
+        Set set(comm, {10});
+        if (rank == 0) {
+            REQUIRE_OK(ddp_comm_refuse(comm, "the weight is -1"));
+            set.destroy();
+            has_left.count_down();
+            return;
+        }
+        has_left.wait();
+        REQUIRE_OK(ddp_buckets_begin(set, 1, 1, 1));
+        ddp_buckets_ready(set, 0);
+        sleep_seconds(0.1); // so that the set's channel fails first
+        EXPECT_TRUE(fails_with(ddp_buckets_finish(set, nullptr), DDP_ERROR_MISMATCH,
+                               {"rank 0", "the weight is -1"}));
+    });
+}
+
 TEST_P(Mismatch, OfVariableCountsFailsTheCommunicator) {
     run([](OwnedComm &comm, int rank) {
         const size_t counts[][2] = {{10, 9},     {0, 1},      {7, 0},
