@@ -134,7 +134,7 @@ class GradientBuckets:
         self._set.commit()
         for index, spec in enumerate(dense):
             bucket = self._set.bucket_of(index)
-            self.slots[spec.name] = Slot(index, bucket, spec, self._set.tensor(index))
+            self.slots[spec.name] = Slot(index, bucket, spec, self._set.gradient(index))
         if self.device != CPU:
             self._packer = Packer(self._set, self.device, self.slots.values())
             self.whole = [tensor_over(self._set.bucket(i)) for i in range(self._set.bucket_count)]

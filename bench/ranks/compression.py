@@ -26,7 +26,7 @@ def resident_bytes() -> int:
 def step(comm: libddp.Communicator, buckets: libddp.Buckets) -> float:
     pattern = np.linspace(1, 2, COUNT, dtype=np.float32)
     gradients = [
-        np.frombuffer(memoryview(buckets.tensor(index)), np.float32) for index in range(TENSORS)
+        np.frombuffer(memoryview(buckets.gradient(index)), np.float32) for index in range(TENSORS)
     ]
     for gradient in gradients:
         gradient[:] = pattern * (comm.rank + 1)

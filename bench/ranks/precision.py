@@ -33,7 +33,7 @@ def with_buckets(
     buckets = libddp.Buckets(comm)
     indices = [buckets.declare(f"tensor {i}", size, "float32") for i, size in enumerate(SIZES)]
     buckets.commit()
-    gradients = [torch.frombuffer(buckets.tensor(i), dtype=torch.float32) for i in indices]
+    gradients = [torch.frombuffer(buckets.gradient(i), dtype=torch.float32) for i in indices]
     scaler = libddp.LossScaler(SCALE)
     wholes = [buckets.bucket(i) for i in range(buckets.bucket_count)]
 

@@ -232,7 +232,7 @@ func View[T Element](r Region) ([]T, error) {
 
 // Gradient returns where a tensor of a committed set lies in its bucket.
 func Gradient[T Element](b *Buckets, index int) ([]T, error) {
-	region, err := b.Tensor(index)
+	region, err := b.Gradient(index)
 	if err != nil {
 		return nil, err
 	}
@@ -250,8 +250,8 @@ func (b *Buckets) lookUp(call func(*C.ddp_region) C.ddp_status) (Region, error) 
 	return regionOf(&region), err
 }
 
-// Tensor returns the region of a tensor.
-func (b *Buckets) Tensor(index int) (Region, error) {
+// Gradient returns the region of a tensor's gradient, whatever its type.
+func (b *Buckets) Gradient(index int) (Region, error) {
 	return b.lookUp(func(r *C.ddp_region) C.ddp_status {
 		return C.ddp_buckets_gradient(b.handle, narrow(index), r)
 	})

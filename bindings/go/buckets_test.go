@@ -49,7 +49,7 @@ func TestAStepGivesTheWeightedMean(t *testing.T) {
 		equal(t, b.Count(), 3)
 		inside := must(ddp.Gradient[float32](b, 0))
 		fails(t, errorOf(ddp.Gradient[float64](b, 0)), ddp.ErrArgument, "float32")
-		fails(t, errorOf(b.Tensor(3)), ddp.ErrArgument)
+		fails(t, errorOf(b.Gradient(3)), ddp.ErrArgument)
 		equal(t, must(ddp.View[float32](must(b.Residual(0)))), nil)
 
 		for number, finish := range []func() error{

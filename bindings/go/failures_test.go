@@ -133,7 +133,7 @@ func TestClosedAndNilValuesGiveErrors(t *testing.T) {
 		ok(t, b.Close())
 		equal(t, b.Count(), -1)
 		all = append(all, errorOf(b.Declare("w", 1, ddp.Float32)), b.Commit(ctx), b.Begin(1, 1, 1),
-			b.Ready(0), b.Finish(ctx), errorOf(b.StartFinish()), errorOf(b.Tensor(0)),
+			b.Ready(0), b.Finish(ctx), errorOf(b.StartFinish()), errorOf(b.Gradient(0)),
 			errorOf(b.Result()), b.Watch(0, ddp.Tensor{}))
 	}
 	for _, s := range []*ddp.Scaler{scaler, nil, {}} {

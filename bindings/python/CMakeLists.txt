@@ -9,7 +9,7 @@ Python_add_library(ddp_python MODULE USE_SABI 3.11
   ext/library.c ext/log.c ext/memory.c ext/methods.c ext/module.c ext/pipeline.c ext/placement.c
   ext/records.c ext/sampler.c
   ext/recovery.c ext/scaler.c ext/statistics.c ext/store.c ext/tensor_list.c ext/tensors.c
-  ext/held_parameters.c ext/loan.c ext/server.c ext/waiting.c ext/work.c)
+  ext/held_parameters.c ext/loan.c ext/outcome.c ext/server.c ext/waiting.c ext/work.c)
 set_target_properties(ddp_python PROPERTIES
   OUTPUT_NAME _ext SUFFIX .abi3.so C_VISIBILITY_PRESET hidden)
 target_include_directories(ddp_python PRIVATE ${PROJECT_SOURCE_DIR}/include)

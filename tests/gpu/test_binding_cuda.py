@@ -132,7 +132,7 @@ def buckets_and_scaler(comm):
         buckets.declare("inside", 1000, "float32")
         buckets.register("outside", registered)
         buckets.commit()
-        inside = torch.from_dlpack(buckets.tensor(0))
+        inside = torch.from_dlpack(buckets.gradient(0))
         mean = total_of(comm) / comm.size
         for step in range(2):
             with never_waiting(step > 0 and orders_streams(comm)):

@@ -144,7 +144,7 @@ def take_a_step(double, comm):
         buckets.register("outside", registered)
         buckets.commit()
         buckets.set_stream(stream)
-        double.view(inside := buckets.tensor(0))[:] = 16 * 12 * comm.rank
+        double.view(inside := buckets.gradient(0))[:] = 16 * 12 * comm.rank
         buckets.begin(scaler=scaler)
         buckets.ready(0)
         buckets.ready(1)

@@ -24,12 +24,12 @@ def train(comm, buckets, folder, steps):
     for step in range(1, steps + 1) if steps else itertools.count(1):
         buckets.begin()
         for index in range(len(COUNTS)):
-            values = doubles(buckets.tensor(index))
+            values = doubles(buckets.gradient(index))
             values[0] = values[-1] = step + comm.rank - (comm.size - 1) / 2
             buckets.ready(index)
         buckets.finish()
         if strategy == "byteps":
-            total -= doubles(buckets.tensor(1))[-1]
+            total -= doubles(buckets.gradient(1))[-1]
         else:
             buckets.update(libddp.Optimizer("sgd", 1.0))
         (folder / f"training-{comm.rank}").touch()

@@ -37,7 +37,7 @@ def train(comm, buckets):
         comm.broadcast(parameters[t], root=0)
         buckets.declare(name, count, "float64")
     buckets.commit()
-    gradients = [memoryview(buckets.tensor(t)).cast("B").cast("d") for t in range(len(COUNTS))]
+    gradients = [memoryview(buckets.gradient(t)).cast("B").cast("d") for t in range(len(COUNTS))]
 
     samples, losses = range(comm.rank, SAMPLES, comm.size), []
     for _ in range(STEPS):

@@ -97,7 +97,7 @@ def norms_of(repeats, size):
     with libddp.Buckets(libddp.world()) as buckets:
         buckets.declare("gradient", repeats * len(block), "float32")
         buckets.commit()
-        gradient = np.frombuffer(buckets.tensor(0), np.float32)
+        gradient = np.frombuffer(buckets.gradient(0), np.float32)
         buckets.begin()
         gradient.reshape(repeats, -1)[:] = block
         buckets.ready(0)
@@ -123,7 +123,7 @@ def accumulating():
     with libddp.Buckets(comm) as buckets:
         buckets.declare("gradient", 50, "float32")
         buckets.commit()
-        total = np.frombuffer(buckets.tensor(0), np.float32)
+        total = np.frombuffer(buckets.gradient(0), np.float32)
         for group in slice(0, 3), slice(3, 6):
             own, total[:] = tokens[comm.rank][group], 0
             for batch in own:

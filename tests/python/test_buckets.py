@@ -21,7 +21,7 @@ def make_buckets(comm, **options):
     for index, count in enumerate(COUNTS):
         assert buckets.declare(f"layer{index}", count, "float32") == index
     buckets.commit()
-    return buckets, [np.frombuffer(buckets.tensor(i), "float32") for i in range(len(COUNTS))]
+    return buckets, [np.frombuffer(buckets.gradient(i), "float32") for i in range(len(COUNTS))]
 
 
 def gradient(step, rank, index):
@@ -72,7 +72,7 @@ def register_own_memory():
     with libddp.Buckets(comm) as buckets:
         indices = [buckets.register("data", data, dtype="float64"), buckets.register("half", half)]
         buckets.commit()
-        assert buckets.tensor(1).dtype == "float16"
+        assert buckets.gradient(1).dtype == "float16"
         buckets.begin()
         for index in indices:
             buckets.ready(index)
@@ -101,7 +101,7 @@ def cancel_a_step(async_op):
     views[1][0] = comm.rank
     buckets.ready(1)
     buckets.finish()
-    comm.allreduce(buckets.tensor(1))
+    comm.allreduce(buckets.gradient(1))
     return views[1].item()
 
 
@@ -147,11 +147,11 @@ def test_misuse():
         (libddp.ArgumentError, "dtype is None", lambda: fresh.declare("a", 1, None)),
         (libddp.ArgumentError, "int32", lambda: fresh.register("a", np.ones(1, "int32"))),
         (libddp.ArgumentError, "read-only", lambda: fresh.register("a", bytes(4))),
-        (libddp.StateError, "commit", lambda: fresh.tensor(0)),
+        (libddp.StateError, "commit", lambda: fresh.gradient(0)),
         (libddp.StateError, "commit", lambda: fresh.bucket_count),
         (libddp.StateError, "commit", fresh.begin),
         (libddp.StateError, "committed", lambda: buckets.declare("a", 1, "float32")),
-        (libddp.ArgumentError, "no tensor 5", lambda: buckets.tensor(5)),
+        (libddp.ArgumentError, "no tensor 5", lambda: buckets.gradient(5)),
         (libddp.ArgumentError, "no bucket -1", lambda: buckets.bucket(-1)),
         (libddp.ArgumentError, "index is 'a'", lambda: buckets.ready("a")),
         (libddp.ArgumentError, "weight", lambda: buckets.begin(-1)),
@@ -162,7 +162,7 @@ def test_misuse():
         with pytest.raises(kind, match=message):
             call()
     buckets.close()
-    for call in (buckets.begin, buckets.finish, buckets.result, lambda: buckets.tensor(0)):
+    for call in (buckets.begin, buckets.finish, buckets.result, lambda: buckets.gradient(0)):
         with pytest.raises(libddp.StateError, match="closed"):
             call()
     assert comm.failure() is None

@@ -141,8 +141,8 @@ def view_memory():
     with libddp.Buckets(comm) as buckets:
         buckets.declare("weight", 3, "bfloat16")
         buckets.commit()
-        gradient = torch.from_dlpack(buckets.tensor(0).__dlpack__()).fill_(2)
-        assert torch.frombuffer(buckets.tensor(0), dtype=torch.bfloat16).equal(gradient)
+        gradient = torch.from_dlpack(buckets.gradient(0).__dlpack__()).fill_(2)
+        assert torch.frombuffer(buckets.gradient(0), dtype=torch.bfloat16).equal(gradient)
     memory = comm.alloc(8)
     memoryview(memory)[7] = 5
     assert memory.device is None and not hasattr(memory, "__cuda_array_interface__")

@@ -26,7 +26,7 @@ def reduce(buckets):
     buckets.begin()
     for index, count in enumerate(COUNTS):
         ramp = np.arange(1, count + 1) * (libddp.world().rank + 1)
-        np.frombuffer(buckets.tensor(index), "float32")[:] = ramp
+        np.frombuffer(buckets.gradient(index), "float32")[:] = ramp
         buckets.ready(index)
     buckets.finish()
 

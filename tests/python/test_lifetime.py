@@ -44,7 +44,13 @@ def release_in_every_order():
         buckets.declare("weight", 4, "float32")
         buckets.commit()
         buckets.begin()
-        objects = [comm, buckets, buckets.tensor(0), comm.alloc(16), buckets.finish(async_op=True)]
+        objects = [
+            comm,
+            buckets,
+            buckets.gradient(0),
+            comm.alloc(16),
+            buckets.finish(async_op=True),
+        ]
         del comm, buckets
         for index in order:
             objects[index] = None
@@ -61,7 +67,7 @@ def fork_with_work_pending():
     buckets = libddp.Buckets(comm)
     buckets.declare("weight", 3, "float64")
     buckets.commit()
-    gradient = np.frombuffer(buckets.tensor(0))
+    gradient = np.frombuffer(buckets.gradient(0))
     gradient[...] = 5
     buckets.begin()
     if comm.rank == 1:

@@ -16,7 +16,7 @@ def count_updates(address):
         buckets.commit()
         for _ in range(3 + 4 * comm.rank):
             buckets.begin()
-            np.from_dlpack(buckets.tensor(0)).fill(-1)
+            np.from_dlpack(buckets.gradient(0)).fill(-1)
             buckets.ready(0)
             buckets.finish()
             buckets.update(libddp.Optimizer("sgd", 1.0))

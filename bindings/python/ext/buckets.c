@@ -9,18 +9,17 @@
 #include "fork.h"
 #include "held_parameters.h"
 #include "library.h"
-#include "records.h"
+#include "outcome.h"
 #include "scaler.h"
 #include "server.h"
-#include "statistics.h"
 #include "work.h"
 
-static bool check_open(const buckets *self) {
+bool buckets_check_open(const buckets *self) {
     return self->set || error_fail(DDP_ERROR_STATE, "These buckets are closed. Create new ones.");
 }
 
 bool buckets_check_callable(const buckets *self, sharing mode) {
-    if (!check_open(self) || !communicator_check(self->comm)) return false;
+    if (!buckets_check_open(self) || !communicator_check(self->comm)) return false;
     if (self->calls == 0 || (mode == SHARED && !self->exclusive)) return true;
     return error_fail(DDP_ERROR_STATE, "Another thread is in a call on these buckets. Only ready() "
                                        "may be called from several threads at once.");
@@ -173,7 +172,7 @@ static int32_t add_tensor(buckets *self, ddp_tensor *tensor, registered_array *r
 /* Exporters run Python code, which may close the set, so its placement is copied. */
 static bool hold_for_set(const buckets *self, array *held, PyObject *object, const char *name,
                          array_access access, ddp_dtype as) {
-    if (!check_open(self)) return false;
+    if (!buckets_check_open(self)) return false;
     placement place = self->set->place;
     return array_hold(held, object, name, access, as, &place);
 }
@@ -226,14 +225,14 @@ static PyObject *commit(buckets *self, PyObject *unused) {
     set_call call;
     if (!buckets_call_begin(self, EXCLUSIVE, &call) ||
         !buckets_call_end(self, &call, lib.ddp_buckets_commit(call.set->handle)) ||
-        !check_open(self) || !bucket_set_read_regions(self->set)) {
+        !buckets_check_open(self) || !bucket_set_read_regions(self->set)) {
         return NULL;
     }
     Py_RETURN_NONE;
 }
 
 static bool check_committed(const buckets *self) {
-    return check_open(self) &&
+    return buckets_check_open(self) &&
            (self->set->regions ||
             error_fail(DDP_ERROR_STATE, "The buckets have no layout yet. Call commit() first."));
 }
@@ -260,7 +259,7 @@ const ddp_region *buckets_find_tensor(buckets *self, PyObject *argument, int32_t
     return region;
 }
 
-static PyObject *tensor_memory(buckets *self, PyObject *index) {
+static PyObject *gradient_memory(buckets *self, PyObject *index) {
     const ddp_region *region = find_region(self, TENSOR, index);
     return region ? bucket_set_memory(self->set, region) : NULL;
 }
@@ -449,112 +448,9 @@ static PyObject *cancel(buckets *self, PyObject *const *arguments, Py_ssize_t co
     return end_step(self, &shape, lib.ddp_buckets_cancel, arguments, count, keywords);
 }
 
-/* Only a device's figures make the call wait, so on the host it keeps the GIL. */
-static bool is_on_host(const buckets *self) {
-    return self->set && self->set->place.device_type == DDP_DEVICE_HOST;
-}
-
-static bool read_step(buckets *self, __typeof__(ddp_buckets_result) *read, ddp_step_result *step) {
-    if (is_on_host(self))
-        return buckets_check_callable(self, EXCLUSIVE) &&
-               error_check(read(self->set->handle, step));
-    set_call call;
-    return buckets_call_begin(self, EXCLUSIVE, &call) &&
-           buckets_call_end(self, &call, read(call.set->handle, step)) && check_open(self);
-}
-
-static bool read_statistics(buckets *self, ddp_statistics *found) {
-    if (is_on_host(self)) {
-        return buckets_check_callable(self, EXCLUSIVE) &&
-               error_check(lib.ddp_buckets_statistics(self->set->handle, found));
-    }
-    set_call call;
-    return buckets_call_begin(self, EXCLUSIVE, &call) &&
-           buckets_call_end(self, &call, lib.ddp_buckets_statistics(call.set->handle, found));
-}
-
-static PyObject *describe_step(buckets *self, __typeof__(ddp_buckets_result) *read) {
-    ddp_step_result step = {.struct_size = sizeof step};
-    if (!read_step(self, read, &step)) return NULL;
-    /* Making the tuple may run finalizers, and so let another thread begin a step or close. */
-    int collecting = PyGC_Disable();
-    PyObject *indices = PyTuple_New(step.unused_count);
-    if (collecting) PyGC_Enable();
-    for (int32_t i = 0; indices && i < step.unused_count; i++) {
-        PyObject *index = PyLong_FromLong(step.unused[i]);
-        if (!index || PyTuple_SetItem(indices, i, index) < 0) Py_CLEAR(indices);
-    }
-    if (step.should_stop) self->comm->owes_stop = false;
-    PyObject *stop_rank = step.should_stop ? PyLong_FromLong(step.stop_rank) : Py_NewRef(Py_None);
-    PyObject *not_finite = step.not_finite ? Py_True : Py_False;
-    if (step.not_finite < 0) not_finite = Py_None;
-    return record_new("StepResult", "(KdddONON)", (unsigned long long)step.step, step.total_weight,
-                      step.sum_of_squares, step.max_abs, not_finite, indices,
-                      step.should_stop ? Py_True : Py_False, stop_rank);
-}
-
-static PyObject *result(buckets *self, PyObject *unused) {
-    (void)unused;
-    return describe_step(self, lib.ddp_buckets_result);
-}
-
-static PyObject *peek(buckets *self, PyObject *unused) {
-    (void)unused;
-    return describe_step(self, lib.ddp_buckets_peek);
-}
-
-static PyObject *statistics(buckets *self, PyObject *unused) {
-    (void)unused;
-    ddp_statistics found = {.struct_size = sizeof found};
-    return read_statistics(self, &found) ? statistics_to_python(&found) : NULL;
-}
-
-static PyObject *device_statistics(buckets *self, PyObject *unused) {
-    (void)unused;
-    ddp_device_statistics *place = NULL;
-    if (!buckets_check_callable(self, EXCLUSIVE) ||
-        !error_check(lib.ddp_buckets_device_statistics(self->set->handle, &place))) {
-        return NULL;
-    }
-    ddp_region region = {
-        .data = place, .count = sizeof *place / sizeof(double), .dtype = DDP_FLOAT64};
-    return bucket_set_memory(self->set, &region);
-}
-
-static PyObject *clip(buckets *self, PyObject *const *arguments, Py_ssize_t count,
-                      PyObject *keywords) {
-    enum { LIMIT, STATISTICS, BY };
-    static const signature shape = {"clip", 1, 2, {"limit", "statistics", "by"}};
-    PyObject *values[MOST_PARAMETERS] = {0};
-    double limit = 0;
-    ddp_clip kind = 0;
-    ddp_statistics given;
-    set_call call;
-    if (!arguments_sort(&shape, arguments, count, keywords, values) ||
-        !argument_number(values[LIMIT], "limit", &limit) ||
-        (values[STATISTICS] && !statistics_from_python(values[STATISTICS], &given)) ||
-        !statistics_read_clip(values[BY], &kind) || !buckets_call_begin(self, EXCLUSIVE, &call) ||
-        !buckets_call_end(self, &call,
-                          lib.ddp_buckets_clip(call.set->handle, kind, limit,
-                                               values[STATISTICS] ? &given : NULL))) {
-        return NULL;
-    }
-    Py_RETURN_NONE;
-}
-
-static PyObject *residual(buckets *self, PyObject *argument) {
-    int32_t index = 0;
-    ddp_region region = {.struct_size = sizeof region};
-    if (!argument_index(argument, "index", &index) || !buckets_check_callable(self, EXCLUSIVE) ||
-        !error_check(lib.ddp_buckets_residual(self->set->handle, index, &region))) {
-        return NULL;
-    }
-    return region.count ? bucket_set_memory(self->set, &region) : Py_NewRef(Py_None);
-}
-
 static PyObject *enter(buckets *self, PyObject *unused) {
     (void)unused;
-    return check_open(self) ? Py_NewRef(&self->base) : NULL;
+    return buckets_check_open(self) ? Py_NewRef(&self->base) : NULL;
 }
 
 static PyObject *close_buckets(buckets *self, PyObject *unused) {
@@ -574,8 +470,8 @@ static PyMethodDef methods[] = {
      "which is copied in and out at each step, and returns its index."},
     {"commit", AS_METHOD(commit), METH_NOARGS,
      "commit($self, /)\n--\n\nChecks that all ranks declared the same, and allocates. Collective."},
-    {"tensor", AS_METHOD(tensor_memory), METH_O,
-     "tensor($self, index, /)\n--\n\nA gradient's place in its bucket."},
+    {"gradient", AS_METHOD(gradient_memory), METH_O,
+     "gradient($self, index, /)\n--\n\nA gradient's place in its bucket."},
     {"bucket", AS_METHOD(bucket_memory), METH_O,
      "bucket($self, bucket, /)\n--\n\nA whole bucket, with the zeros that pad its tensors."},
     {"bucket_of", AS_METHOD(bucket_of), METH_O,
@@ -603,18 +499,18 @@ static PyMethodDef methods[] = {
     {"cancel", AS_METHOD(cancel), FAST,
      "cancel($self, /, *, async_op=False)\n--\n\nIn place of finish(): drops the step, so that "
      "finish() raises StepCancelled on the other ranks. Collective."},
-    {"result", AS_METHOD(result), METH_NOARGS,
+    {"result", AS_METHOD(outcome_result), METH_NOARGS,
      "result($self, /)\n--\n\nDescribes the finished step, until the next begin()."},
-    {"statistics", AS_METHOD(statistics), METH_NOARGS,
+    {"statistics", AS_METHOD(outcome_statistics), METH_NOARGS,
      "statistics($self, /)\n--\n\nOf the finished step's gradients, as clip() has left them."},
-    {"peek", AS_METHOD(peek), METH_NOARGS,
+    {"peek", AS_METHOD(outcome_peek), METH_NOARGS,
      "peek($self, /)\n--\n\nAs result(), but on a device it does not wait, and has no statistics."},
-    {"device_statistics", AS_METHOD(device_statistics), METH_NOARGS,
+    {"device_statistics", AS_METHOD(outcome_device_statistics), METH_NOARGS,
      "device_statistics($self, /)\n--\n\nWhere a set on a device keeps its statistics."},
-    {"clip", AS_METHOD(clip), FAST,
+    {"clip", AS_METHOD(outcome_clip), FAST,
      "clip($self, /, limit, statistics=None, *, by=2)\n--\n\nClips the finished step's gradients "
      "by the norm 2 or math.inf, or by 'value'. Local."},
-    {"residual", AS_METHOD(residual), METH_O,
+    {"residual", AS_METHOD(outcome_residual), METH_O,
      "residual($self, index, /)\n--\n\nWhat error feedback will add to a gradient on this rank, as "
      "bfloat16 memory that is valid until begin(); None if it is not compressed."},
     {"parameter", AS_METHOD(held_parameter), METH_O,

@@ -25,6 +25,7 @@ typedef struct set_call {
     waiting wait;
 } set_call;
 
+bool buckets_check_open(const buckets *self);
 bool buckets_check_callable(const buckets *self, sharing mode);
 
 /* Releases the GIL if it succeeds. */
