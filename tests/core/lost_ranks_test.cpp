@@ -165,6 +165,34 @@ TEST_P(LostRanks, AStoppedRankIsNamedAndCannotWriteIntoFailedBuffersOnWaking) {
     });
 }
 
+// The leaders of the hosts wait for each other, and could keep an old blame alive between them.
+TEST(LateRanks, OneThatWasStoppedForAWhileIsNotBlamedForAnotherThatStillIs) {
+    const Latch are_stopped(2), have_failed(4);
+    run_processes(5, [&](int rank) {
+        simulate_hosts(2);
+        const OwnedComm comm = create();
+        std::vector<float> values(500000);
+        const ddp_call_options options = timeout_option(2.5);
+        const bool stops = rank % 2 == 1;
+        if (!stops) are_stopped.wait();
+        ddp_work *work = nullptr;
+        REQUIRE_OK(ddp_allreduce(comm, values.data(), values.data(), values.size(), DDP_FLOAT32,
+                                 DDP_SUM, &options, &work));
+        if (stops) {
+            EXPECT_EQ(ddp_work_wait(work, 0.05), DDP_PENDING);
+            stop_while([&] {
+                are_stopped.count_down();
+                are_stopped.wait();
+                rank == 1 ? sleep_seconds(0.8) : have_failed.wait();
+            });
+        }
+        const ddp_status status = wait_and_release(work);
+        if (rank == 3) return;
+        have_failed.count_down();
+        EXPECT_TRUE(fails_with(status, DDP_ERROR_TIMEOUT, {": rank 3 (", "has not arrived"}));
+    });
+}
+
 // More is sent ahead than its kernel takes.
 TEST(LostPair, ARankThatWasStoppedBeforeALargeCallLearnsWhyItFailedAndKeepsItsOtherCommunicators) {
     const Latch is_stopped, has_failed;

@@ -89,6 +89,7 @@ void line_inquire(line *self) {
             if (other->inquired_in != sweep) ask(self, each->peer);
         } else if (now - each->asked_at > SECONDS_TO_ANSWER) {
             each->blamed = each->rank;
+            each->blame_distance = 0;
             each->awaits_absentee = false;
         }
     }
@@ -102,6 +103,17 @@ void line_inquire(line *self) {
     office_unlock(office);
 }
 
+/* Ranks that wait for each other pass an outdated blame round, and so ever further. */
+static const request *find_nearest_blame(const line *self) {
+    const request *nearest = NULL;
+    LIST_EACH(node, &self->requests) {
+        const request *each = LIST_OWNER(node, request, in_line);
+        if (each->blamed >= 0 && (!nearest || each->blame_distance < nearest->blame_distance))
+            nearest = each;
+    }
+    return nearest;
+}
+
 void inquiry_answer(post_office *office, int peer, const envelope *outside) {
     line *on = line_find(office, outside->line);
     if (on && on->own_unserved) {
@@ -112,11 +124,10 @@ void inquiry_answer(post_office *office, int peer, const envelope *outside) {
     state.bytes = on ? atomic_load(&on->operation) : 0;
     state.tag =
         state.bytes < outside->tag || (on && state.bytes == outside->tag && awaits_absentee(on));
-    if (on) {
-        LIST_EACH(node, &on->requests) {
-            state.rank = LIST_OWNER(node, request, in_line)->blamed;
-            if (state.rank >= 0) break;
-        }
+    if (on && !list_is_empty(&on->requests)) {
+        const request *nearest = find_nearest_blame(on);
+        state.rank = nearest ? nearest->blamed : BLAME_UNKNOWN;
+        state.key = nearest ? (uint64_t)nearest->blame_distance + 1 : 0;
     }
     notice_queue(office, peer, state, NULL, 0);
 }
@@ -133,9 +144,10 @@ void inquiry_hear_state(post_office *office, int peer, const envelope *outside) 
         each->asked_at = 0;
         each->awaits_absentee = outside->tag != 0;
         each->blamed = outside->rank == BLAME_SELF ? each->rank : outside->rank;
-        if (each->blamed >= on->team->size || each->blamed == on->team->rank) {
+        bool has_gone_round = outside->key >= (uint64_t)on->team->size;
+        each->blame_distance = has_gone_round ? 0 : (int)outside->key;
+        if (has_gone_round || each->blamed >= on->team->size || each->blamed == on->team->rank)
             each->blamed = BLAME_UNKNOWN;
-        }
     }
 }
 

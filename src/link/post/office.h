@@ -31,8 +31,9 @@ typedef enum envelope_kind {
     ENVELOPE_CONFIRM,
     ENVELOPE_CREDIT,  /* carries only what every envelope does */
     ENVELOPE_INQUIRY, /* answered by STATE or LEFT; `tag` is the sender's operation */
-    /* `rank` is the one that holds the line up, or a BLAME_ constant. `tag` is 1 if some rank has
-     * not started the operation in question, and `bytes` is the last that the sender has. */
+    /* `rank` is the one that holds the line up, or a BLAME_ constant, and `key` its distance. `tag`
+     * is 1 if some rank has not started the operation in question, and `bytes` is the last that the
+     * sender has. */
     ENVELOPE_STATE,
     ENVELOPE_LEFT,    /* `tag` is the first number unserved; the body is the cause, or empty */
     ENVELOPE_NEWS,    /* LEFT, passed on by another rank */
@@ -88,6 +89,7 @@ typedef struct request {
 
     double asked_at; /* of an inquiry without an answer; else 0 */
     int blamed;
+    int blame_distance; /* the ranks that have passed the blame on */
     bool awaits_absentee;
 } request;
 
