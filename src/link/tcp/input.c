@@ -41,6 +41,7 @@ static void deliver(tcp_peer *peer, const char *body) {
     self->buffer = NULL;
     self->front_bytes = self->body_bytes = 0;
     self->has_had_place = false;
+    self->is_streaming = whole.body_bytes >= TCP_STREAM_PACKET_BYTES;
 }
 
 static void check_frame(tcp_peer *peer) {
@@ -116,6 +117,7 @@ void tcp_read(tcp_peer *self) {
         return;
     }
     char *inbox = self->link->inbox;
-    ssize_t got = recv(self->fd, inbox, TCP_INBOX_BYTES, 0);
+    size_t most = self->input.is_streaming ? TCP_INBOX_BYTES : TCP_FIRST_READ_BYTES;
+    ssize_t got = recv(self->fd, inbox, most, 0);
     if (has_read(self, got)) parse(self, inbox, inbox + got);
 }

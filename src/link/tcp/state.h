@@ -19,8 +19,12 @@
 
 #define TCP_PACKET_LIMIT MIB
 
-/* A packet that fits is read with one system call, and copied. A larger one goes to its place. */
-#define TCP_INBOX_BYTES (18 * KIB)
+/* A packet that fits the first read takes one system call, and is copied. A larger one goes to its
+ * place. In a stream of large packets the first read is as long as the kernel's own packets, since
+ * leaving a part of one behind measures a tenth slower. */
+#define TCP_FIRST_READ_BYTES (18 * KIB)
+#define TCP_INBOX_BYTES (66 * KIB)
+#define TCP_STREAM_PACKET_BYTES (256 * KIB)
 
 typedef struct tcp_link tcp_link;
 
@@ -49,6 +53,7 @@ typedef struct tcp_input {
     } front;
     char *buffer; /* for a body that the user has no place for */
     bool has_had_place;
+    bool is_streaming; /* the last packet was large */
 } tcp_input;
 
 typedef struct tcp_output {
