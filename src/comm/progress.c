@@ -50,7 +50,7 @@ static void return_from_office(context *self) {
 
 void progress_serve_other_ranks_locked(context *self) {
     char activity[POST_ACTIVITY_BYTES];
-    // MUT
+    lateness_note_tick_locked(self);
     history_calibrate_locked(&self->history);
     history_describe_activity_locked(&self->history, activity);
     post_office *office = go_to_office(self);
