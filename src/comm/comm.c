@@ -81,6 +81,14 @@ static bool has_no_callbacks(const void *subject) {
     return ((const ddp_comm *)subject)->waiting_callbacks == 0;
 }
 
+/* Names the running operation, if any, and this rank as the cause. */
+static void begin_own_failure(const ddp_comm *comm, ddp_status status, failure *cause) {
+    const ddp_work *running = comm->order.head;
+    failure_begin(cause, status, comm->rank, running ? &running->submitted.call : NULL,
+                  comm->order.completed + 1);
+    failure_append_rank(cause, &comm->team, comm->rank);
+}
+
 static bool is_refusal(const ddp_work *work) {
     return work && work->submitted.call.signature.kind == COLLECTIVE_REFUSED;
 }
@@ -90,16 +98,14 @@ static bool is_refusal(const ddp_work *work) {
 static bool find_pending_refusal(const ddp_comm *comm, failure *cause) {
     const ddp_work *first = comm->order.head;
     if (!is_refusal(first) || !is_refusal(comm->order.tail)) return false;
-    failure_begin(cause, DDP_ERROR_MISMATCH, comm->rank, &first->submitted.call,
-                  comm->order.completed + 1);
-    failure_append_rank(cause, &comm->team, comm->rank);
+    begin_own_failure(comm, DDP_ERROR_MISMATCH, cause);
     failure_append(cause, " left after a call that was refused (%s).", first->submitted.call.label);
     return true;
 }
 
-void comm_leave_queue_locked(ddp_comm *comm, queue *left) {
+void comm_leave_queue_locked(queue *left) {
     failure cause;
-    if (left->channel && find_pending_refusal(comm, &cause))
+    if (left->channel && find_pending_refusal(left->comm, &cause))
         left->engine->leave(left->channel, left->completed, &cause);
     queue_close_locked(left);
 }
@@ -168,11 +174,8 @@ void comm_fail_here_locked(ddp_comm *comm, ddp_status status, const char *format
     vsnprintf(what, sizeof what, format, arguments);
     va_end(arguments);
 
-    const ddp_work *running = comm->order.head;
     failure cause;
-    failure_begin(&cause, status, comm->rank, running ? &running->submitted.call : NULL,
-                  comm->order.completed + 1);
-    failure_append_rank(&cause, &comm->team, comm->rank);
+    begin_own_failure(comm, status, &cause);
     failure_append(&cause, " %s", what);
     queue_fail_all_locked(comm, &cause);
 }

@@ -58,7 +58,7 @@ ddp_status comm_exchange(ddp_comm *comm, const collective *purpose, const void *
 void comm_refuse(ddp_comm *comm, const char *reason);
 
 /* Closes a bucket set's queue. Ranks that still need it hear of a refusal that is pending here. */
-void comm_leave_queue_locked(ddp_comm *comm, queue *left);
+void comm_leave_queue_locked(queue *left);
 
 /* Poisons the communicator, with this rank and the text as the cause. */
 void comm_fail_here_locked(ddp_comm *comm, ddp_status status, const char *format, ...)

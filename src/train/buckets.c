@@ -54,7 +54,7 @@ static void free_storage(ddp_buckets *set) {
 void buckets_destroy(ddp_buckets *set) {
     context_lock(set->comm->context);
     step_abandon_locked(set);
-    comm_leave_queue_locked(set->comm, &set->queue);
+    comm_leave_queue_locked(&set->queue);
     context_unlock(set->comm->context);
     free_storage(set);
     for (int32_t i = 0; i < set->tensor_count; i++) free(set->tensors[i].name);

@@ -174,8 +174,7 @@ static bool call_roll(line *self, bool *by_rank) {
 void line_find_late(line *self, bool *by_rank) {
     office_lock(self->office);
     for (int rank = 0; rank < self->team->size; rank++) by_rank[rank] = false;
-    bool knows_any = call_roll(self, by_rank);
-    LIST_EACH(node, &self->requests) knows_any |= LIST_OWNER(node, request, in_line)->blamed >= 0;
+    bool knows_any = call_roll(self, by_rank) || find_nearest_blame(self);
     LIST_EACH(node, &self->requests) {
         const request *each = LIST_OWNER(node, request, in_line);
         int rank = knows_any ? each->blamed : each->rank;
